@@ -1,0 +1,1 @@
+"""Times Vitrify beside its peers. `python -m benchmarks --help` lists the choices."""

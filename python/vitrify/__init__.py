@@ -1,0 +1,1 @@
+"""An inference compiler for PyTorch."""
