@@ -1,0 +1,219 @@
+"""The engines that are compared. Each is made in a worker process.
+
+Libraries are imported only where they are used, so that no engine's memory counts another's.
+"""
+
+import sys
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from benchmarks.workloads import Workload
+
+ONNX_MODEL = "model.onnx"
+ONNX_INPUTS = "inputs.npz"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One workload, and how every engine is to run it."""
+
+    workload: str
+    threads: int
+    batch: int = 1
+    """How many times the workload's own batch is run at once."""
+    symbolic: bool = False
+    """Whether the engines must compile for any batch size."""
+
+    def build(self) -> "Workload":
+        import torch
+
+        from benchmarks import workloads
+
+        model, inputs = workloads.build(self.workload)
+        # The copies differ, so that an engine which mixes up the batch's rows is wrong.
+        return model, tuple(torch.cat([x.roll(i, -1) for i in range(self.batch)]) for x in inputs)
+
+
+class Engine(ABC):
+    """The constructor is not timed. `compile` and the first `run` are the cold first call."""
+
+    name: ClassVar[str]
+    reads_onnx: ClassVar[bool] = False
+    """Whether `OnnxExport` must have filled the folder."""
+    fallback: ClassVar["type[Engine] | None"] = None
+    """What to measure instead if this fails."""
+
+    weight_bytes = 0
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        self.case, self.folder = case, folder
+
+    @abstractmethod
+    def compile(self) -> None: ...
+
+    @abstractmethod
+    def run(self) -> ArrayLike: ...
+
+    def graphs(self) -> int | None:
+        """How many graphs have been compiled, for an engine that can split a model."""
+        return None
+
+
+class Eager(Engine):
+    name = "eager"
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        import torch
+
+        super().__init__(case, folder)
+        torch.set_num_threads(case.threads)
+        torch.set_grad_enabled(False)
+        model, self.inputs = case.build()
+        self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        self.model: Any = model
+
+    def compile(self) -> None:
+        """There is nothing to compile."""
+
+    def run(self) -> ArrayLike:
+        output: ArrayLike = self.model(*self.inputs)
+        return output
+
+
+class TorchCompile(Eager):
+    backend: ClassVar[str]
+    options: ClassVar[dict[str, Any] | None] = None
+
+    def compile(self) -> None:
+        import torch
+
+        if self.case.symbolic:
+            for x in self.inputs:
+                torch._dynamo.mark_dynamic(x, 0)
+        self.model = torch.compile(self.model, backend=self.backend, options=self.options)
+
+    def graphs(self) -> int:
+        from torch._dynamo.utils import counters
+
+        count = counters["stats"]["unique_graphs"]
+        if count == 0:
+            raise RuntimeError("torch.compile left the whole model to eager PyTorch")
+        return count
+
+
+class Inductor(TorchCompile):
+    name = backend = "inductor"
+
+    def compile(self) -> None:
+        from torch._inductor import config
+
+        # Dynamo reads this too, and would not see it among the backend's options.
+        config.freezing = True
+        super().compile()
+
+
+class PartialVitrify(TorchCompile):
+    name = backend = "vitrify"
+
+
+class Vitrify(PartialVitrify):
+    options: ClassVar = {"require_full_compilation": True}
+    fallback = PartialVitrify
+
+
+class OnnxExport(Eager):
+    """Writes the files that the ONNX engines read."""
+
+    def export(self) -> float:
+        """Returns the seconds that it took."""
+        import torch
+
+        np.savez(self.folder / ONNX_INPUTS, *(x.numpy() for x in self.inputs))
+        start = time.perf_counter()
+        shapes: Any = torch.export.ShapesCollection()
+        for x in self.inputs:
+            shapes[x] = {0: torch.export.Dim.DYNAMIC}
+        # Unlike a trace, this refuses a branch on the data instead of keeping one side of it.
+        program = torch.export.export(
+            self.model, self.inputs, dynamic_shapes=shapes if self.case.symbolic else None
+        )
+        torch.onnx.export(program, f=self.folder / ONNX_MODEL, external_data=True)
+        return time.perf_counter() - start
+
+
+class OnnxEngine(Engine):
+    reads_onnx = True
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        super().__init__(case, folder)
+        self.inputs = list(np.load(folder / ONNX_INPUTS).values())
+
+
+class OnnxRuntime(OnnxEngine):
+    name = "onnxruntime"
+
+    def compile(self) -> None:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.case.threads
+        self.session = onnxruntime.InferenceSession(
+            self.folder / ONNX_MODEL, options, providers=["CPUExecutionProvider"]
+        )
+        names = [argument.name for argument in self.session.get_inputs()]
+        self.feed = dict(zip(names, self.inputs, strict=True))
+
+    def run(self) -> ArrayLike:
+        output: ArrayLike = self.session.run(None, self.feed)[0]
+        return output
+
+
+class OpenVino(OnnxEngine):
+    name = "openvino"
+
+    def compile(self) -> None:
+        # OpenVINO reports its own import, unless its telemetry package cannot be imported.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino
+
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": self.case.threads,
+            "ENABLE_HYPER_THREADING": True,  # Otherwise it takes no more threads than cores.
+            "INFERENCE_PRECISION_HINT": "f32",  # Its default is bfloat16 where that is faster.
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
+        model = openvino.Core().compile_model(self.folder / ONNX_MODEL, "CPU", settings)
+        self.request = model.create_infer_request()
+
+    def run(self) -> ArrayLike:
+        output: ArrayLike = self.request.infer(self.inputs, share_inputs=True, share_outputs=True)[
+            0
+        ]
+        return output
+
+
+ENGINES: dict[str, type[Engine]] = {
+    engine.name: engine for engine in (Eager, Inductor, OnnxRuntime, OpenVino, Vitrify)
+}
+
+
+def environment(threads: int, caches: Path) -> dict[str, str]:
+    """The same threads for all, no telemetry, and every cache in an empty folder."""
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        "ORT_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "VITRIFY_CACHE_DIR": str(caches / "vitrify"),
+        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+        "TMPDIR": str(caches),  # Inductor keeps its precompiled headers here.
+    }

@@ -1,0 +1,70 @@
+"""The benchmark's real engines and its command line."""
+
+import json
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.__main__ import main
+from benchmarks.contest import Schedule, run_contest
+from benchmarks.engines import Case, OnnxRuntime, OpenVino, Vitrify
+
+SCHEDULE = Schedule(rounds=1, turn_seconds=0)
+
+
+class SmallCase(Case):
+    def build(self):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()).eval()
+        return model, (torch.randn(self.batch, 3, 8, 8),)
+
+
+def test_vitrify_compiles_a_symbolic_batch_fully(tmp_path):
+    case = SmallCase("small", threads=2, batch=3, symbolic=True)
+    result = run_contest(case, [Vitrify], SCHEDULE, tmp_path)["vitrify"]
+    assert (result.failure, result.not_fully_compiled, result.graphs) == (None, None, 1)
+    assert result.correct
+
+
+@pytest.mark.skipif(
+    not all(map(find_spec, ["onnxruntime", "onnxscript", "openvino"])),
+    reason="the peers are an optional extra, which `make bench` installs",
+)
+def test_the_onnx_peers_match_eager(tmp_path):
+    case = SmallCase("small", threads=2, batch=3, symbolic=True)
+    results = run_contest(case, [OnnxRuntime, OpenVino], SCHEDULE, tmp_path)
+    assert [(result.failure, result.correct) for result in results.values()] == [(None, True)] * 2
+
+
+def test_a_larger_batch_holds_different_inputs():
+    _, (x,) = Case("branchy", threads=1, batch=2).build()
+    assert x.shape == (64, 64, 64, 64)
+    assert not torch.equal(x[:32], x[32:])
+
+
+def test_the_command_writes_a_table_and_json(tmp_path, capsys):
+    assert (
+        main(["branchy", "--engines=eager", "--rounds=2", "--turn=0", f"--output={tmp_path}"]) == 0
+    )
+    assert (tmp_path / "results.md").read_text() in capsys.readouterr().out
+    eager = json.loads((tmp_path / "results.json").read_text())["workloads"]["branchy"]["engines"]
+    assert list(eager) == ["eager"]
+    assert len(eager["eager"]["seconds"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("resnet5", "did you mean 'resnet50'?"),
+        ("--engines eager,tvm", "'tvm' is unknown; choose from eager, inductor"),
+        ("--batch 0", "not a whole number above zero"),
+        ("--symbolic", "needs --batch 2 or more"),
+        ("--turn nan", "--turn must be at least 0"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments.split())
+    assert message in capsys.readouterr().err
