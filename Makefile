@@ -1,0 +1,75 @@
+# Every target installs what it needs first: system packages, then Python's, into $(VENV).
+#
+#   make demo      compile a pretrained ResNet-50 and label a picture    ARGS="photo.jpg"
+#   make test      run the C++ and Python tests                          ARGS="-k conv"
+#   make bench     time the workloads beside the peers                   ARGS="resnet50 bert"
+#   make build     build the extension and the C++ tests
+#   make lint      check formatting, clang-tidy, ruff and mypy
+#   make format    reformat all code
+#   make setup     install all that the other targets need, but for the peers
+#   make clean     remove what was built, and keep $(VENV)
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+# One empty file for each extra of pyproject.toml that has been installed.
+EXTRA := $(VENV)/extras
+SYSTEM := build/system-packages
+CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
+                         -name '*.cpp' -o -name '*.h' | sort)
+
+.PHONY: build extension test demo bench lint format setup clean
+# Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
+.NOTPARALLEL:
+
+build: build/configured
+	@cmake --build build --parallel $(JOBS)
+
+# All that Python needs, without the C++ tests.
+extension: build/configured
+	@cmake --build build --parallel $(JOBS) --target _core
+
+test: $(EXTRA)/test build
+	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest $(ARGS)
+
+demo: $(EXTRA)/demo extension
+	@$(BIN)/python examples/demo.py $(ARGS)
+
+bench: $(EXTRA)/workloads $(EXTRA)/peers extension
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+# mypy reads the annotations of the packages that the source imports.
+lint: $(EXTRA)/lint $(EXTRA)/demo build/configured
+	@echo clang-format
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@echo clang-tidy
+	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) scripts/tidy.sh $(BIN)
+
+format: $(EXTRA)/lint
+	@$(BIN)/clang-format -i $(CPP_FILES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+setup: $(EXTRA)/build $(EXTRA)/test $(EXTRA)/lint
+
+clean:
+	rm -rf build dist python/vitrify/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(SYSTEM): scripts/install-system-packages.sh
+	@$< $(PYTHON)
+	@mkdir -p $(@D) && touch $@
+
+$(EXTRA)/%: pyproject.toml scripts/install-python-packages.sh | $(SYSTEM)
+	@scripts/install-python-packages.sh $(PYTHON) $(VENV) $*
+	@mkdir -p $(@D) && touch $@
+
+# After the first time, Ninja runs CMake again whenever that is needed.
+build/configured: scripts/configure.sh $(SYSTEM) $(EXTRA)/build
+	@$< $(BIN)/python
+	@touch $@

@@ -1,0 +1,13 @@
+#!/bin/sh
+# Usage: configure.sh PYTHON
+# Configures build/ for development, with ccache and mold where they work.
+set -eu
+
+set -- -DPython_EXECUTABLE="$1" -DVITRIFY_PYTHON=ON -DVITRIFY_TESTS=ON -DVITRIFY_WERROR=ON
+if command -v ccache >/dev/null; then
+  set -- "$@" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
+fi
+if "${CXX:-c++}" -fuse-ld=mold -Wl,--version >/dev/null 2>&1; then
+  set -- "$@" -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold -DCMAKE_MODULE_LINKER_FLAGS=-fuse-ld=mold
+fi
+exec cmake -B build -G Ninja --log-level=WARNING "$@"
