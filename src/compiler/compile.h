@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graph/graph.h"
+#include "runtime/program.h"
+#include "target/target.h"
+
+namespace vitrify {
+
+struct CompileOptions {
+  /// Whether work on weights alone is done once, ahead of the calls.
+  bool freeze = true;
+  /// Names from `optional_passes`.
+  std::vector<std::string> disabled_passes;
+  /// If set, gets each stage's IR, the planner's decisions and each kernel's assembly.
+  std::function<void(std::string_view stage, const std::string& text)> observer;
+};
+
+struct CompileReport {
+  int steps = 0;             ///< Kernels launched in each call.
+  int kernels = 0;           ///< Distinct kernels, those that prepare weights included.
+  int kernels_compiled = 0;  ///< Those of them that no cache held.
+  int prepared_weights = 0;
+  int64_t arena_bytes = 0;  ///< With each symbol at its hint.
+  double seconds = 0;
+};
+
+struct Compiled {
+  std::shared_ptr<const runtime::Program> program;
+  CompileReport report;
+};
+
+/// The passes that can be turned off without changing the answers.
+std::span<const std::string_view> optional_passes();
+
+/// Turns a graph into machine code for `target`.
+Compiled compile(const Graph& graph, const Target& target, const CompileOptions& options = {});
+
+}  // namespace vitrify

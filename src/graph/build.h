@@ -1,0 +1,38 @@
+#pragma once
+
+#include "graph/graph.h"
+
+/// Shorthands for adding nodes. Each gives back its operand where the node would change nothing.
+namespace vitrify::build {
+
+/// A constant of rank 0.
+Value constant(Graph& graph, DType dtype, double value);
+Value full(Graph& graph, const Shape& shape, Scalar value);
+
+/// Applies any function but `Cast`, after broadcasting the operands together by NumPy's rule.
+Value map(Graph& graph, ElementOp function, Values operands);
+Value cast(Graph& graph, Value value, DType dtype);
+
+/// The shape to which NumPy's rule broadcasts all of `values`.
+Shape common_shape(Graph& graph, const Values& values);
+/// Adds leading axes as needed, and repeats axes of size 1.
+Value broadcast(Graph& graph, Value value, const Shape& shape);
+/// Lays a vector along `axis` of a tensor of the given rank, whose other axes have size 1.
+Value along_axis(Graph& graph, Value vector, int axis, int rank);
+Value reshape(Graph& graph, Value value, const Shape& shape);
+Value permute(Graph& graph, Value value, const Axes& order);
+/// Moves one axis, keeping the order of the others.
+Value move_axis(Graph& graph, Value value, int from, int to);
+Value slice(Graph& graph, Value value, int axis, const Extent& start, const Extent& length,
+            int64_t step = 1);
+Value pad(Graph& graph, Value value, const Shape& before, const Shape& after, Scalar fill);
+Value concat(Graph& graph, const Values& values, int axis);
+/// `axes` may come in any order. They stay in the result, with size 1.
+Value reduce(Graph& graph, ElementOp function, Value value, Axes axes);
+
+/// 0, 1, ... `rank - 1`.
+Axes all_axes(int rank);
+/// The permutation that undoes `order`.
+Axes inverse(const Axes& order);
+
+}  // namespace vitrify::build

@@ -1,0 +1,202 @@
+#pragma once
+
+#include <string_view>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/extent.h"
+#include "graph/elementwise.h"
+
+namespace vitrify {
+
+struct Type {
+  DType dtype;
+  Shape shape;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  auto operator<=>(const Type&) const = default;
+};
+
+using Axes = std::vector<int>;
+using Integers = std::vector<int64_t>;
+
+/// The primitives. Each is its attributes and nothing else: types.cpp infers a result's type, and
+/// views.cpp says which element a view reads. Axes are never negative, and nothing broadcasts or
+/// promotes by itself.
+namespace op {
+
+#define VITRIFY_OPERATION(Name, text, ...)                  \
+  static constexpr std::string_view name = text;            \
+  auto attributes() const { return std::tie(__VA_ARGS__); } \
+  auto operator<=>(const Name&) const = default
+
+// Sources.
+
+/// The graph's input at `position`.
+struct Input {
+  int position;
+  Type type;
+  VITRIFY_OPERATION(Input, "input", position);
+};
+
+/// A scalar, of rank 0.
+struct Constant {
+  Scalar value;
+  VITRIFY_OPERATION(Constant, "constant", value);
+};
+
+/// An extent as an int64 of rank 0.
+struct Size {
+  Extent value;
+  VITRIFY_OPERATION(Size, "size", value);
+};
+
+/// The int64 vector 0, 1, ... `length - 1`.
+struct Iota {
+  Extent length;
+  VITRIFY_OPERATION(Iota, "iota", length);
+};
+
+/// An elementwise operation on operands of one shape, giving `dtype`.
+struct Map {
+  ElementOp function;
+  DType dtype;
+  VITRIFY_OPERATION(Map, "map", function);
+};
+
+// Views: each element of the result is one element of the only operand.
+
+/// The same elements in row-major order.
+struct Reshape {
+  Shape shape;
+  VITRIFY_OPERATION(Reshape, "reshape", shape);
+};
+
+/// Axis i of the result is axis `order[i]` of the operand.
+struct Permute {
+  Axes order;
+  VITRIFY_OPERATION(Permute, "permute", order);
+};
+
+/// Repeats axes of size 1. The rank stays.
+struct Broadcast {
+  Shape shape;
+  VITRIFY_OPERATION(Broadcast, "broadcast", shape);
+};
+
+/// The `length` elements `start`, `start + step`, ... of an axis. The step may be negative.
+struct Slice {
+  int axis;
+  Extent start;
+  Extent length;
+  int64_t step = 1;
+  VITRIFY_OPERATION(Slice, "slice", axis, start, length, step);
+};
+
+/// Lengthens an axis by repeating its first and last elements.
+struct Extend {
+  int axis;
+  Extent before;
+  Extent after;
+  VITRIFY_OPERATION(Extend, "extend", axis, before, after);
+};
+
+/// Sliding windows: `axis` comes to count the windows that fit, and a new last axis runs within
+/// one.
+struct Unfold {
+  int axis;
+  Extent size;
+  Extent stride = 1;
+  int64_t dilation = 1;
+  VITRIFY_OPERATION(Unfold, "unfold", axis, size, stride, dilation);
+};
+
+// Other movements of data.
+
+/// Surrounds the operand with `fill`. There is one amount for each axis, and none is negative.
+struct Pad {
+  Shape before;
+  Shape after;
+  Scalar fill;
+  VITRIFY_OPERATION(Pad, "pad", before, after, fill);
+};
+
+struct Concat {
+  int axis;
+  VITRIFY_OPERATION(Concat, "concat", axis);
+};
+
+/// Reads operand 0 at indices that come from data. The other operands, one at least, are int64 and
+/// have the result's shape. Axis i of operand 0 follows axis `from[i]` of the result, which is no
+/// longer than it; where that is `Gather::indexed`, it takes the next index operand. An index
+/// outside `[0, size)` raises.
+struct Gather {
+  static constexpr int indexed = -1;
+  Axes from;
+  VITRIFY_OPERATION(Gather, "gather", from);
+};
+
+// Sums and products.
+
+/// Folds `axes` (ascending) with `Add`, `Mul`, `Max` or `Min`. They stay, with size 1.
+struct Reduce {
+  ElementOp function;
+  Axes axes;
+  VITRIFY_OPERATION(Reduce, "reduce", function, axes);
+};
+
+/// [batch..., M, K] times [batch..., K, N], plus a bias [N] if there is a third operand.
+struct Matmul {
+  VITRIFY_OPERATION(Matmul, "matmul", );
+};
+
+/// Correlates [batch, C, spatial...] with weights [N, C / groups, taps...], plus a bias [N] if
+/// there is a third operand. The input is padded with zeros. Each list has an entry for each
+/// spatial axis.
+struct Convolution {
+  Integers strides;
+  Integers dilations;
+  Integers before;
+  Integers after;
+  int64_t groups = 1;
+  VITRIFY_OPERATION(Convolution, "convolution", strides, dilations, before, after, groups);
+};
+
+/// softmax(scale * Q K^T + bias) V in float32 or float64, for Q [batch..., L, D], K [batch..., S,
+/// D], V [batch..., S, E] and, if there is a fourth operand, a bias [batch..., L, S]. If `causal`,
+/// query i sees keys 0 to i. A query that sees no key, or only scores of minus infinity, gives
+/// zeros.
+struct Attention {
+  Scalar scale;
+  bool causal = false;
+  VITRIFY_OPERATION(Attention, "attention", scale, causal);
+};
+
+// What the planner adds for one processor. These are never saved.
+
+/// The operand, held in memory in row-major order.
+struct Dense {
+  VITRIFY_OPERATION(Dense, "dense", );
+};
+
+/// [batch..., M, K] times a right side cut into panels, [batch..., panels, K, width], giving the
+/// first `columns` columns. The panels may be of a narrower type, and are widened as they are read.
+struct PanelMatmul {
+  Extent columns;
+  VITRIFY_OPERATION(PanelMatmul, "panel_matmul", columns);
+};
+
+#undef VITRIFY_OPERATION
+
+}  // namespace op
+
+using Operation = std::variant<op::Input, op::Constant, op::Size, op::Iota, op::Map, op::Reshape,
+                               op::Permute, op::Broadcast, op::Slice, op::Extend, op::Unfold,
+                               op::Pad, op::Concat, op::Gather, op::Reduce, op::Matmul,
+                               op::Convolution, op::Attention, op::Dense, op::PanelMatmul>;
+
+std::string_view name(const Operation& operation);
+
+}  // namespace vitrify

@@ -1,0 +1,322 @@
+#include "graph/types.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "graph/build.h"
+#include "graph/print.h"
+
+namespace vitrify {
+namespace {
+
+/// One rule for each operation.
+class Rules {
+ public:
+  Rules(Graph& graph, const Values& operands) : graph_(graph) {
+    for (const Value operand : operands) {
+      require(operand.index >= 0 && operand.index < graph.size(), "an operand is not yet defined");
+      in_.push_back(graph[operand].type);
+    }
+  }
+
+  Type operator()(const op::Input& input) {
+    count(0);
+    for (const Extent& size : input.type.shape) not_negative(size);
+    return input.type;
+  }
+
+  Type operator()(const op::Constant& constant) {
+    count(0);
+    return {constant.value.dtype(), {}};
+  }
+
+  Type operator()(const op::Size& /*size*/) {
+    count(0);
+    return {DType::I64, {}};
+  }
+
+  Type operator()(const op::Iota& iota) {
+    count(0);
+    not_negative(iota.length);
+    return {DType::I64, {iota.length}};
+  }
+
+  Type operator()(const op::Map& map) {
+    const ElementOpInfo& function = info(map.function);
+    count(function.arity);
+    const DType dtype = in_.back().dtype;
+    require(function.accepts(dtype), "{} does not take {}", function.name, name(dtype));
+    for (size_t i = 0; i < in_.size(); ++i) {
+      const bool is_condition = map.function == ElementOp::Select && i == 0;
+      require(in_[i].dtype == (is_condition ? DType::Bool : dtype), "the dtypes do not match");
+      same_shape(in_[i].shape, in_[0].shape);
+    }
+    require(map.function == ElementOp::Cast || map.dtype == result_dtype(map.function, dtype),
+            "{} cannot give {}", function.name, name(map.dtype));
+    return {map.dtype, in_[0].shape};
+  }
+
+  Type operator()(const op::Reshape& reshape) {
+    count(1);
+    for (const Extent& size : reshape.shape) not_negative(size);
+    graph_.require_equal(product(reshape.shape), product(in_[0].shape), "the number of elements");
+    return {in_[0].dtype, reshape.shape};
+  }
+
+  Type operator()(const op::Permute& permute) {
+    count(1);
+    require(std::ranges::is_permutation(permute.order, build::all_axes(in_[0].rank())),
+            "the order does not name each axis once");
+    Type result{in_[0].dtype, {}};
+    for (const int axis : permute.order) result.shape.push_back(in_[0].shape[axis]);
+    return result;
+  }
+
+  Type operator()(const op::Broadcast& broadcast) {
+    count(1);
+    require(broadcast.shape.size() == in_[0].shape.size(), "the rank must stay");
+    for (size_t axis = 0; axis < broadcast.shape.size(); ++axis) {
+      not_negative(broadcast.shape[axis]);
+      if (in_[0].shape[axis] != 1) same_size(in_[0].shape[axis], broadcast.shape[axis]);
+    }
+    return {in_[0].dtype, broadcast.shape};
+  }
+
+  Type operator()(const op::Slice& slice) {
+    count(1);
+    Extent& size = size_at(slice.axis);
+    not_negative(slice.length);
+    // An empty slice reads nothing, wherever it starts.
+    const Extent reads = min(slice.length, 1);
+    for (const Extent& end : {slice.start, slice.start + (slice.length - 1) * slice.step}) {
+      graph_.require_less_equal(0, reads * end, "a slice's bounds");
+      graph_.require_less_equal(reads * (end + 1), size, "a slice's bounds");
+    }
+    size = slice.length;
+    return in_[0];
+  }
+
+  Type operator()(const op::Extend& extend) {
+    count(1);
+    Extent& size = size_at(extend.axis);
+    not_negative(extend.before);
+    not_negative(extend.after);
+    graph_.require_less_equal(min(extend.before + extend.after, 1), size, "an edge to repeat");
+    size += extend.before + extend.after;
+    return in_[0];
+  }
+
+  Type operator()(const op::Unfold& unfold) {
+    count(1);
+    Extent& size = size_at(unfold.axis);
+    size = windows(size, unfold.size, unfold.stride, unfold.dilation);
+    in_[0].shape.push_back(unfold.size);
+    return in_[0];
+  }
+
+  Type operator()(const op::Pad& pad) {
+    count(1);
+    Type result = in_[0];
+    require(pad.before.size() == result.shape.size() && pad.after.size() == result.shape.size(),
+            "each axis needs its two amounts");
+    require(pad.fill.dtype() == result.dtype, "the fill has another dtype");
+    for (size_t axis = 0; axis < result.shape.size(); ++axis) {
+      not_negative(pad.before[axis]);
+      not_negative(pad.after[axis]);
+      result.shape[axis] += pad.before[axis] + pad.after[axis];
+    }
+    return result;
+  }
+
+  Type operator()(const op::Concat& concat) {
+    require(!in_.empty(), "there is no operand");
+    Extent total = size_at(concat.axis);
+    same_dtype_and_rank(in_.size());
+    for (size_t i = 1; i < in_.size(); ++i) {
+      total += std::exchange(in_[i].shape[concat.axis], in_[0].shape[concat.axis]);
+      same_shape(in_[i].shape, in_[0].shape);
+    }
+    size_at(concat.axis) = total;
+    return in_[0];
+  }
+
+  Type operator()(const op::Gather& gather) {
+    const auto indices = static_cast<int>(std::ranges::count(gather.from, op::Gather::indexed));
+    require(indices > 0, "no axis is indexed");
+    count(1 + indices);
+    require(gather.from.size() == in_[0].shape.size(), "each axis needs its source");
+    const Shape& shape = in_[1].shape;
+    for (size_t i = 1; i < in_.size(); ++i) {
+      require(in_[i].dtype == DType::I64, "indices must be int64");
+      same_shape(in_[i].shape, shape);
+    }
+    for (size_t axis = 0; axis < gather.from.size(); ++axis) {
+      const int from = gather.from[axis];
+      require(from >= op::Gather::indexed && from < in_[1].rank(), "there is no axis {}", from);
+      // An index is clamped before it is used, so there must be an element to clamp it to.
+      graph_.require_less_equal(from == op::Gather::indexed ? min(product(shape), 1) : shape[from],
+                                in_[0].shape[axis], "a gathered axis");
+    }
+    return {in_[0].dtype, shape};
+  }
+
+  Type operator()(const op::Reduce& reduce) {
+    count(1);
+    require(info(reduce.function).accepts(in_[0].dtype), "{} cannot be reduced with {}",
+            name(in_[0].dtype), info(reduce.function).name);
+    identity(reduce.function, in_[0].dtype);
+    require(std::ranges::adjacent_find(reduce.axes, std::greater_equal()) == reduce.axes.end(),
+            "the axes must ascend");
+    for (const int axis : reduce.axes) size_at(axis) = 1;
+    return in_[0];
+  }
+
+  Type operator()(const op::Matmul& /*matmul*/) {
+    count(2, 3);
+    same_dtype_and_rank(2);
+    const Shape& right = in_[1].shape;
+    require(right.size() >= 2, "the operands must be matrices");
+    same_size(in_[0].shape.back(), right[right.size() - 2]);
+    bias(right.back());
+    return batched_product(1, right.back());
+  }
+
+  Type operator()(const op::PanelMatmul& matmul) {
+    count(2);
+    const Shape& panels = in_[1].shape;
+    require(in_[0].rank() >= 2 && in_[1].rank() == in_[0].rank() + 1, "the ranks do not match");
+    same_size(in_[0].shape.back(), panels[panels.size() - 2]);
+    same_size(ceil_div(matmul.columns, panels.back()), panels[panels.size() - 3]);
+    return batched_product(1, matmul.columns);
+  }
+
+  Type operator()(const op::Convolution& convolution) {
+    count(2, 3);
+    same_dtype_and_rank(2);
+    const Shape& weights = in_[1].shape;
+    const size_t spatial = convolution.strides.size();
+    require(weights.size() == spatial + 2 && convolution.dilations.size() == spatial &&
+                convolution.before.size() == spatial && convolution.after.size() == spatial,
+            "each spatial axis needs a stride, a dilation and its padding");
+    require(convolution.groups > 0, "there must be a group");
+    require(info(ElementOp::MulAdd).accepts(in_[0].dtype), "the dtype has no arithmetic");
+    same_size(in_[0].shape[1], weights[1] * convolution.groups);
+    graph_.require_equal(mod(weights[0], convolution.groups), 0, "the channels left by the groups");
+    bias(weights[0]);
+    Type result = in_[0];
+    result.shape[1] = weights[0];
+    for (size_t i = 0; i < spatial; ++i) {
+      require(convolution.before[i] >= 0 && convolution.after[i] >= 0, "the padding is negative");
+      Extent& size = result.shape[i + 2];
+      size = windows(size + convolution.before[i] + convolution.after[i], weights[i + 2],
+                     convolution.strides[i], convolution.dilations[i]);
+    }
+    return result;
+  }
+
+  Type operator()(const op::Attention& attention) {
+    count(3, 4);
+    same_dtype_and_rank(in_.size());
+    require(is_float(in_[0].dtype) && attention.scale.dtype() == in_[0].dtype && in_[0].rank() >= 2,
+            "the operands must be float matrices, and the scale of their dtype");
+    const int rows = in_[0].rank() - 2;
+    same_size(in_[0].shape.back(), in_[1].shape.back());
+    same_size(in_[1].shape[rows], in_[2].shape[rows]);
+    const Type scores = batched_product(1, in_[1].shape[rows]);
+    if (in_.size() == 4) same_shape(in_[3].shape, scores.shape);
+    return batched_product(2, in_[2].shape.back());
+  }
+
+  Type operator()(const op::Dense& /*dense*/) {
+    count(1);
+    return in_[0];
+  }
+
+ private:
+  void count(int least, int most = 0) const {
+    const auto given = static_cast<int>(in_.size());
+    require(given >= least && given <= std::max(least, most), "{} operands were expected", least);
+  }
+
+  void not_negative(const Extent& size) { graph_.require_less_equal(0, size, "a size"); }
+
+  void same_size(const Extent& a, const Extent& b) { graph_.require_equal(a, b, "matching sizes"); }
+
+  void same_shape(const Shape& a, const Shape& b) {
+    require(a.size() == b.size(), "the ranks do not match");
+    for (size_t axis = 0; axis < a.size(); ++axis) same_size(a[axis], b[axis]);
+  }
+
+  void same_dtype_and_rank(size_t leading) const {
+    for (size_t i = 1; i < leading; ++i) {
+      require(in_[i].dtype == in_[0].dtype, "the dtypes do not match");
+      require(in_[i].rank() == in_[0].rank(), "the ranks do not match");
+    }
+  }
+
+  /// An axis of the first operand, which the rule then edits into the result.
+  Extent& size_at(int axis) {
+    require(axis >= 0 && axis < in_[0].rank(), "there is no axis {}", axis);
+    return in_[0].shape[axis];
+  }
+
+  void bias(const Extent& length) {
+    if (in_.size() < 3) return;
+    require(in_[2].dtype == in_[0].dtype, "the bias has another dtype");
+    same_shape(in_[2].shape, {length});
+  }
+
+  /// The first operand with `columns` columns, once operand `other` is seen to share its batch.
+  Type batched_product(int other, const Extent& columns) {
+    require(info(ElementOp::MulAdd).accepts(in_[0].dtype), "the dtype has no arithmetic");
+    Type result = in_[0];
+    for (int axis = 0; axis < result.rank() - 2; ++axis) {
+      same_size(result.shape[axis], in_[other].shape[axis]);
+    }
+    result.shape.back() = columns;
+    return result;
+  }
+
+  Extent windows(const Extent& length, const Extent& size, const Extent& stride, int64_t dilation) {
+    require(dilation > 0, "the dilation must be positive");
+    graph_.require_less_equal(1, size, "a window's size");
+    graph_.require_less_equal(1, stride, "a window's stride");
+    const Extent span = (size - 1) * dilation + 1;
+    graph_.require_less_equal(span, length, "a window within its input");
+    return floor_div(length - span, stride) + 1;
+  }
+
+  Graph& graph_;
+  std::vector<Type> in_;
+};
+
+}  // namespace
+
+Type infer_type(Graph& graph, const Operation& operation, const Values& operands) {
+  Rules rules(graph, operands);
+  try {
+    return std::visit(rules, operation);
+  } catch (const Error& error) {
+    const auto type_of = [&](Value operand) { return to_string(graph[operand].type); };
+    fail(error.kind(), "{}({}): {}", name(operation), join(operands, ", ", type_of), error.what());
+  }
+}
+
+void verify(const Graph& graph) {
+  Graph copy = graph.with_same_sizes();
+  for (const Value value : graph.values()) {
+    const Node& node = graph[value];
+    require(copy.add(node.operation, node.operands) == value, "%{} repeats an earlier node",
+            value.index);
+    require(copy[value].type == node.type, "%{} has the wrong type", value.index);
+    if (const auto* input = node.as<op::Input>()) {
+      require(static_cast<size_t>(input->position) < graph.inputs().size() &&
+                  graph.inputs()[input->position].value == value,
+              "%{} is not among the graph's inputs", value.index);
+    }
+  }
+}
+
+}  // namespace vitrify
