@@ -53,9 +53,10 @@ def top_labels(logits: Tensor) -> list[str]:
     ]
 
 
-def timed(model: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, float]:
+def seconds(model: Callable[[Tensor], Tensor], x: Tensor) -> float:
     start = time.perf_counter()
-    return model(x), time.perf_counter() - start
+    model(x)
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -72,12 +73,16 @@ def main() -> None:
     x = transform(picture)[None]
 
     console.print("Compiling")
-    compiled = torch.compile(model, backend="vitrify", options={"require_full_compilation": True})
     with torch.no_grad():
         expected = model(x)
-        actual, first_call = timed(compiled, x)
+        start = time.perf_counter()
+        compiled = torch.compile(
+            model, backend="vitrify", options={"require_full_compilation": True}
+        )
+        actual = compiled(x)
+        first_call = time.perf_counter() - start
         # The two take turns, so that a busy moment slows both.
-        pairs = [(timed(compiled, x)[1], timed(model, x)[1]) for _ in range(TIMED_CALLS)]
+        pairs = [(seconds(compiled, x), seconds(model, x)) for _ in range(TIMED_CALLS)]
     ours, eager = (statistics.median(times) for times in zip(*pairs, strict=True))
     relative_error = float((actual - expected).norm() / expected.norm())
 
