@@ -6,4 +6,56 @@ add_library(xxhash INTERFACE)
 target_include_directories(xxhash SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(xxhash INTERFACE XXH_INLINE_ALL)
 
+# LLVM is found through llvm-config, since its CMake package demands libraries that Vitrify does
+# not use. Set LLVM_CONFIG to choose among several installations.
+find_program(LLVM_CONFIG NAMES llvm-config-20 llvm-config-19 llvm-config-18 llvm-config)
+set(llvm_advice "On Debian or Ubuntu: sudo apt-get install llvm-19-dev libzstd-dev zlib1g-dev")
+if(NOT LLVM_CONFIG)
+  message(FATAL_ERROR "Vitrify needs LLVM 18 or later, and found no llvm-config. ${llvm_advice}")
+endif()
+
+function(ask_llvm_config answer)
+  execute_process(COMMAND ${LLVM_CONFIG} --link-static ${ARGN} RESULT_VARIABLE failed
+                  OUTPUT_VARIABLE output ERROR_VARIABLE error)
+  if(failed)
+    message(FATAL_ERROR "Vitrify needs LLVM's static libraries. ${llvm_advice}\n${error}")
+  endif()
+  separate_arguments(output UNIX_COMMAND "${output}")
+  set(${answer} ${output} PARENT_SCOPE)
+endfunction()
+
+ask_llvm_config(llvm_version --version)
+if(llvm_version VERSION_LESS 18)
+  message(FATAL_ERROR "Vitrify needs LLVM 18 or later, not ${llvm_version}. ${llvm_advice}")
+endif()
+
 add_library(llvm INTERFACE)
+set(llvm_components bitwriter runtimedyld scalaropts)
+ask_llvm_config(llvm_back_ends --targets-built)
+foreach(back_end X86 AArch64)
+  if(back_end IN_LIST llvm_back_ends)
+    string(TOLOWER ${back_end} component)
+    list(APPEND llvm_components ${component}codegen)
+    string(TOUPPER ${back_end} macro)
+    target_compile_definitions(llvm INTERFACE VITRIFY_LLVM_${macro})
+  endif()
+endforeach()
+ask_llvm_config(llvm_include_dir --includedir)
+ask_llvm_config(llvm_libraries --libfiles ${llvm_components})
+target_include_directories(llvm SYSTEM INTERFACE ${llvm_include_dir})
+target_link_libraries(llvm INTERFACE ${llvm_libraries} Threads::Threads ${CMAKE_DL_LIBS})
+
+# Of the system libraries that LLVM was built with, these components call only a few.
+ask_llvm_config(llvm_system_libraries --system-libs)
+foreach(library z zstd tinfo)
+  if("-l${library}" IN_LIST llvm_system_libraries)
+    find_library(LLVM_${library}_LIBRARY ${library})
+    if(NOT LLVM_${library}_LIBRARY)
+      message(FATAL_ERROR "LLVM needs lib${library}, which was not found. ${llvm_advice}")
+    endif()
+    target_link_libraries(llvm INTERFACE ${LLVM_${library}_LIBRARY})
+  endif()
+endforeach()
+
+# The process may hold another LLVM, such as Triton's, and another libstdc++.
+target_link_options(llvm INTERFACE LINKER:--exclude-libs,ALL LINKER:--gc-sections -static-libstdc++)

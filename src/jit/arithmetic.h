@@ -78,6 +78,7 @@ Value call_libm(std::string_view function, const Values& arguments);
 Value splat(const Value& a, int lanes);
 Value extract(const Value& vector, int lane);
 /// Lane i of the result is lane `lanes[i]` of `a` followed by `b`.
+/// Call it as `jit::shuffle`, or a standard container leads the call to `std::shuffle`.
 Value shuffle(const Value& a, const Value& b, std::span<const int> lanes);
 /// Whether any lane of a mask is true.
 Value any(const Value& mask);

@@ -30,6 +30,8 @@ struct Value {
   explicit operator bool() const { return raw != nullptr; }
   /// The value, if this is an integer or bool scalar that is known now.
   std::optional<int64_t> constant() const;
+  /// The value of every lane, if they are equal and known now. Nothing for a 16-bit float.
+  std::optional<Scalar> uniform_constant() const;
 };
 
 using Values = std::vector<Value>;
@@ -46,6 +48,9 @@ struct Pointer {
   Pointer operator+(const Value& elements) const;
   Pointer operator+(int64_t elements) const;
 };
+
+/// How often a condition holds. Rare code is placed, and given registers, after the rest.
+enum class Odds : uint8_t { Even, Rare };
 
 /// Builds one kernel, a function of type `KernelFunction`. Arithmetic is exactly as written:
 /// nothing is reassociated or contracted. Operations on constants fold, and so do adding an integer
@@ -74,6 +79,8 @@ class Builder {
   Value index(int64_t value);
   /// The int64 vector 0, 1, ... `lanes - 1`.
   Value iota(int lanes);
+  /// The mask whose first `count` lanes are true. `count` is an int64 scalar in [0, lanes].
+  Value leading_lanes(const Value& count, int lanes);
 
   /// An array on the stack, aligned to a cache line, that lasts for the whole call.
   Pointer local(DType dtype, int64_t count);
@@ -103,8 +110,8 @@ class Builder {
   /// Runs one side, by a scalar condition, and gives its results. If the condition is constant,
   /// only that side is emitted.
   Values branch(const Value& condition, const std::function<Values()>& then,
-                const std::function<Values()>& otherwise);
-  void when(const Value& condition, const std::function<void()>& then);
+                const std::function<Values()>& otherwise, Odds odds = Odds::Even);
+  void when(const Value& condition, const std::function<void()>& then, Odds odds = Odds::Even);
 
   struct State;  ///< LLVM's side, for the files of this folder.
   State& state() { return *state_; }

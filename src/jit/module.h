@@ -25,6 +25,7 @@ class Module {
   Module& operator=(Module&&) noexcept;
   ~Module();
 
+  const Isa& isa() const;
   std::string llvm_ir() const;
   /// The assembly that the kernel compiles to. The target need not be the host.
   std::string assembly() const;

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/hash.h"
+
+/// Object files by key, in the folder `kernels` of `VITRIFY_CACHE_DIR`, or else of
+/// `XDG_CACHE_HOME/vitrify` or `~/.cache/vitrify`. Any number of processes may share it. It holds
+/// code that will be run, so it is not used if another user could write to it.
+namespace vitrify::jit::disk_cache {
+
+/// Nothing if the entry is absent or damaged.
+std::optional<std::string> find(const Digest& key);
+
+/// Publishes an entry whole, or silently not at all.
+void insert(const Digest& key, std::string_view object);
+
+}  // namespace vitrify::jit::disk_cache

@@ -1,0 +1,140 @@
+#include "jit/module.h"
+
+#include <llvm/Analysis/TargetTransformInfo.h>
+#include <llvm/Bitcode/BitcodeWriter.h>
+#include <llvm/Config/llvm-config.h>
+#include <llvm/IR/LegacyPassManager.h>
+#include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/TargetSelect.h>
+#include <llvm/Target/TargetMachine.h>
+#include <llvm/Transforms/Scalar.h>
+#include <llvm/Transforms/Utils/Cloning.h>
+
+#include <mutex>
+
+#include "base/error.h"
+#include "jit/backend.h"
+#include "jit/state.h"
+
+namespace vitrify::jit {
+namespace {
+
+/// Part of the key of cached code. Raise it whenever this file would make other code of the same
+/// IR.
+constexpr int pipeline_version = 1;
+
+void start_llvm() {
+#ifdef VITRIFY_LLVM_X86
+  LLVMInitializeX86TargetInfo();
+  LLVMInitializeX86Target();
+  LLVMInitializeX86TargetMC();
+  LLVMInitializeX86AsmPrinter();
+#endif
+#ifdef VITRIFY_LLVM_AARCH64
+  LLVMInitializeAArch64TargetInfo();
+  LLVMInitializeAArch64Target();
+  LLVMInitializeAArch64TargetMC();
+  LLVMInitializeAArch64AsmPrinter();
+#endif
+  // LLVM would end the process. Unwinding through it leaks what its frames held, but lets the
+  // caller fall back. This copy of LLVM is private, so the handler is nobody else's.
+  llvm::install_fatal_error_handler([](void*, const char* reason, bool) {
+    fail(ErrorKind::Internal, "internal error: LLVM failed: {}", reason);
+  });
+}
+
+std::string describe(const Isa& isa) {
+  return fmt::format("{} {} {}", isa.name, isa.llvm_cpu, isa.llvm_features);
+}
+
+std::unique_ptr<llvm::TargetMachine> make_machine(const Isa& isa) {
+  const char* triple = isa.architecture == Architecture::X86 ? "x86_64-unknown-linux-gnu"
+                                                             : "aarch64-unknown-linux-gnu";
+  std::string error;
+  const llvm::Target* back_end = llvm::TargetRegistry::lookupTarget(triple, error);
+  if (back_end == nullptr) {
+    fail(ErrorKind::Unsupported, "this build's LLVM cannot generate {}: {}", isa.name, error);
+  }
+  llvm::TargetOptions options;
+  options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
+  return std::unique_ptr<llvm::TargetMachine>(back_end->createTargetMachine(
+      triple, isa.llvm_cpu, isa.llvm_features, options, llvm::Reloc::PIC_, llvm::CodeModel::Small,
+      llvm::CodeGenOptLevel::Default));
+}
+
+/// A machine is slow to set up and cannot be shared, so each thread keeps its own.
+llvm::TargetMachine& machine_for(const Isa& isa) {
+  thread_local std::map<std::string, std::unique_ptr<llvm::TargetMachine>> machines;
+  std::unique_ptr<llvm::TargetMachine>& machine = machines[describe(isa)];
+  if (machine == nullptr) machine = make_machine(isa);
+  return *machine;
+}
+
+/// Rewrites `module` on the way.
+std::string generate(llvm::Module& module, const Isa& isa, llvm::CodeGenFileType kind) {
+  initialize_llvm();
+  llvm::TargetMachine& machine = machine_for(isa);
+  module.setTargetTriple(machine.getTargetTriple().str());
+  module.setDataLayout(machine.createDataLayout());
+
+  llvm::SmallString<0> output;
+  llvm::raw_svector_ostream stream(output);
+  {
+    // Kernels arrive vectorised and unrolled. They rely on LLVM only to share and to hoist what
+    // their generators repeat, and to drop what they did not use.
+    llvm::legacy::PassManager passes;
+    passes.add(llvm::createTargetTransformInfoWrapperPass(machine.getTargetIRAnalysis()));
+    passes.add(llvm::createEarlyCSEPass());
+    passes.add(llvm::createDeadCodeEliminationPass());
+    passes.add(llvm::createLICMPass());
+    const bool refused = machine.addPassesToEmitFile(passes, stream, nullptr, kind);
+    expect(!refused, "LLVM's back end writes objects and assembly");
+    passes.run(module);
+  }
+  return std::string(output);
+}
+
+}  // namespace
+
+void initialize_llvm() {
+  static std::once_flag once;
+  std::call_once(once, start_llvm);
+}
+
+Module::Module(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Module::Module(Module&&) noexcept = default;
+Module& Module::operator=(Module&&) noexcept = default;
+Module::~Module() = default;
+
+std::string Module::llvm_ir() const {
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  state_->module.print(stream, nullptr);
+  return text;
+}
+
+std::string Module::assembly() const {
+  return generate(*llvm::CloneModule(state_->module), state_->isa,
+                  llvm::CodeGenFileType::AssemblyFile);
+}
+
+const Isa& Module::isa() const { return state_->isa; }
+
+Digest fingerprint(const Module& module) {
+  llvm::SmallVector<char, 0> bytes;
+  {
+    llvm::BitcodeWriter writer(bytes);
+    writer.writeModule(module.state().module);
+    writer.writeStrtab();
+  }
+  const std::string setting =
+      fmt::format("{} {} {}", describe(module.isa()), LLVM_VERSION_STRING, pipeline_version);
+  bytes.append(setting.begin(), setting.end());
+  return digest({bytes.data(), bytes.size()});
+}
+
+std::string compile(Module module) {  // NOLINT(performance-unnecessary-value-param): it is spent
+  return generate(module.state().module, module.isa(), llvm::CodeGenFileType::ObjectFile);
+}
+
+}  // namespace vitrify::jit
