@@ -1,0 +1,128 @@
+"""Expresses an operation that the core does not know in others, which it may."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from vitrify import internals, nodes
+from vitrify._core import Unsupported
+from vitrify.sizes import typical
+
+Decomposition = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Decomposition)
+
+_registered: dict[str, Decomposition] = {}
+
+_BETTER_IN_TORCH = frozenset(
+    {
+        # Their decompositions take time quadratic in the length.
+        "aten.cumsum",
+        "aten.cumprod",
+        "aten.logcumsumexp",
+        # These unroll a loop.
+        "aten.mkldnn_rnn_layer",
+        # These read what lies between a tensor's elements.
+        "aten.as_strided_copy",
+        "aten.as_strided_scatter",
+    }
+)
+
+
+def register(operation: object) -> Callable[[_Function], _Function]:
+    name = internals.operation_name(operation)
+    if isinstance(operation, str) or not internals.operation_exists(name):
+        raise TypeError(f"expected an entry of torch.ops or a custom_op, not {operation!r}")
+
+    def decorate(function: _Function) -> _Function:
+        _registered[name] = function
+        return function
+
+    return decorate
+
+
+def registered(operation: internals.Operation) -> Decomposition | None:
+    """The user's decomposition."""
+    name = internals.operation_name(operation)
+    return _registered.get(name) or _registered.get(name.rpartition(".")[0])
+
+
+def builtin(operation: internals.Operation) -> Decomposition | None:
+    name = internals.operation_name(operation).rpartition(".")[0]
+    if name == "aten.as_strided":
+        return _restride_unit_axes
+    return None if name in _BETTER_IN_TORCH else internals.builtin_decomposition(operation)
+
+
+def _restride_unit_axes(x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    """PyTorch uses `as_strided` to mark a pooled result as channels-last, which moves nothing."""
+    same = statically_known_true
+    unchanged = (
+        len(size) == x.dim()
+        and (storage_offset is None or same(storage_offset == x.storage_offset()))
+        and all(
+            same(size[axis] == x.size(axis))
+            and (same(size[axis] == 1) or same(stride[axis] == x.stride(axis)))
+            for axis in range(x.dim())
+        )
+    )
+    return torch.ops.aten.alias(x) if unchanged else NotImplemented
+
+
+def signature(call: Node) -> Hashable:
+    """Equal for calls that have the same expansion. Symbolic sizes compare by their text."""
+    operands = call.all_input_nodes
+
+    def describe(operand: Node) -> object:
+        value = nodes.traced(operand)
+        if isinstance(value, Tensor):
+            value = value.dtype, value.shape, value.stride(), value.storage_offset()
+        return operands.index(operand), value
+
+    used = tuple(bool(holders) for _, holders in nodes.results(call))
+    return call.target, repr(fx.map_arg((call.args, call.kwargs), describe)), used
+
+
+def expand(call: Node, decomposition: Decomposition) -> fx.Graph:
+    """A graph from a call's distinct operands to its results, with None for the unused ones."""
+    operands = call.all_input_nodes
+    expected = nodes.results(call)
+
+    def run(*values: Any) -> list[Tensor | None]:
+        given = dict(zip(operands, values, strict=True))
+        args, kwargs = fx.map_arg((call.args, call.kwargs), given.__getitem__)
+        results = _flatten(decomposition(*args, **kwargs))
+        if results[0] is NotImplemented:
+            raise Unsupported("its decomposition does not cover these arguments")
+        if len(results) != len(expected):
+            raise Unsupported(f"its decomposition gives {len(results)} results")
+        for result, (traced, holders) in zip(results, expected, strict=True):
+            if holders and _describe(result) != _describe(traced):
+                raise Unsupported(
+                    f"its decomposition gives {_describe(result)}, not {_describe(traced)}"
+                )
+        return [
+            result if used else None for result, (_, used) in zip(results, expected, strict=True)
+        ]
+
+    # Tracing tells tensors apart by identity, and two operands may share one traced tensor.
+    examples = [nodes.traced(operand) for operand in operands]
+    examples = [value.detach() if isinstance(value, Tensor) else value for value in examples]
+    graph = internals.trace(run, examples).graph
+    graph.eliminate_dead_code()
+    return graph
+
+
+def _flatten(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _flatten(item)]
+    return [value]
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    return f"{value.dtype}{[typical(size) for size in value.shape]}"

@@ -1,0 +1,17 @@
+"""What Vitrify raises, and warns of, while it compiles."""
+
+
+class OptionError(ValueError):
+    """An option's name or value is not valid."""
+
+
+class CompilationError(RuntimeError):
+    """Something would be left to PyTorch, and `require_full_compilation` forbids that."""
+
+
+class FallbackWarning(UserWarning):
+    """Some of a model, or all of it, runs in PyTorch."""
+
+
+class Declined(Exception):
+    """A whole graph is better left to PyTorch, for the reason given. Never reaches the user."""

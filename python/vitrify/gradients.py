@@ -1,0 +1,123 @@
+"""Calls without `no_grad`: forward runs compiled, and backward recomputes in PyTorch."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from vitrify.errors import Declined
+
+
+def _examples(nodes: Sequence[Any]) -> list[Any]:
+    return [node.meta.get("example_value") if isinstance(node, fx.Node) else node for node in nodes]
+
+
+def _needs_gradient(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _memory(tensor: Tensor) -> int:
+    return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor)
+
+
+def are_recorded(inputs: Sequence[Any]) -> bool:
+    """Whether eager PyTorch would record a graph with these inputs for a backward pass.
+
+    A graph that starts with gradients off and turns them on is left for AOTAutograd to find.
+    """
+    return torch.is_grad_enabled() and any(map(_needs_gradient, inputs))
+
+
+class Recomputing:
+    """Calls compiled code, and ties its outputs to a backward pass through Dynamo's graph.
+
+    A backward pass shows that the model is being trained. From then on `on_training` decides
+    whether calls go to PyTorch, which spares them the second forward pass.
+    """
+
+    def __init__(self, module: fx.GraphModule, on_training: Callable[[], bool]) -> None:
+        (output,) = module.graph.find_nodes(op="output")
+        outputs = _examples(output.args[0])
+        inputs = _examples(module.graph.find_nodes(op="placeholder"))
+        self.differentiable = [i for i, value in enumerate(outputs) if _needs_gradient(value)]
+        memories = [_memory(outputs[position]) for position in self.differentiable]
+        if any(isinstance(value, Tensor) and _memory(value) in memories for value in inputs):
+            raise Declined("it needs gradients and returns a view of an input")
+        sharers = Counter(memories)
+        self.aliased = [i for i, memory in enumerate(memories) if sharers[memory] > 1]
+        self.eager = torch.compiler.disable(module.forward)
+        self.autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+        self.trained = False
+        self._on_training = on_training
+
+    def wrap(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+        def call(*inputs: Any) -> Sequence[Any]:
+            if self.trained and self._on_training():
+                result: Sequence[Any] = self.eager(*inputs)
+                return result
+            outputs = list(compiled(*inputs))
+            # The graph may have turned gradients off for what follows it.
+            with torch.enable_grad():
+                tied = _Tie.apply(self, [outputs[i] for i in self.differentiable], *inputs)
+            for position, output in zip(self.differentiable, tied, strict=True):
+                outputs[position] = output
+            return outputs
+
+        return call if self.differentiable else compiled
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, graph: Recomputing, outputs: list[Tensor], *inputs: Any
+    ) -> tuple[Tensor, ...]:
+        results = tuple(output.detach() for output in outputs)
+        context.graph = graph
+        context.saved = [
+            i
+            for i, value in enumerate(inputs)
+            if isinstance(value, Tensor) and not value.is_inference()
+        ]
+        context.unsaved = list(inputs)
+        for position in context.saved:
+            context.unsaved[position] = None
+        # Autograd does not know that some outputs share memory. Saving them turns a write to one
+        # into an error in backward, where it would have been a wrong gradient.
+        context.save_for_backward(
+            *(inputs[i] for i in context.saved), *(results[i] for i in graph.aliased)
+        )
+        context.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        graph: Recomputing = context.graph
+        graph.trained = True
+        inputs = list(context.unsaved)
+        for position, tensor in zip(context.saved, context.saved_tensors, strict=False):
+            inputs[position] = tensor
+        wanted = [i for i, needed in enumerate(context.needs_input_grad[2:]) if needed]
+        higher_order = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast("cpu", *graph.autocast):
+            # Stand-ins stop the pass at the inputs, even if one was computed from another.
+            for i in wanted:
+                inputs[i] = (
+                    inputs[i].clone() if higher_order else inputs[i].detach().requires_grad_()
+                )
+            outputs = graph.eager(*inputs)
+        pairs = [
+            (outputs[position], gradient)
+            for position, gradient in zip(graph.differentiable, gradients, strict=True)
+            if gradient is not None
+        ]
+        found = torch.autograd.grad(
+            [output for output, _ in pairs],
+            [inputs[i] for i in wanted],
+            [gradient for _, gradient in pairs],
+            allow_unused=True,
+            create_graph=higher_order,
+        )
+        by_position = dict(zip(wanted, found, strict=True))
+        return None, None, *map(by_position.get, range(len(inputs)))

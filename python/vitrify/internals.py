@@ -1,0 +1,299 @@
+"""Every use of PyTorch's private API. A new release of PyTorch should break this file alone."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+import torch._decomp
+import torch._dynamo
+from torch import Tensor, fx
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext, detect_fake_mode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._sympy.printers import PythonPrinter
+
+Operation: TypeAlias = torch._ops.OpOverload
+Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
+Boxed: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+"""A function that takes its arguments as one list, which it may clear."""
+
+DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
+"""Exceptions that steer Dynamo, and that a backend must let pass."""
+
+allocate: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = (
+    torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+)
+"""`torch.empty_strided` on the CPU, without the cost of the dispatcher."""
+
+
+# Dynamo
+
+
+def set_dynamo_defaults(settings: Mapping[str, object]) -> None:
+    """Changes defaults, since they reach all threads and yield to whatever the user sets."""
+    entries = torch._dynamo.config._config  # type: ignore[attr-defined]
+    for name in settings.keys() & entries.keys():
+        entries[name].default = settings[name]
+
+
+def current_model() -> object | None:
+    """An object that is the same for all the graphs of one call of `torch.compile`."""
+    try:
+        return InstructionTranslator.current_tx().output.compiler_fn
+    except AttributeError:  # The backend was called by something other than Dynamo.
+        return None
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], mode: str | None
+) -> Callable[..., Any]:
+    compiled: Callable[..., Any] = torch._TorchCompileInductorWrapper(mode, None, None)(
+        module, inputs
+    )
+    return compiled
+
+
+def unmark_static(placeholder: fx.Node) -> None:
+    """Keeps an input of Dynamo's graph out of `Capture.static_inputs`."""
+    placeholder.meta["tensor_dict"] = {
+        **placeholder.meta.get("tensor_dict", {}),
+        "_dynamo_static_input_type": None,
+    }
+
+
+def detached_examples(inputs: Sequence[Any]) -> list[Any]:
+    """Stand-ins that need no gradient, with the symbolic sizes that Dynamo gave the inputs."""
+    context = TracingContext.get()
+    examples = list(inputs)
+    for position, example in enumerate(inputs):
+        if isinstance(example, Tensor) and example.requires_grad:
+            sizes = context.tensor_to_context.get(example)
+            source = sizes.tensor_source if sizes else None
+            mode = detect_fake_mode(inputs)
+            assert mode is not None
+            fake = mode.from_tensor(example, symbolic_context=sizes, source=source)
+            with mode:
+                examples[position] = fake.detach()
+    return examples
+
+
+# AOTAutograd
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A graph of ATen operations. It is pure, but for the writes to its inputs that end it."""
+
+    module: fx.GraphModule
+    static_inputs: frozenset[int]
+    """The positions of the inputs that are attributes of modules."""
+    has_side_effects: bool
+
+
+def capture(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    compile_inference: Callable[[Capture], Boxed],
+    refuse_training: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Traces Dynamo's graph with AOTAutograd, and wraps what `compile_inference` makes of it."""
+
+    def inference_compiler(traced: fx.GraphModule, _: object) -> Boxed:
+        facts = TracingContext.get().fw_metadata
+        assert facts is not None
+        mutates = any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
+        function = compile_inference(
+            Capture(traced, frozenset(facts.static_input_indices), mutates or bool(facts.tokens))
+        )
+        function._boxed_call = True  # type: ignore[attr-defined]
+        return function
+
+    with _whole_interpolation():
+        return aot_module_simplified(
+            module,
+            inputs,
+            fw_compiler=refuse_training,
+            inference_compiler=inference_compiler,  # type: ignore[arg-type]
+            keep_inference_input_mutations=True,
+        )
+
+
+_INTERPOLATIONS = (
+    *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
+    "upsample_linear1d",
+    "upsample_bilinear2d",
+    "upsample_trilinear3d",
+    "upsample_bicubic2d",
+)
+
+
+def _interpolate(operation: Operation, x: Tensor, size: Any, *rest: Any) -> Any:
+    *align_corners, factors = rest
+    size = upsample_compute_output_size(x.shape, size, factors)
+    return operation(x, size, *align_corners, *(factors or ()))
+
+
+@contextlib.contextmanager
+def _whole_interpolation() -> Iterator[None]:
+    """Sets aside the Python kernels that would shred `interpolate` into index arithmetic.
+
+    Only tracing consults them, and Dynamo traces on one thread at a time.
+    """
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+    def install(operation: Operation, kernels: Mapping[Any, Any]) -> None:
+        operation.py_kernels.clear()
+        operation.py_kernels.update(kernels)
+        operation._dispatch_cache.clear()
+
+    with contextlib.ExitStack() as restore:
+        for name in _INTERPOLATIONS:
+            overloads = getattr(torch.ops.aten, name)
+            whole, by_factors = overloads.default, overloads.vec
+            for operation in (whole, by_factors):
+                restore.callback(install, operation, dict(operation.py_kernels))
+            install(whole, {key: f for key, f in whole.py_kernels.items() if key not in keys})
+            forward = dict.fromkeys(keys, functools.partial(_interpolate, whole))
+            install(by_factors, by_factors.py_kernels | forward)
+        yield
+
+
+def builtin_decomposition(operation: Operation) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(operation)
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
+    """Traces on the fake tensors of the graph that is being compiled, and removes mutation."""
+    mode = detect_fake_mode(examples)
+    assert mode is not None and mode.shape_env is not None
+    with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), torch.no_grad():
+        traced: fx.GraphModule = make_fx(function)(*examples)
+        if any(mutates(node.target) for node in traced.graph.nodes):
+            traced = make_fx(torch.func.functionalize(traced))(*examples)
+    return traced
+
+
+# Operations
+
+
+def is_operation(target: object) -> bool:
+    """Whether this is one overload of an entry of `torch.ops`."""
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def operation_name(target: Any) -> str:
+    """For example "aten.add.Tensor", or "aten.add" for all the overloads."""
+    target = getattr(target, "_opoverload", target)
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(target)
+    if is_higher_order(target):
+        return f"higher_order.{target.name()}"
+    return str(getattr(target, "__name__", target))
+
+
+def operation_names() -> set[str]:
+    """Every registered operation, with and without its overload."""
+    names = set()
+    for qualified in torch._C._dispatch_get_all_op_names():
+        name, _, overload = qualified.partition(".")
+        name = name.replace("::", ".")
+        names |= {name, f"{name}.{overload or 'default'}"}
+    return names
+
+
+def operation_exists(name: str) -> bool:
+    try:
+        found = functools.reduce(getattr, name.split("."), torch.ops)
+    except (AttributeError, RuntimeError):
+        return False
+    return isinstance(found, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+
+
+def mutates(target: Any) -> bool:
+    return is_operation(target) and bool(target._schema.is_mutable)
+
+
+@functools.cache
+def _parameters(operation: Operation) -> list[tuple[str, Any, bool]]:
+    """Each parameter's name and default, and whether it is a dtype."""
+    return [
+        (parameter.name, parameter.default_value, "ScalarType" in str(parameter.real_type))
+        for parameter in operation._schema.arguments
+    ]
+
+
+_DTYPES_BY_CODE = {3: torch.int32, 4: torch.int64}
+"""A schema gives the default of a dtype as a number. These are all that ATen's schemas use."""
+
+
+def all_arguments(
+    operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
+    """A call's arguments in the order of the schema, with the defaults filled in."""
+    arguments = list(args)
+    for name, default, is_dtype in _parameters(operation)[len(args) :]:
+        if is_dtype and default is not None:
+            default = _DTYPES_BY_CODE[default]
+        arguments.append(kwargs.get(name, default))
+    return arguments
+
+
+# Tensors
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the elements are simply what the strides find in memory."""
+    return tensor.layout == torch.strided and not (
+        tensor.is_neg()
+        or tensor.is_conj()
+        or tensor.is_nested
+        or tensor._is_zerotensor()
+        or is_traceable_wrapper_subclass(tensor)
+    )
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors of which a subclass is made, or else the tensor itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
+
+
+# Symbolic sizes. Nothing here adds a guard.
+
+
+def expression(number: Symbolic | int) -> sympy.Expr:
+    return number.node.expr if isinstance(number, Symbolic) else sympy.sympify(number)
+
+
+def bounds(expr: sympy.Expr, among: torch.SymInt) -> tuple[int | None, int | None]:
+    """The least and the greatest value of an expression in the symbols of `among`, if finite."""
+    found = among.node.shape_env.bound_sympy(expr)
+    low, high = (int(end) if end.is_Integer else None for end in (found.lower, found.upper))
+    return low, high
+
+
+def hint(expr: sympy.Expr, among: torch.SymInt) -> int | None:
+    """The value in the call that was traced, unless that depends on data."""
+    sizes = among.node.shape_env
+    known = sizes.backed_var_to_val if hasattr(sizes, "backed_var_to_val") else sizes.var_to_val
+    value = expr.xreplace(known)
+    return int(value) if value.is_number else None
+
+
+def python_source(expr: sympy.Expr) -> str:
+    """Python that computes an expression, given its symbols and the modules `math` and `torch`."""
+    return str(PythonPrinter().doprint(expr))

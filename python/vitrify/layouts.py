@@ -1,0 +1,60 @@
+"""Where a tensor's elements lie: as it was traced, and as it really is."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vitrify import internals
+from vitrify.sizes import typical
+
+
+def _steps(tensor: Tensor) -> list[tuple[int, int]]:
+    """The stride and size of each axis that has several elements, by ascending stride."""
+    steps = sorted(zip(map(typical, tensor.stride()), map(typical, tensor.shape), strict=True))
+    return [] if any(size == 0 for _, size in steps) else [step for step in steps if step[1] > 1]
+
+
+def may_overlap(tensor: Tensor) -> bool:
+    """Whether two elements of a traced tensor may share an address."""
+    span = 1
+    for stride, size in _steps(tensor):
+        if stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
+def fills_its_memory(tensor: Tensor) -> bool:
+    """Whether a traced tensor starts where its memory does, and leaves no gaps."""
+    span = 1
+    for stride, size in _steps(tensor):
+        if stride != span:
+            return False
+        span *= size
+    return typical(tensor.storage_offset()) == 0
+
+
+def conform(
+    tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """The same elements with exactly these strides, copied only if they must move.
+
+    What follows a traced operation relies on its traced strides, and real kernels may differ.
+    """
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+        raise RuntimeError(
+            f"Vitrify traced a tensor as {dtype}{list(shape)} on the CPU, but it is "
+            f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}. If a custom operation made "
+            "it, check that operation's fake implementation."
+        )
+    tensor = tensor.resolve_neg()
+    actual = tensor.stride()
+    if actual == strides:
+        return tensor
+    if all(size == 1 or a == b for size, a, b in zip(shape, actual, strides, strict=True)):
+        return tensor.as_strided(shape, strides)
+    copy = internals.allocate(shape, strides, dtype)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy

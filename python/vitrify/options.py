@@ -1,0 +1,119 @@
+"""The one set of options, and its validation."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from vitrify import _core
+from vitrify.errors import OptionError
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+"""The modes of `torch.compile`. Vitrify compiles the same way in each."""
+
+_SYNONYMS = {"truncate_long_and_double": "truncate_double"}
+
+
+def _unknown(kind: str, name: object, known: Iterable[str]) -> OptionError:
+    nearest = difflib.get_close_matches(str(name), sorted(known), n=1, cutoff=0)
+    advice = f"; the nearest is {nearest[0]!r}" if nearest else ""
+    return OptionError(f"unknown {kind} {name!r}{advice}")
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise OptionError(f"{name} must be an integer of at least 1, not {value!r}")
+    return value
+
+
+def _items(name: str, value: object) -> Collection[object]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise OptionError(f"{name} must be a list or a set, such as [{value!r}]")
+    return value
+
+
+def _passes(name: str, value: object) -> tuple[str, ...]:
+    known = _core.optional_passes()
+    for item in _items(name, value):
+        if item not in known:
+            raise _unknown("pass", item, known)
+    return tuple(sorted(set(map(str, _items(name, value)))))
+
+
+def _operation(item: object) -> str:
+    """Spells an entry of `torch.ops` as "aten.add" or "aten.add.Tensor"."""
+    from vitrify import internals
+
+    text = item if isinstance(item, str) else internals.operation_name(item)
+    text = text.removeprefix("torch.ops.").replace("::", ".")
+    if not internals.operation_exists(text):
+        raise _unknown("operation", item, internals.operation_names())
+    return text
+
+
+def _operations(name: str, value: object) -> frozenset[str]:
+    return frozenset(map(_operation, _items(name, value)))
+
+
+def _debug(name: str, value: object) -> bool | Path:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str | os.PathLike) and value:
+        return Path(value)
+    raise OptionError(f"{name} must be True, False or a folder, not {value!r}")
+
+
+def _debug_from_environment() -> bool | Path:
+    value = os.environ.get("VITRIFY_DEBUG", "")
+    if value.lower() in ("", "0", "false"):
+        return False
+    return value.lower() in ("1", "true") or Path(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    freeze: bool = True
+    truncate_double: bool = False
+    min_block_size: int = 1
+    torch_executed_ops: frozenset[str] = frozenset()
+    require_full_compilation: bool = False
+    disabled_passes: tuple[str, ...] = ()
+    debug: bool | Path = dataclasses.field(default_factory=_debug_from_environment)
+
+    def leaves_to_torch(self, operation: str) -> bool:
+        """Whether `torch_executed_ops` lists an operation, with or without its overload."""
+        return not self.torch_executed_ops.isdisjoint((operation, operation.rpartition(".")[0]))
+
+
+_READERS: dict[str, Callable[[str, object], object]] = {
+    "freeze": _flag,
+    "truncate_double": _flag,
+    "min_block_size": _count,
+    "torch_executed_ops": _operations,
+    "require_full_compilation": _flag,
+    "disabled_passes": _passes,
+    "debug": _debug,
+}
+
+
+def parse(options: Mapping[str, object] | None = None, mode: str | None = None) -> Options:
+    """Raises `OptionError` for a name or a value that is not valid."""
+    if mode is not None and mode not in MODES:
+        raise _unknown("mode", mode, MODES)
+    values: dict[str, Any] = {}
+    for given, value in (options or {}).items():
+        name = _SYNONYMS.get(given, given)
+        if name not in _READERS:
+            raise _unknown("option", given, [*_READERS, *_SYNONYMS])
+        read = _READERS[name](given, value)
+        if values.setdefault(name, read) != read:
+            raise OptionError(f"{given} contradicts another name for the same option")
+    return Options(**values)

@@ -1,0 +1,75 @@
+"""From a captured graph to the function that runs it."""
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from vitrify import internals, nodes, reporting, roles, weights
+from vitrify.debug import Log
+from vitrify.errors import Declined
+from vitrify.options import Options
+from vitrify.partition import Segment, partition
+from vitrify.records import Fallback, GraphRecord, SegmentRecord
+from vitrify.script import Script
+from vitrify.segments import compile_segment
+from vitrify.support import Support
+
+
+def compile_capture(
+    capture: internals.Capture, options: Options, record: GraphRecord, log: Log, repeatable: bool
+) -> internals.Boxed:
+    """If `repeatable`, declines a graph that would not do the same when it is run again."""
+    if repeatable and capture.has_side_effects:
+        raise Declined("it needs gradients and has side effects")
+    module = capture.module
+    log.save("captured", lambda: module.print_readable(print_output=False, include_stride=True))
+
+    (output,) = module.graph.find_nodes(op="output")
+    weight_nodes = weights.find(capture)
+    support = Support(options)
+    assigned = roles.assign(module.graph, support)
+    if repeatable and any(map(_is_random, assigned.reasons)):
+        raise Declined("it needs gradients and draws random numbers")
+    steps = partition(assigned, output.all_input_nodes, weight_nodes, options.min_block_size)
+
+    for call in module.graph.nodes:
+        name = internals.operation_name(call.target)
+        if call in assigned.reasons:
+            record.fallbacks.append(Fallback(name, assigned.reasons[call], nodes.location(call)))
+            log.note(f"{name} runs in PyTorch: {assigned.reasons[call]}")
+        elif call in support.expansions:
+            log.note(f"{name} is decomposed")
+    if record.fallbacks and options.require_full_compilation:
+        raise reporting.incomplete(record.fallbacks)
+
+    script = Script(assigned, module.graph.find_nodes(op="placeholder"))
+    for step in steps:
+        if isinstance(step, Segment):
+            compiled = compile_segment(step, weight_nodes, support.expansions, options, log)
+            record.segments.append(compiled.record)
+            log.note(_summary(step, compiled.record))
+            script.add_segment(step, compiled)
+        else:
+            script.add_torch_call(step)
+    function, source = script.finish(output.args[0])
+    log.save("calls", lambda: source)
+    return function
+
+
+def _is_random(call: Node) -> bool:
+    subgraphs = (nodes.attribute(node) for node in call.all_input_nodes if node.op == "get_attr")
+    return torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ()) or any(
+        _is_random(node)
+        for subgraph in subgraphs
+        if isinstance(subgraph, fx.GraphModule)
+        for node in subgraph.graph.nodes
+    )
+
+
+def _summary(segment: Segment, record: SegmentRecord) -> str:
+    report = record.report
+    source = "reused" if record.reused else f"generated in {report.seconds:.2f} s"
+    return (
+        f"{len(segment.calls)} operations run as {report.steps} steps; kernels: {report.kernels}, "
+        f"{source}; prepared weights: {report.prepared_weights}; arena: {report.arena_bytes} bytes"
+    )

@@ -1,0 +1,79 @@
+"""What became of each graph that reached the backend."""
+
+from dataclasses import dataclass, field
+
+from vitrify import _core
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """One operation that runs in PyTorch."""
+
+    operation: str
+    reason: str
+    location: str
+    """The line of the model that called it."""
+
+
+@dataclass(frozen=True)
+class SegmentRecord:
+    """One compiled part of a graph."""
+
+    report: _core.CompileReport
+    reused: bool
+    """Whether an identical segment had been compiled already."""
+
+
+@dataclass
+class GraphRecord:
+    """One graph from Dynamo. A model has more where it breaks the graph or meets new shapes."""
+
+    location: str
+    segments: list[SegmentRecord] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    declined: str | None = None
+    """Why none of the graph runs in Vitrify's code, if that is so."""
+    seconds: float = 0.0
+    """The time spent in the backend, AOTAutograd's included."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Totals for the process so far."""
+
+    graphs: int
+    programs: int
+    """Segments for which code was generated."""
+    kernels_generated: int
+    kernels_compiled: int
+    """The generated kernels that no cache held."""
+    fallbacks: int
+    """Operations left to PyTorch, and graphs left to it whole."""
+    runs: int
+    """Completed calls of compiled segments."""
+    prepared_bytes: int
+    """The memory that prepared weights take now."""
+    records: tuple[GraphRecord, ...] = field(repr=False)
+
+
+_records: list[GraphRecord] = []
+
+
+def keep(record: GraphRecord) -> None:
+    _records.append(record)
+
+
+def statistics() -> Statistics:
+    """Counts what Vitrify has compiled and run in this process."""
+    records = tuple(_records)
+    reports = [part.report for record in records for part in record.segments if not part.reused]
+    return Statistics(
+        graphs=len(records),
+        programs=len(reports),
+        kernels_generated=sum(report.kernels for report in reports),
+        kernels_compiled=sum(report.kernels_compiled for report in reports),
+        fallbacks=sum(1 if record.declined else len(record.fallbacks) for record in records),
+        runs=_core.completed_runs(),
+        prepared_bytes=_core.prepared_bytes(),
+        records=records,
+    )

@@ -1,0 +1,158 @@
+"""Writes the Python function that runs a graph's steps, so that a call interprets nothing."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from vitrify import internals, layouts, nodes
+from vitrify.partition import Segment
+from vitrify.roles import Role, Roles
+from vitrify.segments import CompiledSegment
+
+_VARIABLE = re.compile(r"\bv_\w+")
+
+
+def _variable(node: Node) -> str:
+    return f"v_{node.name}"
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items).removesuffix(' ')})"
+
+
+class Script:
+    """Each node that holds a value has a variable, and so has each symbol."""
+
+    def __init__(self, roles: Roles, placeholders: Sequence[Node]) -> None:
+        self._roles = roles
+        self._globals: dict[str, Any] = {"math": math, "torch": torch, "conform": layouts.conform}
+        self._symbols: set[sympy.Symbol] = set()
+        self._views: set[Node] = set()
+        self._inputs = set(map(_variable, placeholders))
+        self._lines = [f"{_tuple(map(_variable, placeholders))} = arguments"]
+        # A symbol that is an argument of its own is cheaper to read than a tensor's size.
+        for node in sorted(placeholders, key=nodes.is_tensor):
+            self._bind_symbols(node)
+
+    def add_segment(self, segment: Segment, compiled: CompiledSegment) -> None:
+        self._constant(compiled.program, "program")
+        arguments = [*map(self._number, compiled.sizes), *map(self._value, segment.inputs)]
+        call = f"{self._constant(compiled.run, 'segment')}({', '.join(arguments)})"
+        self._lines.append(f"{_tuple(map(_variable, segment.outputs))} = {call}")
+
+    def add_torch_call(self, node: Node) -> None:
+        arguments = [
+            *map(self._value, node.args),
+            *(f"{name}={self._value(value)}" for name, value in node.kwargs.items()),
+        ]
+        call = f"{self._constant(node.target, node.name)}({', '.join(arguments)})"
+        self._define(node, call)
+
+    def finish(self, results: Sequence[Any]) -> tuple[internals.Boxed, str]:
+        """The function, and its source."""
+        last_line = f"return {self._value(list(results))}"
+        live = self._inputs | set(_VARIABLE.findall(last_line))
+        body = [last_line]
+        for position, line in enumerate(reversed(self._lines)):
+            dead = sorted(set(_VARIABLE.findall(line)) - live)
+            live.update(dead)
+            body += [f"del {', '.join(dead)}", line] if dead and position else [line]
+        source = "def run(arguments):\n" + "".join(f"    {line}\n" for line in reversed(body))
+        exec(compile(source, "<vitrify>", "exec"), self._globals)
+        # Taking the function out of its own globals leaves no cycle to keep programs alive.
+        return self._globals.pop("run"), source
+
+    def _define(self, node: Node, source: str) -> None:
+        variable, traced = _variable(node), nodes.traced(node)
+        self._lines.append(f"{variable} = {source}")
+        self._bind_symbols(node)
+        # A result that is only returned keeps the strides that PyTorch gave it.
+        is_read = any(user.op != "output" for user in node.users)
+        if is_read and isinstance(traced, Tensor) and traced.is_cpu and internals.is_plain(traced):
+            layout = f"{self._layout(traced)}, {traced.dtype}"
+            self._lines.append(f"{variable} = conform({variable}, {layout})")
+        for item in filter(nodes.is_item, node.users):
+            self._define(item, f"{variable}[{item.args[1]}]")
+
+    def _bind_symbols(self, node: Node) -> None:
+        """Reads the symbols that first appear in a node from its real value."""
+        variable, traced = _variable(node), nodes.traced(node)
+        unknown = nodes.symbols(traced) - self._symbols
+        if not unknown:
+            return
+        sources: dict[sympy.Expr, str] = {}
+        if isinstance(traced, torch.SymBool):
+            sources = {unknown.copy().pop(): f"int({variable})"}
+        elif isinstance(traced, internals.Symbolic):
+            sources = {internals.expression(traced): variable}
+        elif isinstance(traced, Tensor):
+            measures: list[tuple[Any, str]] = [
+                (n, f"size({i})") for i, n in enumerate(traced.shape)
+            ]
+            if traced.layout == torch.strided:
+                measures += [(n, f"stride({i})") for i, n in enumerate(traced.stride())]
+                measures.append((traced.storage_offset(), "storage_offset()"))
+            sources = {
+                internals.expression(n): f"{variable}.{call}" for n, call in reversed(measures)
+            }
+        for symbol in sorted(unknown & sources.keys(), key=str):
+            self._lines.append(f"{symbol} = {sources[symbol]}")
+            self._symbols.add(symbol)
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, Node):
+            return self._node(value)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._value, value))}]"
+        if isinstance(value, tuple):
+            return _tuple(map(self._value, value))
+        if isinstance(value, dict):
+            pairs = (f"{self._value(key)}: {self._value(item)}" for key, item in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        if isinstance(value, internals.Symbolic):
+            return self._number(internals.expression(value))
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        return self._constant(value, "constant")
+
+    def _node(self, node: Node) -> str:
+        role = self._roles.of[node]
+        if node.op == "get_attr":
+            return self._constant(nodes.attribute(node), "attribute")
+        if role is Role.SIZE:
+            return self._value(nodes.traced(node))
+        if role is Role.VIEW and node not in self._views:
+            self._add_view(node)
+        return _variable(node)
+
+    def _add_view(self, node: Node) -> None:
+        """Takes a chain of views in one step, with exactly the traced strides."""
+        base = self._roles.base(node)
+        view, source = nodes.traced(node), self._node(base)
+        start, base_start = (
+            internals.expression(tensor.storage_offset()) for tensor in (view, nodes.traced(base))
+        )
+        arguments = self._layout(view)
+        if start != base_start:
+            arguments += f", {source}.storage_offset() + ({self._number(start - base_start)})"
+        self._lines.append(f"{_variable(node)} = {source}.as_strided({arguments})")
+        self._views.add(node)
+
+    def _layout(self, traced: Tensor) -> str:
+        return f"{self._value(tuple(traced.shape))}, {self._value(traced.stride())}"
+
+    def _number(self, expr: sympy.Expr) -> str:
+        if unknown := expr.free_symbols - self._symbols:
+            raise RuntimeError(f"no value of the graph gives the size {unknown.pop()}")
+        return internals.python_source(expr)
+
+    def _constant(self, value: object, stem: str) -> str:
+        name = f"{stem}_{len(self._globals)}_"
+        self._globals[name] = value
+        return name

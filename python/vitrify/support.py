@@ -1,0 +1,105 @@
+"""Finds out which calls compile, by asking the lowering."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import fx
+from torch.fx import Node
+
+from vitrify import _core, decompositions, internals, nodes
+from vitrify._core import Unsupported
+from vitrify.builder import Builder, check_tensor
+from vitrify.options import Options
+
+_MAX_DEPTH = 12
+"""Decompositions nest a few levels deep. Any more is a cycle."""
+
+_MAX_EXPANSION = 1000
+"""PyTorch unrolls loops over sizes in some decompositions, and its own kernel is then better."""
+
+
+class Support:
+    """Tries calls on a scratch graph, each on fresh inputs, so answers hold in any segment."""
+
+    def __init__(self, options: Options) -> None:
+        self.expansions: dict[Node, fx.Graph] = {}
+        """What stands for each call that compiles only when decomposed."""
+        self._options = options
+        self._scratch = Builder(options, self.expansions)
+        self._outcomes: dict[Hashable, fx.Graph | str] = {}
+
+    def refusal(self, call: Node, depth: int = 0) -> str | None:
+        """Why a call must run in PyTorch, or None if it compiles."""
+        operation: Any = call.target
+        if self._options.leaves_to_torch(internals.operation_name(operation)):
+            return "it is listed in torch_executed_ops"
+        if not internals.is_operation(operation):
+            return "it is not an ATen operation"
+        if internals.mutates(operation):
+            return "it writes to its operand"
+        try:
+            self._declare_operands(call)
+        except _core.Error as error:
+            return str(error)
+
+        if (custom := decompositions.registered(operation)) is not None:
+            failure = self._decompose(call, custom, depth)
+            return failure and self._lower(call) and failure
+        failure = self._lower(call)
+        if failure and (builtin := decompositions.builtin(operation)) is not None:
+            return self._decompose(call, builtin, depth) and failure
+        return failure
+
+    def _declare_operands(self, call: Node) -> None:
+        for tensor, holders in nodes.results(call):
+            if holders:
+                check_tensor(tensor)
+        for operand in call.all_input_nodes:
+            if nodes.is_tensor(operand) and operand not in self._scratch.values:
+                self._scratch.add_input(operand)
+
+    def _lower(self, call: Node) -> str | None:
+        try:
+            self._scratch.lower(call)
+        except Unsupported as error:
+            return str(error)
+        except _core.Error as error:
+            return f"Vitrify failed to lower it: {error}"
+        return None
+
+    def _decompose(
+        self, call: Node, decomposition: decompositions.Decomposition, depth: int
+    ) -> str | None:
+        if depth >= _MAX_DEPTH:
+            return "its decomposition never ends"
+        key = decomposition, decompositions.signature(call)
+        if key not in self._outcomes:
+            self._outcomes[key] = self._expand(call, decomposition, depth)
+        outcome = self._outcomes[key]
+        if isinstance(outcome, str):
+            return outcome
+        self.expansions[call] = outcome
+        return None
+
+    def _expand(
+        self, call: Node, decomposition: decompositions.Decomposition, depth: int
+    ) -> fx.Graph | str:
+        """The expansion if all of it compiles, or else the reason."""
+        try:
+            graph = decompositions.expand(call, decomposition)
+        except Unsupported as error:
+            return str(error)
+        except Exception as error:
+            return f"its decomposition raised {type(error).__name__}: {error}"
+        if len(graph.nodes) > _MAX_EXPANSION:
+            return f"its decomposition has more than {_MAX_EXPANSION} operations"
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                return "its decomposition holds a tensor of its own"
+            is_call = node.op == "call_function" and not (
+                nodes.is_item(node) or nodes.is_size(node)
+            )
+            if is_call and (reason := self.refusal(node, depth + 1)):
+                name = internals.operation_name(node.target)
+                return f"its decomposition uses {name}, and {reason}"
+        return graph

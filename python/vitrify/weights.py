@@ -1,0 +1,72 @@
+"""Which tensors count as weights, and how long what was prepared from them lives."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import Node
+
+from vitrify import _core, internals, nodes
+
+_watched: dict[int, tuple[int, int]] = {}
+"""The address and size of each storage from which something was prepared, by its `id`."""
+
+
+def exclude_untracked_state(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Keeps what may be a cache, whose changes would go unseen, from counting as a weight.
+
+    Tensors made under `inference_mode` do not count their writes. Parameters and vectors, such as
+    a batch norm's statistics, stay weights: they change as a whole, which their fingerprint shows.
+    """
+    for node, tensor in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
+        is_state = isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter)
+        if is_state and tensor.dim() > 1 and tensor.is_inference():
+            internals.unmark_static(node)
+
+
+def find(capture: internals.Capture) -> set[Node]:
+    """The graph's constants, and the attributes of modules that it does not write to."""
+    graph = capture.module.graph
+    placeholders = graph.find_nodes(op="placeholder")
+    static = {node for i, node in enumerate(placeholders) if i in capture.static_inputs}
+    written = {nodes.first_operand(node) for node in graph.nodes if internals.mutates(node.target)}
+    return (static | set(graph.find_nodes(op="get_attr"))) - written
+
+
+def watch(tensor: Tensor) -> None:
+    """Frees what was prepared from a tensor when its memory goes."""
+    storage = tensor.untyped_storage()
+    key, span = id(storage), (storage.data_ptr(), storage.nbytes())
+    if key not in _watched:
+        weakref.finalize(storage, _release, key).atexit = False
+    elif _watched[key] != span:
+        _core.forget_weights(*_watched[key])
+    _watched[key] = span
+
+
+def _release(key: int) -> None:
+    if (span := _watched.pop(key, None)) is not None:
+        _core.forget_weights(*span)
+
+
+def refresh(model: object) -> None:
+    if not isinstance(model, nn.Module | Tensor):
+        raise TypeError(f"refresh takes a module or a tensor, not {type(model).__name__}")
+    for tensor in _tensors_in(model, set()):
+        if tensor.layout == torch.strided and (span := _watched.get(id(tensor.untyped_storage()))):
+            _core.forget_weights(*span)
+
+
+def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        yield from internals.inner_tensors(value)
+    elif isinstance(value, nn.Module):
+        yield from _tensors_in(vars(value), seen)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item, seen)

@@ -1,0 +1,21 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_link_libraries(_core PRIVATE vitrify_aten vitrify_compiler)
+vitrify_warnings(_core)
+
+# The process may hold another LLVM or C++ library, so nothing but the entry point is exported.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(_core PRIVATE -static-libstdc++ LINKER:--version-script=${exports})
+set_property(TARGET _core APPEND PROPERTY LINK_DEPENDS ${exports})
+
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION vitrify)
+else()
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY
+                                         ${PROJECT_SOURCE_DIR}/python/vitrify)
+endif()

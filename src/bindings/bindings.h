@@ -1,0 +1,15 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+/// The parts of `vitrify._core`. python/vitrify/_core.pyi documents what they define.
+namespace vitrify::bindings {
+
+namespace nb = nanobind;
+
+void bind_errors(nb::module_& module);
+void bind_graph(nb::module_& module);
+void bind_compiler(nb::module_& module);
+void bind_runner(nb::module_& module);
+
+}  // namespace vitrify::bindings

@@ -1,0 +1,45 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "compiler/compile.h"
+
+namespace vitrify::bindings {
+
+void bind_compiler(nb::module_& module) {
+  nb::class_<CompileReport>(module, "CompileReport")
+      .def_ro("steps", &CompileReport::steps)
+      .def_ro("kernels", &CompileReport::kernels)
+      .def_ro("kernels_compiled", &CompileReport::kernels_compiled)
+      .def_ro("prepared_weights", &CompileReport::prepared_weights)
+      .def_ro("arena_bytes", &CompileReport::arena_bytes)
+      .def_ro("seconds", &CompileReport::seconds);
+
+  nb::class_<Compiled>(module, "Compiled").def_prop_ro("report", [](const Compiled& compiled) {
+    return compiled.report;
+  });
+
+  module.def(
+      "compile",
+      [](const Graph& graph, bool freeze, std::vector<std::string> disabled_passes,
+         decltype(CompileOptions::observer) observer) {
+        const CompileOptions options{.freeze = freeze,
+                                     .disabled_passes = std::move(disabled_passes),
+                                     .observer = std::move(observer)};
+        const Target target = host_target();
+        // The observer takes the lock again for as long as it runs.
+        const nb::gil_scoped_release unlocked;
+        return compile(graph, target, options);
+      },
+      nb::arg("graph"), nb::arg("freeze"), nb::arg("disabled_passes"), nb::arg("observer").none());
+
+  module.def("optional_passes", [] {
+    const auto names = optional_passes();
+    return std::vector(names.begin(), names.end());
+  });
+  module.def("host_isa", [] { return host_target().isa.name; });
+}
+
+}  // namespace vitrify::bindings

@@ -1,0 +1,11 @@
+#include "bindings.h"
+
+NB_MODULE(_core, module) {
+  using namespace vitrify::bindings;
+  // PyTorch keeps compiled functions until the process ends.
+  nb::set_leak_warnings(false);
+  bind_errors(module);
+  bind_graph(module);
+  bind_compiler(module);
+  bind_runner(module);
+}
