@@ -1,0 +1,167 @@
+// Pooling. The input is viewed as windows, with one new last axis for each pooled one, and reduced.
+
+#include <algorithm>
+
+#include "aten/table.h"
+
+namespace vitrify::aten {
+namespace {
+
+using std::optional;
+
+/// Windows that slide along one axis.
+struct Sliding {
+  int axis;
+  Extent size;
+  Extent stride;
+  int64_t padding;
+  int64_t dilation;
+  bool ceil_mode;
+  Extent count;
+
+  /// What lies beyond the input reads as `fill`.
+  Tensor windows(const Tensor& x, Scalar fill) const {
+    const Extent needed = (count - 1) * stride + (size - 1) * dilation + 1 - padding - x.size(axis);
+    const Extent most = ceil_mode ? padding + stride - 1 : padding;
+    return x.pad(axis, padding, needed.is_constant() ? max(needed, 0) : most, fill)
+        .unfold(axis, size, stride, dilation)
+        .slice(axis, 0, count);
+  }
+
+  /// For each window, its number of elements, with or without those of the padding.
+  Operand elements(const Tensor& x, bool with_padding) const {
+    if (!ceil_mode && (with_padding || padding == 0)) return size;
+    const int64_t margin = with_padding ? padding : 0;
+    const Tensor start = iota(x.graph(), count).along(axis, x.rank()) * stride - padding;
+    return minimum(start + size, x.size(axis) + margin) - maximum(start, -margin);
+  }
+};
+
+std::vector<Sliding> sliding(const Site& site, const Tensor& x, int spatial, const Shape& kernel,
+                             const Shape& strides, const Integers& padding,
+                             const Integers& dilations, bool ceil_mode) {
+  const auto entry = [](const Shape& list, int i) { return list.at(list.size() == 1 ? 0 : i); };
+  std::vector<Sliding> axes;
+  for (int i = 0; i < spatial; ++i) {
+    const int axis = x.axis(i - spatial);
+    axes.push_back({axis, entry(kernel, i), entry(strides.empty() ? kernel : strides, i),
+                    for_each_axis(padding, spatial)[i], for_each_axis(dilations, spatial)[i],
+                    ceil_mode, site.traced().shape.at(axis)});
+  }
+  return axes;
+}
+
+/// `count` windows that cover one axis as evenly as they can, and may overlap.
+struct Adaptive {
+  int axis;
+  Extent length;
+  Extent count;
+
+  Tensor windows(const Tensor& x, Scalar fill) const {
+    if (const auto size = divide_exactly(length, count)) return x.unfold(axis, *size, *size);
+    Graph& graph = x.graph();
+    const Extent longest = min(ceil_div(length, count) + 1, length);
+    const Tensor index = starts(graph).unsqueeze(1) + iota(graph, longest);
+    const Tensor taken = x.take(axis, minimum(index, length - 1));
+    Shape laid(taken.rank() - axis, 1);
+    std::ranges::copy(index.shape(), laid.begin());
+    const Tensor is_inside = (index < ends(graph).unsqueeze(1)).reshape(laid);
+    return where(is_inside, taken, Tensor(graph, graph.add(op::Constant{fill})))
+        .move_axis(axis + 1, -1);
+  }
+
+  Operand elements(const Tensor& x, bool /*with_padding*/) const {
+    if (const auto size = divide_exactly(length, count)) return *size;
+    return (ends(x.graph()) - starts(x.graph())).along(axis, x.rank());
+  }
+
+  Tensor starts(Graph& graph) const { return iota(graph, count) * length / count; }
+  Tensor ends(Graph& graph) const {
+    return (iota(graph, count) * length + (length + count - 1)) / count;
+  }
+};
+
+std::vector<Adaptive> adaptive(const Site& site, const Tensor& x, int spatial) {
+  std::vector<Adaptive> axes;
+  for (const int axis : x.axes_from(x.rank() - spatial)) {
+    axes.push_back({axis, x.size(axis), site.traced().shape.at(axis)});
+  }
+  return axes;
+}
+
+template <typename Axis>
+Tensor windows(Tensor x, const std::vector<Axis>& axes, Scalar fill) {
+  for (const Axis& axis : axes) x = axis.windows(x, fill);
+  return x;
+}
+
+/// The maxima and their positions within a channel: the first maximum's, or the last NaN's.
+template <typename Axis>
+Results maxima(const Site& site, const Tensor& x, const std::vector<Axis>& axes) {
+  const Tensor values = windows(x, axes, Scalar::lowest(x.dtype()));
+  const Axes within = values.axes_from(x.rank());
+  const Tensor largest = values.max(within);
+  if (!site.uses(1)) return {largest.squeeze(within)};
+
+  Shape plane = x.shape();
+  std::fill_n(plane.begin(), axes.front().axis, 1);
+  const Tensor positions =
+      windows(iota(site.graph, product(plane)).reshape(plane), axes, Scalar::highest(DType::I64));
+  const Tensor first = where(equal(values, largest), positions, INT64_MAX).min(within);
+  const Tensor last_nan = where(is_nan(values), positions, 0).max(within);
+  return {largest.squeeze(within), where(is_nan(largest), last_nan, first).squeeze(within)};
+}
+
+template <typename Axis>
+Tensor averages(const Tensor& x, const std::vector<Axis>& axes, bool with_padding,
+                optional<int64_t> divisor) {
+  const Tensor values = windows(x, axes, Scalar::integer(x.dtype(), 0));
+  const Axes within = values.axes_from(x.rank());
+  const Tensor sums = values.sum(within).squeeze(within);
+  if (divisor) return sums / *divisor;
+  Tensor elements = Operand(1).to(x.graph(), x.dtype());
+  for (const Axis& axis : axes) {
+    elements = elements * axis.elements(x, with_padding).to(x.graph(), x.dtype());
+  }
+  return sums / elements;
+}
+
+template <int spatial>
+Results max_pool(const Site& site, Wide x, const Shape& kernel, const Shape& strides,
+                 const Integers& padding, const Integers& dilations, bool ceil_mode) {
+  return maxima(site, x, sliding(site, x, spatial, kernel, strides, padding, dilations, ceil_mode));
+}
+
+template <int spatial>
+Tensor average_pool(const Site& site, Wide x, const Shape& kernel, const Shape& strides,
+                    const Integers& padding, bool ceil_mode, bool with_padding,
+                    optional<int64_t> divisor) {
+  return averages(x, sliding(site, x, spatial, kernel, strides, padding, {1}, ceil_mode),
+                  with_padding, divisor);
+}
+
+template <int spatial>
+Results adaptive_max_pool(const Site& site, Wide x) {
+  return maxima(site, x, adaptive(site, x, spatial));
+}
+
+template <int spatial>
+Tensor adaptive_average_pool(const Site& site, Wide x) {
+  return averages(x, adaptive(site, x, spatial), false, std::nullopt);
+}
+
+}  // namespace
+
+void add_pooling(Table& table) {
+  table.add("max_pool1d max_pool1d_with_indices", max_pool<1>);
+  table.add("max_pool2d max_pool2d_with_indices", max_pool<2>);
+  table.add("max_pool3d max_pool3d_with_indices", max_pool<3>);
+  table.add("avg_pool2d", average_pool<2>);
+  table.add("avg_pool3d", average_pool<3>);
+  table.add("adaptive_max_pool2d", adaptive_max_pool<2>);
+  table.add("adaptive_max_pool3d", adaptive_max_pool<3>);
+  table.add("_adaptive_avg_pool2d", adaptive_average_pool<2>);
+  table.add("_adaptive_avg_pool3d", adaptive_average_pool<3>);
+}
+
+}  // namespace vitrify::aten
