@@ -1,0 +1,83 @@
+"""How the backend lives in a process: loading, threads, and many models at once."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from checks import assert_runs_like_eager, compile_fully, last_record
+from torch import nn
+
+import vitrify
+from vitrify import _core
+
+
+def run_python(source, **environment):
+    environment = os.environ | {"PYTHONPATH": str(Path(vitrify.__file__).parents[1])} | environment
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_importing_vitrify_does_not_import_torch():
+    run_python("import sys, vitrify; vitrify.statistics(); assert 'torch' not in sys.modules")
+
+
+def test_a_fresh_process_needs_no_import_and_no_compiler(tmp_path):
+    source = """
+        import sys, torch
+
+        torch._dynamo.config.accumulated_recompile_limit = 77
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU()).eval()
+        options = {"require_full_compilation": True}
+        compiled = torch.compile(model, backend="vitrify", options=options)
+        x = torch.rand(1, 3, 9, 9)
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(x), model(x))
+
+        statistics = sys.modules["vitrify"].statistics()
+        assert statistics.runs == 1 and statistics.kernels_compiled > 0
+        assert "torch._inductor.compile_fx" not in sys.modules
+        assert torch._dynamo.config.accumulated_recompile_limit == 77
+    """
+    run_python(source, PATH="", VITRIFY_CACHE_DIR=str(tmp_path))
+
+
+def test_the_extension_exports_only_its_entry_point():
+    command = ["nm", "--dynamic", "--defined-only", "--format=just-symbols", _core.__file__]
+    assert subprocess.check_output(command, text=True).split() == ["PyInit__core"]
+
+
+def test_twenty_models_of_one_class_all_stay_compiled():
+    models = [nn.Sequential(nn.Linear(4, width), nn.ReLU()) for width in range(2, 22)]
+    compiled = [torch.compile(model, backend="vitrify") for model in models]
+    for pair in [*zip(compiled, models, strict=True)] * 2:
+        assert_runs_like_eager(*pair, torch.randn(3, 4))
+
+
+def test_identical_graphs_are_compiled_once():
+    x = torch.randn(13, 3)
+    first = compile_fully(lambda x: x.exp() + 4)
+    assert_runs_like_eager(first, lambda x: x.exp() + 4, x)
+    assert not last_record().segments[0].reused
+    assert_runs_like_eager(compile_fully(lambda y: torch.exp(y) + 4), first, x)
+    assert last_record().segments[0].reused
+    assert_runs_like_eager(compile_fully(lambda x: x.exp() + 5), lambda x: x.exp() + 5, x)
+
+
+def test_threads_may_call_while_others_compile():
+    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU())
+    compiled, runs = compile_fully(model), vitrify.statistics().runs
+
+    def work(rank):
+        x = torch.randn(*[2] * rank, 16)
+        with torch.no_grad():
+            for _ in range(50):
+                torch.testing.assert_close(compiled(x), model(x))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [1, 1, 2, 3]))
+    assert vitrify.statistics().runs == runs + 200
