@@ -43,7 +43,8 @@ std::optional<DType> dtype_named(std::string_view name) {
 }
 
 Scalar Scalar::integer(DType dtype, int64_t value) {
-  if (is_float(dtype)) return real(dtype, static_cast<double>(value));
+  if (dtype == DType::F64) return real(dtype, static_cast<double>(value));
+  if (is_float(dtype)) return real(dtype, static_cast<float>(value));
   if (dtype == DType::Bool) return {dtype, value != 0};
   if (dtype == DType::U8) return {dtype, value & 0xff};
   return {dtype, (value << unused_bits(dtype)) >> unused_bits(dtype)};

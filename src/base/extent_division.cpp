@@ -47,6 +47,12 @@ bool is_within(const Extent& extent, const Extent& limit) {
   return provably_less_equal(0, extent) && provably_less_equal(extent + 1, limit);
 }
 
+/// `a / b`, if that leaves no remainder. `%` would trap on the one quotient that overflows.
+std::optional<int64_t> exact_quotient(int64_t a, int64_t b) {
+  if (b != -1 && a % b != 0) return std::nullopt;
+  return checked::floor_div(a, b);
+}
+
 struct Division {
   Extent quotient;
   Extent remainder;
@@ -57,7 +63,9 @@ Division divide(const Extent& dividend, const Extent& divisor) {
   if (const std::optional<int64_t> by = divisor.constant()) {
     std::vector<Term> multiples;
     for (const Term& term : dividend.terms()) {
-      if (term.coefficient % *by == 0) multiples.push_back({term.coefficient / *by, term.factors});
+      if (const std::optional<int64_t> times = exact_quotient(term.coefficient, *by)) {
+        multiples.push_back({*times, term.factors});
+      }
     }
     const Extent quotient =
         Extent::sum(checked::floor_div(dividend.constant_term(), *by), std::move(multiples));
@@ -68,7 +76,7 @@ Division divide(const Extent& dividend, const Extent& divisor) {
   while (true) {
     const std::span<const Term> terms = result.remainder.terms();
     const auto multiple = std::ranges::find_if(terms, [&](const Term& term) {
-      return term.coefficient % lead.coefficient == 0 &&
+      return exact_quotient(term.coefficient, lead.coefficient) &&
              std::ranges::includes(term.factors, lead.factors, polynomial::less);
     });
     if (multiple == terms.end()) return result;

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <vector>
 
+#include "base/error.h"
+
 namespace vitrify {
 namespace {
 
@@ -24,6 +26,7 @@ size_t edit_distance(std::string_view from, std::string_view to) {
 }  // namespace
 
 std::string_view nearest(std::string_view word, std::span<const std::string_view> candidates) {
+  expect(!candidates.empty(), "there is a candidate to be nearest");
   return std::ranges::min(candidates, {},
                           [&](std::string_view other) { return edit_distance(word, other); });
 }

@@ -1,5 +1,7 @@
 #include "graph/graph.h"
 
+#include <utility>
+
 #include "base/error.h"
 #include "graph/types.h"
 
@@ -34,7 +36,17 @@ void Graph::add_output(Value value, Shape strides) {
 Value Graph::add(Operation operation, Values operands) {
   auto key = std::make_pair(std::move(operands), std::move(operation));
   if (const auto known = numbering_.find(key); known != numbering_.end()) return known->second;
-  Type type = infer_type(*this, key.second, key.first);
+  // A node that is refused must not leave its checks to turn calls away.
+  std::map<Extent, std::string> earlier_checks = std::exchange(checks_, {});
+  Type type;
+  try {
+    type = infer_type(*this, key.second, key.first);
+  } catch (...) {
+    checks_ = std::move(earlier_checks);
+    throw;
+  }
+  earlier_checks.merge(checks_);
+  checks_ = std::move(earlier_checks);
   const Value value{size()};
   nodes_.push_back({key.second, key.first, std::move(type)});
   numbering_.emplace(std::move(key), value);
