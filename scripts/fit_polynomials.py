@@ -51,7 +51,9 @@ def fit(
             rows = np.sqrt(weights) / denominator()
             system = columns[:, free] * rows[:, None]
             norms = np.linalg.norm(system, axis=0)
-            values[free] += np.linalg.lstsq(system / norms, (1 - columns @ values) * rows)[0] / norms
+            values[free] += (
+                np.linalg.lstsq(system / norms, (1 - columns @ values) * rows)[0] / norms
+            )
             weights *= error()
             weights /= weights.max()
         rounded = free.pop(0)

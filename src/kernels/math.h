@@ -3,8 +3,8 @@
 #include "jit/builder.h"
 
 /// Transcendental functions of float32 and float64, with C's results for special values. float32 is
-/// computed in line, within a few units in the last place, and float64 by the C library. A lane's
-/// result depends on neither its neighbours nor their number.
+/// computed in line, within 4 units in the last place (7 for `tanh` and `erf`), and float64 by the
+/// C library. A lane's result depends on neither its neighbours nor their number.
 namespace vitrify::kernels {
 
 jit::Value exp(const jit::Value& x);

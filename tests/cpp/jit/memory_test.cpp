@@ -78,6 +78,22 @@ void check_copy(const Runnable& kernel, Access access, DType dtype, int lanes, i
 constexpr std::array accesses{Access::Contiguous, Access::Strided, Access::Indexed};
 constexpr std::array dtypes{DType::Bool, DType::F16, DType::F32, DType::I64};
 
+TEST(MemoryAssembly, EveryTargetCompilesEveryAccess) {
+  for (const Isa& isa : known_isas()) {
+    if (host_supports(isa)) continue;
+    const Module module = build(isa, [](Builder& b) {
+      for (const Access access : accesses) {
+        for (const DType dtype : dtypes) {
+          emit_copy(b, access, dtype, b.target().loop_lanes(), b.size(0));
+          emit_copy(b, access, dtype, b.target().loop_lanes(), b.index(3));
+        }
+      }
+    });
+    const std::string text = module.assembly();
+    EXPECT_EQ(occurrences(text, "\tcall") + occurrences(text, "\tbl\t"), 0) << isa.name;
+  }
+}
+
 VITRIFY_ON_EACH_ISA(Memory);
 
 TEST_P(Memory, TouchesOnlyTheLanesCountedAtRunTime) {

@@ -231,6 +231,33 @@ TEST_P(Elementwise, ConstantBoundsPassNanOn) {
   }
 }
 
+TEST(ElementwiseAssembly, EveryTargetCompilesEveryOperationWithNoSupportLibrary) {
+  const auto emit_all = [](jit::Builder& b) {
+    const int lanes = b.target().loop_lanes();
+    const jit::Value active = b.size(0);
+    int slot = 0;
+    for (const ElementOpInfo& row : element_ops()) {
+      for (const DType dtype : {DType::Bool, DType::I8, DType::I64, DType::F32, DType::F64}) {
+        if (!row.accepts(dtype)) continue;
+        jit::Values operands;
+        for (int k = 0; k < row.arity; ++k) {
+          const DType own = row.op == Select && k == 0 ? DType::Bool : dtype;
+          operands.push_back(b.load(b.buffer(slot++, own, true), lanes));
+        }
+        const DType result = row.op == Cast ? DType::I32 : result_dtype(row.op, dtype);
+        b.store(b.buffer(slot++, result, false),
+                emit_elementwise(row.op, result, operands, active));
+      }
+    }
+  };
+  for (const Isa& isa : known_isas()) {
+    if (host_supports(isa)) continue;
+    const std::string text = build(isa, emit_all).assembly();
+    EXPECT_GT(occurrences(text, "\tatan2f"), 0) << isa.name;
+    EXPECT_EQ(occurrences(text, "\t__"), 0) << isa.name;
+  }
+}
+
 TEST(ElementwiseAssembly, ReluIsOneInstruction) {
   for (const char* isa : {"sse4", "avx2", "avx512"}) {
     const std::string text = build(isa_named(isa), with_constant(Max, 0, false)).assembly();

@@ -84,7 +84,7 @@ const std::array<Case, 9> cases{{{"exp", exp, std::exp, 3},
                                  {"log1p", log1p, std::log1p, 3},
                                  {"sin", sin, std::sin, 3},
                                  {"cos", cos, std::cos, 3},
-                                 {"tan", tan, std::tan, 5},
+                                 {"tan", tan, std::tan, 4},
                                  {"tanh", tanh, std::tanh, 7},
                                  {"erf", erf, std::erf, 7}}};
 
