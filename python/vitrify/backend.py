@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from vitrify import gradients, internals, nodes, records, weights
+from vitrify import gradients, internals, nodes, records, recurrent, weights
 from vitrify.debug import Log
 from vitrify.errors import CompilationError, Declined
 from vitrify.options import Options, parse
@@ -23,9 +23,12 @@ DYNAMO_DEFAULTS = {
     "accumulated_recompile_limit": 1024,
     # Otherwise a call fails if another thread happens to be tracing.
     "force_compile_during_fx_trace": True,
+    # Otherwise a recurrent layer breaks the graph, and runs in eager unannounced.
+    "allow_rnn": True,
 }
 
 internals.set_dynamo_defaults(DYNAMO_DEFAULTS)
+recurrent.keep_whole()
 
 
 def backend(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
@@ -40,6 +41,8 @@ class Builder:
         self.graph = _core.Graph()
         self.sizes = Sizes(self.graph)
         self.values: dict[Node, Value] = {}
+        self.floats: dict[sympy.Expr, Value] = {}
+        """Floats that change from call to call. Each is a further input, a float64 of rank 0."""
         self._truncate_double = options.truncate_double
         self._expansions = expansions
 
@@ -68,7 +71,7 @@ class Builder:
             arguments = internals.all_arguments(operation, node.args, node.kwargs)
             values = self.graph.lower(
                 internals.operation_name(operation),
-                [self._argument(argument) for argument in arguments],
+                [self._argument(argument, node) for argument in arguments],
                 [self._type(tensor) if holders else None for tensor, holders in results],
             )
         return {
@@ -96,23 +99,38 @@ class Builder:
         check_tensor(tensor)
         return self._working_dtype(tensor.dtype), self.sizes.shape(tensor.shape)
 
-    def _argument(self, argument: object) -> "_core.Argument":
+    def _float(self, expr: sympy.Expr, call: Node) -> Value | float:
+        """A tensor that promotes as the Python number would in this call."""
+        if not expr.free_symbols:
+            return float(expr)
+        values = [*map(nodes.traced, call.all_input_nodes), *(t for t, _ in nodes.results(call))]
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        if any(t.dim() == 0 and t.dtype in (torch.float16, torch.bfloat16) for t in tensors):
+            raise Unsupported("a float that changes from call to call meets a 16-bit scalar")
+        if expr not in self.floats:
+            self.floats[expr] = self.graph.add_input((DType.float64, []), [], False)
+        is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
+        dtype = self._working_dtype(torch.float64 if is_double else torch.float32)
+        return self.graph.cast(self.floats[expr], dtype)
+
+    def _argument(self, argument: object, call: Node) -> "_core.Argument":
         match argument:
             case Node() if argument in self.values:
                 return self.values[argument]
             case Node():
-                return self._argument(nodes.traced(argument))
+                return self._argument(nodes.traced(argument), call)
             case None | bool() | int() | float() | str():
                 return argument
             case list() | tuple():
-                return [self._argument(item) for item in argument]
+                return [self._argument(item, call) for item in argument]
             case torch.SymInt():
                 return self.sizes.extent(argument)
-            case torch.SymFloat() | torch.SymBool():
-                constant = internals.expression(argument)
-                if constant.free_symbols:
-                    raise Unsupported("a float or bool argument changes from call to call")
-                return float(constant) if isinstance(argument, torch.SymFloat) else bool(constant)
+            case torch.SymFloat():
+                return self._float(internals.expression(argument), call)
+            case torch.SymBool():
+                if nodes.symbols(argument):
+                    raise Unsupported("a bool argument changes from call to call")
+                return bool(internals.expression(argument))
             case torch.dtype():
                 return self._working_dtype(argument)
             case torch.device():

@@ -76,7 +76,7 @@ def signature(call: Node) -> Hashable:
     """Equal for calls that have the same expansion. Symbolic sizes compare by their text."""
     operands = call.all_input_nodes
 
-    def describe(operand: Node) -> object:
+    def describe(operand: Node) -> Any:
         value = nodes.traced(operand)
         if isinstance(value, Tensor):
             value = value.dtype, value.shape, value.stride(), value.storage_offset()

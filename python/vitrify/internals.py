@@ -33,6 +33,9 @@ allocate: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = (
 )
 """`torch.empty_strided` on the CPU, without the cost of the dispatcher."""
 
+_COMPOSITE_KEYS = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+"""Where the Python kernels lie that take an operation apart while it is traced."""
+
 
 # Dynamo
 
@@ -50,6 +53,22 @@ def current_model() -> object | None:
         return InstructionTranslator.current_tx().output.compiler_fn
     except AttributeError:  # The backend was called by something other than Dynamo.
         return None
+
+
+def override_while_tracing(operation: Operation, kernel: Callable[..., Any]) -> None:
+    """Puts `kernel` ahead of a composite operation's own, while a graph is traced for Vitrify.
+
+    It may return `NotImplemented`. Eager PyTorch and other backends are not affected.
+    """
+
+    def dispatch(original: Callable[..., Any], *args: Any) -> Any:
+        is_ours = getattr(current_model(), "_compiler_name", None) == "vitrify"
+        result = kernel(*args) if is_ours else NotImplemented
+        return original(*args) if result is NotImplemented else result
+
+    for key in _COMPOSITE_KEYS:
+        operation.py_kernels[key] = functools.partial(dispatch, operation.py_kernels[key])
+    operation._dispatch_cache.clear()
 
 
 def compile_with_inductor(
@@ -147,7 +166,6 @@ def _whole_interpolation() -> Iterator[None]:
 
     Only tracing consults them, and Dynamo traces on one thread at a time.
     """
-    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
 
     def install(operation: Operation, kernels: Mapping[Any, Any]) -> None:
         operation.py_kernels.clear()
@@ -160,8 +178,8 @@ def _whole_interpolation() -> Iterator[None]:
             whole, by_factors = overloads.default, overloads.vec
             for operation in (whole, by_factors):
                 restore.callback(install, operation, dict(operation.py_kernels))
-            install(whole, {key: f for key, f in whole.py_kernels.items() if key not in keys})
-            forward = dict.fromkeys(keys, functools.partial(_interpolate, whole))
+            install(whole, {k: f for k, f in whole.py_kernels.items() if k not in _COMPOSITE_KEYS})
+            forward = dict.fromkeys(_COMPOSITE_KEYS, functools.partial(_interpolate, whole))
             install(by_factors, by_factors.py_kernels | forward)
         yield
 
@@ -281,14 +299,15 @@ def expression(number: Symbolic | int) -> sympy.Expr:
 
 def bounds(expr: sympy.Expr, among: torch.SymInt) -> tuple[int | None, int | None]:
     """The least and the greatest value of an expression in the symbols of `among`, if finite."""
-    found = among.node.shape_env.bound_sympy(expr)
+    sizes: Any = among.node.shape_env
+    found = sizes.bound_sympy(expr)
     low, high = (int(end) if end.is_Integer else None for end in (found.lower, found.upper))
     return low, high
 
 
 def hint(expr: sympy.Expr, among: torch.SymInt) -> int | None:
     """The value in the call that was traced, unless that depends on data."""
-    sizes = among.node.shape_env
+    sizes: Any = among.node.shape_env
     known = sizes.backed_var_to_val if hasattr(sizes, "backed_var_to_val") else sizes.var_to_val
     value = expr.xreplace(known)
     return int(value) if value.is_number else None

@@ -1,5 +1,7 @@
 """Tells the user what runs in PyTorch, once for each model."""
 
+import inspect
+import traceback
 import warnings
 import weakref
 from collections import Counter
@@ -8,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from vitrify import internals
 from vitrify.errors import CompilationError, FallbackWarning
 from vitrify.records import Fallback
+
+_MACHINERY = ("vitrify", "torch", "contextlib")
 
 _told: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
@@ -22,7 +26,7 @@ class Reporter:
     def warn(self, topics: Iterable[str], message: str) -> None:
         if news := set(topics) - self._told:
             self._told |= news
-            warnings.warn(message, FallbackWarning, stacklevel=2)
+            warnings.warn(message, FallbackWarning, stacklevel=_callers_level())
 
     def warn_of_fallbacks(self, fallbacks: Sequence[Fallback]) -> None:
         counts = Counter(fallback.operation for fallback in fallbacks)
@@ -36,6 +40,13 @@ def incomplete(fallbacks: Sequence[Fallback]) -> CompilationError:
     return CompilationError(
         f"require_full_compilation is set, but {_count(fallbacks)} would run in PyTorch:{lines}"
     )
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the line that called the model."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    modules = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    return next((level for level, name in enumerate(modules) if name not in _MACHINERY), 1)
 
 
 def _count(fallbacks: Sequence[Fallback]) -> str:

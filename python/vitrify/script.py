@@ -43,6 +43,10 @@ class Script:
     def add_segment(self, segment: Segment, compiled: CompiledSegment) -> None:
         self._constant(compiled.program, "program")
         arguments = [*map(self._number, compiled.sizes), *map(self._value, segment.inputs)]
+        arguments += (
+            f"torch.scalar_tensor({self._number(expr)}, dtype=torch.float64, device='cpu')"
+            for expr in compiled.floats
+        )
         call = f"{self._constant(compiled.run, 'segment')}({', '.join(arguments)})"
         self._lines.append(f"{_tuple(map(_variable, segment.outputs))} = {call}")
 

@@ -26,8 +26,9 @@ class Program:
 @dataclass(frozen=True)
 class CompiledSegment:
     run: Callable[..., list[Tensor]]
-    """Takes the value of each of `sizes`, and then the segment's inputs."""
+    """Takes the value of each of `sizes`, the segment's inputs, and `floats` as tensors."""
     sizes: list[sympy.Expr]
+    floats: list[sympy.Expr]
     program: Program
     record: SegmentRecord
 
@@ -71,4 +72,6 @@ def compile_segment(
         watch=weights.watch,
     )
     record = SegmentRecord(program.compiled.report, reused)
-    return CompiledSegment(runner.run, builder.sizes.arguments, program, record)
+    return CompiledSegment(
+        runner.run, builder.sizes.arguments, list(builder.floats), program, record
+    )

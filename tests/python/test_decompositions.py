@@ -22,12 +22,12 @@ def forget_registrations(monkeypatch):
     monkeypatch.setattr(decompositions, "_registered", {})
 
 
-@torch.library.custom_op("vitrify_tests::halves", mutates_args=())
-def halves(x: torch.Tensor, y: torch.Tensor, *, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-    return x[: len(x) // 2] * scale, y[len(y) // 2 :] - 1
+def cut(x: torch.Tensor, y: torch.Tensor, *, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    return x[: x.size(0) // 2] * scale, y[y.size(0) // 2 :] - 1
 
 
-halves.register_fake(halves._init_fn)
+halves = torch.library.custom_op("vitrify_tests::halves", cut, mutates_args=())
+halves.register_fake(cut)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
