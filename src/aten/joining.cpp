@@ -137,11 +137,11 @@ void add_joining(Table& table) {
 
   table.add("slice_scatter", [](Tensor x, Stored part, int64_t dim, const optional<Extent>& start,
                                 Ignored /*end*/, int64_t step) {
-    const Extent first = min(slice_start(x.graph(), start, x.size(dim)), x.size(dim));
+    const Extent first = min(slice_start(start, x.size(dim)), x.size(dim));
     return replace_slice(x, part, dim, first, step);
   });
   table.add("select_scatter", [](Tensor x, Stored part, int64_t dim, const Extent& index) {
-    return replace_slice(x, part.unsqueeze(dim), dim, position(x.graph(), index, x.size(dim)), 1);
+    return replace_slice(x, part.unsqueeze(dim), dim, position(index, x.size(dim)), 1);
   });
   table.add("diagonal_scatter",
             [](Tensor x, Stored entries, int64_t offset, int64_t rows, int64_t columns) {

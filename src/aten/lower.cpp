@@ -11,9 +11,10 @@ namespace {
 const Table& table() {
   static const Table filled = [] {
     Table all;
-    for (const auto add : {add_activations, add_arithmetic, add_convolutions, add_creation,
-                           add_indexing, add_joining, add_logic, add_normalization, add_pooling,
-                           add_products, add_reductions, add_resampling, add_views}) {
+    for (const auto add :
+         {add_activations, add_arithmetic, add_convolutions, add_creation, add_indexing,
+          add_joining, add_logic, add_normalization, add_pooling, add_products, add_reductions,
+          add_resampling, add_scans, add_searches, add_views}) {
       add(all);
     }
     return all;
@@ -43,7 +44,7 @@ Value conform(Tensor result, const Type& traced) {
 }
 
 std::vector<std::optional<Value>> lower(Graph& graph, const Call& call, const Lowering& lowering) {
-  const size_t earlier_checks = graph.checks().size();
+  const auto earlier_checks = graph.checks();
   // A result without elements needs no computing, which spares each lowering that case.
   Results results;
   if (std::ranges::any_of(call.results, has_elements)) results = lowering({graph, call});
@@ -59,10 +60,9 @@ std::vector<std::optional<Value>> lower(Graph& graph, const Call& call, const Lo
     support_only(results[i].has_value(), "result {} is used, and only PyTorch computes it", i);
     values[i] = conform(*results[i], *traced);
   }
-  if (graph.checks().size() > earlier_checks) {
-    for (const auto& [slack, what] : graph.checks()) {
-      support_only(graph.estimate(slack) >= 0, "the traced sizes fail the check of {}", what);
-    }
+  for (const auto& [slack, what] : graph.checks()) {
+    support_only(earlier_checks.contains(slack) || graph.estimate(slack) >= 0,
+                 "the traced sizes fail the check of {}", what);
   }
   return values;
 }
@@ -76,8 +76,8 @@ std::vector<std::optional<Value>> lower(Graph& graph, const Call& call) {
     return lower(graph, call, entry->second);
   } catch (const Error& error) {
     // What the primitives find invalid is for PyTorch to run, or to refuse in its own words.
-    const bool is_fault = error.kind() == ErrorKind::Internal;
-    fail(is_fault ? error.kind() : ErrorKind::Unsupported, "{}: {}", call.name, error.what());
+    if (error.kind() != ErrorKind::Invalid) throw;
+    throw Error(ErrorKind::Unsupported, error.what());
   }
 }
 

@@ -108,27 +108,15 @@ Tensor vector_norm(Promoted x, optional<double> order, const Integers& dims, boo
   return over.finish(pow(pow(abs(x), p).sum(over.axes), 1 / p));
 }
 
+Tensor distances(Promoted a, Promoted b, double order) {
+  return vector_norm({a.unsqueeze(-2) - b.unsqueeze(-3)}, order, {-1}, false);
+}
+
 Tensor logsumexp(Promoted x, const Integers& dims, bool keep) {
   const Over over(x, dims, keep);
   const Tensor largest = x.max(over.axes);
   const Tensor shift = where(equal(abs(largest), infinity), 0, largest);
   return over.finish(log(exp(x - shift).sum(over.axes)) + shift);
-}
-
-/// Each running total is folded afresh, so the work grows with the square of the length. Up to
-/// this length that costs less than leaving the compiled program for PyTorch.
-constexpr int64_t longest_running_fold = 256;
-
-template <ElementOp function>
-Tensor running_fold(Promoted x, int64_t dim) {
-  if (x.rank() == 0) return x;
-  const Extent length = x.size(dim);
-  support_only(x.graph().estimate(length) <= longest_running_fold,
-               "the dimension is longer than {}", longest_running_fold);
-  return x.pad(dim, length - 1, 0, identity(function, x.dtype()))
-      .unfold(dim, length, 1)
-      .reduce(function, {x.rank()})
-      .squeeze({x.rank()});
 }
 
 }  // namespace
@@ -143,8 +131,6 @@ void add_reductions(Table& table) {
   });
   table.add("count_nonzero count_nonzero.dim_IntList",
             [](Truth x, const Integers& dims) { return fold<Add>(x.to(DType::I64), dims, false); });
-  table.add("cumsum", running_fold<Add>);
-  table.add("cumprod", running_fold<Mul>);
 
   table.add("max", [](Wide x) { return extreme<Max>(x, {}, false); });
   table.add("min", [](Wide x) { return extreme<Min>(x, {}, false); });
@@ -169,6 +155,7 @@ void add_reductions(Table& table) {
   table.add("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm);
   table.add("norm.Scalar norm.ScalarOpt_dtype",
             [](Promoted x, optional<double> order) { return vector_norm(x, order, {}, false); });
+  table.add("_cdist_forward", distances);
   table.add("logsumexp", logsumexp);
 }
 

@@ -77,6 +77,8 @@ void add_pooling(Table& table);
 void add_products(Table& table);
 void add_reductions(Table& table);
 void add_resampling(Table& table);
+void add_scans(Table& table);
+void add_searches(Table& table);
 void add_views(Table& table);
 
 }  // namespace vitrify::aten

@@ -237,12 +237,6 @@ Shape common_shape(const Tensors& tensors) {
   return common;
 }
 
-bool decide_less_equal(Graph& graph, const Extent& a, const Extent& b) {
-  const bool holds = graph.estimate(a) <= graph.estimate(b);
-  graph.require_less_equal(holds ? a : b + 1, holds ? b : a, "the order of two sizes when traced");
-  return holds;
-}
-
 Tensor map(ElementOp function, const std::vector<Operand>& operands) {
   const Tensor leading = leading_tensor(operands, function == Select ? 1 : 0);
   Graph& graph = leading.graph();

@@ -109,10 +109,6 @@ Tensor concat(const Tensors& parts, int64_t dim);
 /// The shape to which `tensors` broadcast together.
 Shape common_shape(const Tensors& tensors);
 
-/// Whether `a <= b` at the typical sizes. The answer is then required of every call: ask only what
-/// PyTorch has decided too, and guarded, while tracing.
-bool decide_less_equal(Graph& graph, const Extent& a, const Extent& b);
-
 /// Applies `function` to operands that broadcast together. The tensors among them share a dtype.
 Tensor map(ElementOp function, const std::vector<Operand>& operands);
 

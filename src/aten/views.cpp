@@ -19,11 +19,11 @@ Tensor permute(Tensor x, const Integers& dims) {
 Tensor slice(const Site& site, Tensor x, int64_t dim, const optional<Extent>& start,
              Ignored /*end*/, int64_t step) {
   const Extent length = site.traced().shape.at(x.axis(dim));
-  return x.slice(dim, slice_start(site.graph, start, x.size(dim)), length, length == 1 ? 1 : step);
+  return x.slice(dim, slice_start(start, x.size(dim)), length, length == 1 ? 1 : step);
 }
 
 Tensor select(Tensor x, int64_t dim, const Extent& index) {
-  return x.slice(dim, position(x.graph(), index, x.size(dim)), 1).squeeze({x.axis(dim)});
+  return x.slice(dim, position(index, x.size(dim)), 1).squeeze({x.axis(dim)});
 }
 
 Tensors split_with_sizes(Tensor x, const Shape& lengths, int64_t dim) {
@@ -136,7 +136,7 @@ void add_views(Table& table) {
 
   table.add("slice.Tensor slice_copy.Tensor", slice);
   table.add("narrow_copy", [](Tensor x, int64_t dim, const Extent& start, const Extent& length) {
-    return x.slice(dim, position(x.graph(), start, x.size(dim)), length);
+    return x.slice(dim, position(start, x.size(dim)), length);
   });
   table.add("select.int select_copy.int", select);
   table.add("split.Tensor split_copy.Tensor unsafe_split.Tensor", split);

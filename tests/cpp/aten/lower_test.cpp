@@ -67,13 +67,13 @@ TEST_F(Lower, ListsItsOperationsByFullName) {
                                             "prims.convert_element_type.default"}));
 }
 
-TEST_F(Lower, RefusesWithTheOperationAndTheReason) {
+TEST_F(Lower, RefusesWithTheReason) {
   const Argument x = tensor({4});
   const Type same{F32, {4}};
-  EXPECT_THAT(refusal({"aten.rand_like.default", {x}, {same}}), HasSubstr("rand_like"));
+  EXPECT_THAT(refusal({"aten.rand_like.default", {x}, {same}}), HasSubstr("no lowering"));
   EXPECT_THAT(refusal({"aten.add.Tensor", {x}, {same}}), HasSubstr("argument is missing"));
   EXPECT_THAT(refusal({"aten.unsqueeze.default", {x, integer(3)}, {same}}),
-              HasSubstr("aten.unsqueeze.default: there is no dimension 3"));
+              HasSubstr("there is no dimension 3"));
   EXPECT_THAT(refusal({"aten.full.default", {list({4}), integer(300)}, {Type{U8, {4}}}}),
               HasSubstr("300 does not fit in uint8"));
   const Argument masks{std::vector{tensor({4}, Bool)}};
