@@ -1,0 +1,61 @@
+#include "graph/analysis.h"
+
+#include <algorithm>
+#include <set>
+
+namespace vitrify {
+namespace {
+
+bool is_fixed(const Extent& extent) { return extent.is_constant(); }
+bool is_fixed(const Shape& shape) { return std::ranges::all_of(shape, &Extent::is_constant); }
+bool is_fixed(const auto& /*attribute*/) { return true; }
+
+bool has_fixed_sizes(const Node& node) {
+  const auto all_fixed = [](const auto&... attribute) { return (is_fixed(attribute) && ...); };
+  return is_fixed(node.type.shape) &&
+         std::visit([&](const auto& held) { return std::apply(all_fixed, held.attributes()); },
+                    node.operation);
+}
+
+}  // namespace
+
+PerValue<Uses> find_uses(const Graph& graph) {
+  PerValue<Uses> uses(graph);
+  for (const Value value : graph.values()) {
+    for (const Value operand : graph[value].operands) {
+      Values& nodes = uses[operand].nodes;
+      if (nodes.empty() || nodes.back() != value) nodes.push_back(value);
+    }
+  }
+  for (const Output& output : graph.outputs()) ++uses[output.value].outputs;
+  return uses;
+}
+
+Values ancestors(const Graph& graph, const Values& roots,
+                 const std::function<bool(Value)>& is_leaf) {
+  std::set<Value> found;
+  Values pending = roots;
+  while (!pending.empty()) {
+    const Value value = pending.back();
+    pending.pop_back();
+    if (!found.insert(value).second || (is_leaf && is_leaf(value))) continue;
+    pending.insert(pending.end(), graph[value].operands.begin(), graph[value].operands.end());
+  }
+  return {found.begin(), found.end()};
+}
+
+PerValue<bool> find_frozen(const Graph& graph) {
+  PerValue<bool> frozen(graph);
+  for (const Value value : graph.values()) {
+    const Node& node = graph[value];
+    if (const auto* source = node.as<op::Input>()) {
+      const Input& input = graph.inputs()[source->position];
+      if (!input.is_weight || !is_fixed(input.strides)) continue;
+    }
+    frozen[value] = has_fixed_sizes(node) &&
+                    std::ranges::all_of(node.operands, [&](Value v) -> bool { return frozen[v]; });
+  }
+  return frozen;
+}
+
+}  // namespace vitrify

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace vitrify {
+
+/// Who reads a value.
+struct Uses {
+  Values nodes;  ///< Each once, however many of its operands the value is.
+  int outputs = 0;
+
+  size_t count() const { return nodes.size() + outputs; }
+};
+
+PerValue<Uses> find_uses(const Graph& graph);
+
+/// The values that `roots` are computed from, themselves included, in the graph's order. The search
+/// does not go past a value for which `is_leaf` holds.
+Values ancestors(const Graph& graph, const Values& roots,
+                 const std::function<bool(Value)>& is_leaf = {});
+
+/// The values that are the same in every call with the same weights: they come from weights and
+/// constants alone, and involve no symbol.
+PerValue<bool> find_frozen(const Graph& graph);
+
+}  // namespace vitrify

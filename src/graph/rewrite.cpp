@@ -1,0 +1,46 @@
+#include "graph/rewrite.h"
+
+#include "graph/analysis.h"
+
+namespace vitrify {
+
+Rewriter::Rewriter(const Graph& old, Rule rule)
+    : old_(old), rule_(std::move(rule)), graph_(old.with_same_sizes()), rewritten_(old) {
+  for (const Input& input : old.inputs()) {
+    rewritten_[input.value] =
+        graph_.add_input(old[input.value].type, input.strides, input.is_weight);
+  }
+}
+
+Value Rewriter::operator()(Value old) {
+  std::optional<Value>& result = rewritten_[old];
+  if (!result && rule_) result = rule_(*this, old);
+  if (!result) result = graph_.add(old_[old].operation, operands(old));
+  return *result;
+}
+
+Values Rewriter::operands(Value old) {
+  Values result;
+  for (const Value operand : old_[old].operands) result.push_back((*this)(operand));
+  return result;
+}
+
+Graph Rewriter::run_once(const Graph& old, const Rule& rule) {
+  Rewriter rewriter(old, rule);
+  Values roots;
+  for (const Output& output : old.outputs()) roots.push_back(output.value);
+  for (const Value value : ancestors(old, roots)) rewriter(value);
+  for (const Output& output : old.outputs()) {
+    rewriter.graph_.add_output(rewriter(output.value), output.strides);
+  }
+  return std::move(rewriter.graph_);
+}
+
+Graph Rewriter::run(const Graph& old, const Rule& rule) {
+  Graph graph = run_once(old, rule);
+  return rule ? run_once(graph, {}) : std::move(graph);
+}
+
+Graph prune(const Graph& graph) { return Rewriter::run(graph, {}); }
+
+}  // namespace vitrify

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "graph/graph.h"
+
+namespace vitrify {
+
+/// Builds a new graph from an old one, node by node. The new graph has the same inputs and outputs.
+class Rewriter {
+ public:
+  /// Gives the new value for an old one, or nothing to have its node copied.
+  using Rule = std::function<std::optional<Value>(Rewriter&, Value old)>;
+
+  /// Applies `rule` to each node that an output needs, in order, and drops what is then unused.
+  static Graph run(const Graph& old, const Rule& rule);
+
+  /// The graph being built.
+  Graph& graph() { return graph_; }
+  /// The new value for `old`. One whose turn has not come is rewritten now.
+  Value operator()(Value old);
+  /// The new values for the operands of `old`.
+  Values operands(Value old);
+
+ private:
+  Rewriter(const Graph& old, Rule rule);
+  static Graph run_once(const Graph& old, const Rule& rule);
+
+  const Graph& old_;
+  Rule rule_;
+  Graph graph_;
+  PerValue<std::optional<Value>> rewritten_;
+};
+
+/// The same graph without the nodes that no output needs.
+Graph prune(const Graph& graph);
+
+}  // namespace vitrify

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace vitrify {
+
+bool is_view(const Node& node);
+/// Whether the view shows each of its operand's elements exactly once.
+bool is_rearrangement(const Node& node);
+/// Whether the view may show an element more than once.
+bool repeats_elements(const Node& node);
+
+/// The index of any element of `shape`: axis i is the variable i.
+Shape generic_index(const Shape& shape);
+/// Evaluates an expression over a generic index at the given one.
+Extent at_index(const Extent& expression, const Shape& index);
+
+/// The element of its operand that the view `node` shows at `index`.
+Shape source_index(const Graph& graph, const Node& node, const Shape& index);
+/// Where the rearrangement `node` shows its operand's element at `index`.
+Shape result_index(const Graph& graph, const Node& node, const Shape& index);
+
+/// What a chain of broadcasts starts from.
+Value without_broadcast(const Graph& graph, Value value);
+/// The value of every element, if this is a view of a constant.
+std::optional<Scalar> uniform_value(const Graph& graph, Value value);
+/// Whether this is a cast that loses nothing, to a larger type.
+bool is_widening_cast(const Graph& graph, const Node& node);
+
+}  // namespace vitrify
