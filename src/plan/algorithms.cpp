@@ -1,0 +1,94 @@
+#include "plan/algorithms.h"
+
+#include <utility>
+
+#include "graph/build.h"
+#include "graph/rewrite.h"
+#include "plan/convolution.h"
+#include "plan/panels.h"
+
+namespace vitrify::plan {
+namespace {
+
+/// A reduction with fewer results than this cannot keep a large processor busy.
+constexpr int64_t enough_results = 64;
+/// The least that a partial result should stand for, so that the second step costs nothing.
+constexpr int64_t least_part = 1024;
+
+/// Reduces in two steps where there are few results and each takes long. The cut depends on the
+/// shape alone, so the number of threads cannot change the answer.
+std::optional<Value> reduce_in_parts(Graph& graph, const op::Reduce& reduce, Value operand) {
+  const Shape shape = graph.shape(operand);
+  Shape result = shape;
+  int64_t length = 1;
+  for (const int axis : reduce.axes) length *= graph.estimate(std::exchange(result[axis], 1));
+  if (graph.estimate(product(result)) >= enough_results || length < enough_results * least_part) {
+    return std::nullopt;
+  }
+
+  // Leading axes are left to the second step, the last of them cut in two if it is too long.
+  Shape cut = shape;
+  Axes first = reduce.axes;
+  Axes second;
+  for (int64_t parts = 1; parts < enough_results && !first.empty();) {
+    const int axis = first.front();
+    const int64_t size = graph.estimate(shape[axis]);
+    if (length / (parts * size) >= least_part) {
+      parts *= size;
+      second.push_back(axis);
+      first.erase(first.begin());
+      continue;
+    }
+    int64_t factor = enough_results / parts;
+    while (!divide_exactly(shape[axis], factor)) --factor;
+    if (factor > 1) {
+      cut[axis] = floor_div(shape[axis], factor);
+      cut.insert(cut.begin() + axis, factor);
+      second.push_back(axis);
+      for (int& later : first) ++later;
+    }
+    break;
+  }
+  const Value partial =
+      build::reduce(graph, reduce.function, build::reshape(graph, operand, cut), first);
+  return build::reshape(graph, build::reduce(graph, reduce.function, partial, second), result);
+}
+
+Value add_bias(Graph& graph, Value result, const Values& operands, int axis) {
+  if (operands.size() < 3) return result;
+  const Value bias = build::along_axis(graph, operands[2], axis, graph.rank(result));
+  return build::map(graph, ElementOp::Add, {result, bias});
+}
+
+}  // namespace
+
+Graph choose_algorithms(const Graph& graph, const Target& target) {
+  return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
+    const Node& node = graph[value];
+    const Values operands = rewriter.operands(value);
+    Graph& out = rewriter.graph();
+    const auto zeros = [&] {
+      return build::full(out, node.type.shape, Scalar::integer(node.type.dtype, 0));
+    };
+    // With empty values gone, no index is ever divided by a size of zero.
+    if (product(node.type.shape) == 0) return zeros();
+    if (const auto* reduce = node.as<op::Reduce>())
+      return reduce_in_parts(out, *reduce, operands[0]);
+
+    const auto sums_nothing = [&] { return product(out.shape(operands[1])) == 0; };
+    if (node.is<op::Attention>() && out.shape(operands[1]).end()[-2] == 0) return zeros();
+    if (node.is<op::Matmul>()) {
+      const Value result =
+          sums_nothing() ? zeros() : multiply_by_panels(out, target, operands[0], operands[1]);
+      return add_bias(out, result, operands, node.type.rank() - 1);
+    }
+    if (const auto* convolution = node.as<op::Convolution>()) {
+      const Value result =
+          sums_nothing() ? zeros() : convolve(out, target, *convolution, operands[0], operands[1]);
+      return add_bias(out, result, operands, 1);
+    }
+    return std::nullopt;
+  });
+}
+
+}  // namespace vitrify::plan

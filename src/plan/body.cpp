@@ -1,0 +1,116 @@
+#include "plan/body.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "graph/views.h"
+
+namespace vitrify::plan {
+
+BodyBuilder::BodyBuilder(const Graph& graph, const Groups& groups, int group, int first_variable)
+    : graph_(graph), groups_(groups), group_(group), next_variable_(first_variable) {}
+
+int BodyBuilder::add(Instruction instruction) {
+  const auto [entry, is_new] = numbering_.emplace(instruction, kernel_.body.size());
+  if (is_new) kernel_.body.push_back(std::move(instruction));
+  return entry->second;
+}
+
+Access BodyBuilder::access(const Placement& placement, DType dtype, const Shape& index) {
+  const auto slot = std::ranges::find(buffers_, placement.buffer) - buffers_.begin();
+  if (slot == std::ssize(buffers_)) buffers_.push_back(placement.buffer);
+  return {static_cast<int>(slot), dtype, at_index(placement.offset, index)};
+}
+
+int BodyBuilder::compute(Value value, const Shape& index) {
+  auto key = std::make_pair(value, index);
+  if (const auto known = computed_.find(key); known != computed_.end()) return known->second;
+  const int result = compute_once(value, index);
+  computed_.emplace(std::move(key), result);
+  return result;
+}
+
+int BodyBuilder::compute_once(Value value, const Shape& index) {
+  const Node& node = graph_[value];
+  const Fate& fate = groups_.fates[value];
+  const DType dtype = node.type.dtype;
+  const bool is_member = fate.group != no_group && fate.group == group_;
+  expect(!is_member || index == fate.index, "a member is read where its kernel computes it");
+
+  if (fate.placement && !is_member) {
+    const Access from = access(*fate.placement, dtype, index);
+    return add({instruction::Load{from}, dtype, binds_of(from.offset)});
+  }
+  if (is_view(node)) return compute(node.operands[0], source_index(graph_, node, index));
+  if (node.is<op::Dense>()) return compute(node.operands[0], index);
+  if (node.is<op::Gather>()) return gather(node, index);
+  if (const auto* constant = node.as<op::Constant>()) {
+    return add({instruction::Constant{constant->value}, dtype, {}});
+  }
+  if (const auto* size = node.as<op::Size>())
+    return add({instruction::Index{size->value}, dtype, {}});
+  if (node.is<op::Iota>()) return add({instruction::Index{index[0]}, dtype, binds_of(index[0])});
+  if (const auto* map = node.as<op::Map>()) {
+    std::vector<int> operands;
+    for (const Value operand : node.operands) operands.push_back(compute(operand, index));
+    return add({instruction::Apply{map->function}, dtype, operands});
+  }
+
+  expect(is_member, "a reduction or a product has a kernel");
+  if (const auto* reduce = node.as<op::Reduce>()) {
+    const int operand = compute(node.operands[0], generic_index(groups_.groups[group_].domain));
+    return add({instruction::Reduce{reduce->function}, dtype, {operand}});
+  }
+  return add({instruction::Result{}, dtype, {}});
+}
+
+int BodyBuilder::gather(const Node& node, const Shape& index) {
+  const Shape& shape = graph_[node.operands[0]].type.shape;
+  auto next = node.operands.begin() + 1;
+  Shape source;
+  std::vector<int> checks;
+  for (const int from : node.as<op::Gather>()->from) {
+    if (from != op::Gather::indexed) {
+      source.push_back(index[from]);
+      continue;
+    }
+    const Extent& bound = shape[source.size()];
+    const int position = compute(*next++, index);
+    const int variable = next_variable_++;
+    checks.push_back(add({instruction::Bind{variable, bound}, DType::I64, {position}}));
+    binds_[variable] = checks.back();
+    source.push_back(Extent::variable(variable, bound));
+  }
+  // An index must be checked even if the element does not depend on it, as in an axis of size 1.
+  int element = compute(node.operands[0], source);
+  for (const int check : checks) {
+    if (std::ranges::count(kernel_.body[element].operands, check) > 0) continue;
+    const int always = add({instruction::Apply{ElementOp::Equal}, DType::Bool, {check, check}});
+    element =
+        add({instruction::Apply{ElementOp::Select}, node.type.dtype, {always, element, element}});
+  }
+  return element;
+}
+
+std::vector<int> BodyBuilder::binds_of(const Extent& expression) const {
+  std::vector<int> found;
+  for (const auto& [variable, bind] : binds_) {
+    if (expression.depends_on(variable)) found.push_back(bind);
+  }
+  return found;
+}
+
+std::optional<Placement> locate(const Graph& graph, const Groups& groups, Value value) {
+  Shape index = generic_index(graph.shape(value));
+  for (; !groups.fates[value].placement; value = graph[value].operands[0]) {
+    if (is_view(graph[value])) {
+      index = source_index(graph, graph[value], index);
+    } else if (!graph[value].is<op::Dense>()) {
+      return std::nullopt;
+    }
+  }
+  const Placement& placement = *groups.fates[value].placement;
+  return Placement{placement.buffer, at_index(placement.offset, index)};
+}
+
+}  // namespace vitrify::plan

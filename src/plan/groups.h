@@ -1,0 +1,55 @@
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "graph/graph.h"
+#include "plan/plan.h"
+
+namespace vitrify::plan {
+
+/// Where a value lies in memory: an offset in elements, over the value's generic index.
+struct Placement {
+  int buffer;
+  Extent offset;
+};
+
+/// A value that a group writes to memory that something else has laid out: an output, or its part
+/// of a concatenation or of a padded tensor.
+struct Write {
+  std::variant<Value, Scalar> source;
+  Shape index;  ///< Over the group's domain.
+  Placement to;
+};
+
+/// The work of one kernel.
+struct Group {
+  Skeleton skeleton = Skeleton::Loops;
+  Shape domain;  ///< Axis i is the loop variable i.
+  Axes order;    ///< The domain's axes in memory, outermost first.
+  Axes reduced;
+  /// Values computed here. A product comes first. Each is stored only if another group reads it.
+  Values members;
+  std::vector<Placement> operands;  ///< Of the product.
+  std::vector<Write> writes;
+  int rank = 0;  ///< Groups run in the order of their ranks.
+};
+
+inline constexpr int no_group = -1;
+
+/// What becomes of one value. If it has no placement, it is computed wherever it is read.
+struct Fate {
+  std::optional<Placement> placement;
+  int group = no_group;  ///< The group of which it is a member.
+  Shape index;           ///< A member's index, over its group's domain.
+};
+
+/// A graph cut into kernels.
+struct Groups {
+  std::vector<Group> groups;
+  PerValue<Fate> fates;
+  std::vector<Buffer> buffers;
+  std::vector<Refusal> refusals;
+};
+
+}  // namespace vitrify::plan

@@ -1,0 +1,77 @@
+#include "plan/hoist.h"
+
+#include <algorithm>
+#include <map>
+
+#include "graph/analysis.h"
+#include "graph/rewrite.h"
+#include "graph/views.h"
+
+namespace vitrify::plan {
+namespace {
+
+bool is_enlarged(const Graph& graph, const Node& node) {
+  return node.is<op::Map>() && std::ranges::all_of(node.operands, [&](Value operand) {
+           return without_broadcast(graph, operand) != operand;
+         });
+}
+
+/// The values that could be prepared: real work, on at least one weight and nothing that changes.
+PerValue<bool> find_preparable(const Graph& graph) {
+  const PerValue<bool> frozen = find_frozen(graph);
+  PerValue<bool> from_weight(graph);
+  PerValue<bool> preparable(graph);
+  for (const Value value : graph.values()) {
+    if (!frozen[value]) continue;
+    const Node& node = graph[value];
+    from_weight[value] =
+        node.is<op::Input>() || std::ranges::any_of(node.operands, [&](Value operand) -> bool {
+          return from_weight[operand];
+        });
+    preparable[value] = from_weight[value] && !node.is<op::Input>() && !is_view(node) &&
+                        !is_widening_cast(graph, node) && !is_enlarged(graph, node);
+  }
+  return preparable;
+}
+
+Recipe extract_recipe(const Graph& graph, Value root) {
+  Recipe recipe;
+  std::map<Value, Value> copies;
+  for (const Value value : ancestors(graph, {root})) {
+    const Node& node = graph[value];
+    if (const auto* source = node.as<op::Input>()) {
+      recipe.sources.push_back(source->position);
+      copies[value] = recipe.graph.add_input(node.type, graph.inputs()[source->position].strides);
+      continue;
+    }
+    Values operands;
+    for (const Value operand : node.operands) operands.push_back(copies.at(operand));
+    copies[value] = recipe.graph.add(node.operation, operands);
+  }
+  recipe.graph.add_output(copies.at(root), row_major_strides(graph.shape(root)));
+  return recipe;
+}
+
+}  // namespace
+
+Hoisted hoist(const Graph& graph) {
+  const PerValue<bool> preparable = find_preparable(graph);
+  Values roots;
+  for (const Output& output : graph.outputs()) roots.push_back(output.value);
+  PerValue<bool> needed(graph);
+  for (const Value value :
+       ancestors(graph, roots, [&](Value v) -> bool { return preparable[v]; })) {
+    needed[value] = true;
+  }
+
+  std::vector<Recipe> recipes;
+  Graph rest = Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
+    if (!needed[value] || !preparable[value]) return std::nullopt;
+    recipes.push_back(extract_recipe(graph, value));
+    const Type& type = graph[value].type;
+    return rewriter.graph().add_input(type, row_major_strides(type.shape), /*is_weight=*/true);
+  });
+  return {std::move(rest), std::move(recipes)};
+}
+
+}  // namespace vitrify::plan

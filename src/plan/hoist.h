@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace vitrify::plan {
+
+/// How one prepared weight is made.
+struct Recipe {
+  /// It has no symbol, and one output in row-major order.
+  Graph graph;
+  /// For each of its inputs, the position of that weight among the whole graph's.
+  std::vector<int> sources;
+};
+
+struct Hoisted {
+  /// What runs on each call. After the original inputs it takes one for each recipe's output.
+  Graph graph;
+  std::vector<Recipe> recipes;
+};
+
+/// Moves the work on weights alone out of the calls. Views, widening casts and whatever a broadcast
+/// has enlarged stay, as they are cheaper to redo than to keep.
+Hoisted hoist(const Graph& graph);
+
+}  // namespace vitrify::plan

@@ -1,0 +1,184 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/extent.h"
+#include "graph/elementwise.h"
+
+namespace vitrify::plan {
+
+/// The loop nest that a generator builds around a kernel's body.
+enum class Skeleton : uint8_t {
+  Loops,      ///< Parallel loops around reduced ones: a map, a row or a window.
+  Tile,       ///< A matrix product; the body is its epilogue.
+  Attention,  ///< The body adjusts each score, and is the epilogue of the result.
+};
+
+enum class Role : uint8_t {
+  Parallel,  ///< Independent results; in a product, its batch.
+  Reduced,   ///< Folded by the body's reductions.
+  Row,       ///< Of a product's result. Attention's queries.
+  Column,    ///< Of a product's result.
+  Depth,     ///< Summed by a product. In attention, by that of queries and keys.
+  Key,       ///< Attention's keys.
+  Tiles,     ///< Counts the register tiles that the rows are dealt into.
+  Panels,    ///< Counts packed panels: of columns in a product, of queries in attention.
+};
+
+struct Loop {
+  int variable;
+  Extent extent;
+  Role role;
+  /// If not 0, the loop is cut into pieces of this length: into tasks if `is_distributed`, and
+  /// otherwise into partial results.
+  int64_t chunk = 0;
+  /// Iterations, or vectors of them, that are in flight together.
+  int unroll = 1;
+  bool vectorized = false;
+
+  bool is_distributed() const {
+    return chunk > 0 && (role == Role::Parallel || role == Role::Tiles || role == Role::Panels);
+  }
+  Extent index() const { return Extent::variable(variable, extent); }
+};
+
+/// An element in one of the kernel's buffers.
+struct Access {
+  int slot;
+  DType dtype;
+  Extent offset;
+  auto operator<=>(const Access&) const = default;
+};
+
+/// The instructions of a body, which computes one element.
+namespace instruction {
+
+/// Its operands are the `Bind`s of the variables in its offset.
+struct Load {
+  Access access;
+  auto operator<=>(const Load&) const = default;
+};
+
+struct Constant {
+  Scalar value;
+  auto operator<=>(const Constant&) const = default;
+};
+
+/// An index as an int64.
+struct Index {
+  Extent value;
+  auto operator<=>(const Index&) const = default;
+};
+
+struct Apply {
+  ElementOp function;
+  auto operator<=>(const Apply&) const = default;
+};
+
+/// Makes its operand the value of `variable`. Outside `[0, bound)` it is clamped, and raises.
+struct Bind {
+  int variable;
+  Extent bound;
+  auto operator<=>(const Bind&) const = default;
+};
+
+/// Folds its operand over all the reduced loops.
+struct Reduce {
+  ElementOp function;
+  auto operator<=>(const Reduce&) const = default;
+};
+
+/// What the skeleton has computed for this element.
+struct Result {
+  auto operator<=>(const Result&) const = default;
+};
+
+/// The product of a query and a key.
+struct Score {
+  auto operator<=>(const Score&) const = default;
+};
+
+}  // namespace instruction
+
+struct Instruction {
+  std::variant<instruction::Load, instruction::Constant, instruction::Index, instruction::Apply,
+               instruction::Bind, instruction::Reduce, instruction::Result, instruction::Score>
+      operation;
+  DType dtype;
+  std::vector<int> operands;  ///< Positions of earlier instructions.
+
+  template <typename Op>
+  const Op* as() const {
+    return std::get_if<Op>(&operation);
+  }
+  auto operator<=>(const Instruction&) const = default;
+};
+
+struct Store {
+  Access access;
+  int value;
+};
+
+struct TileSchedule {
+  /// The numbers of rows for which a register tile is generated, descending.
+  std::vector<int> heights;
+  /// Whether a task takes each tile across its panels, rather than each panel down its tiles.
+  bool panels_inside = false;
+  /// Whether the next panel is fetched while this one is used.
+  bool prefetch = false;
+};
+
+/// All that decides one kernel's code, and nothing else: two kernels that print alike share it.
+struct Kernel {
+  Skeleton skeleton = Skeleton::Loops;
+  std::vector<Loop> loops;  ///< Outermost first.
+  /// What the skeleton itself reads: a product's left side and panels, or attention's Q, K and V.
+  std::vector<Access> operands;
+  std::vector<Instruction> body;
+  std::vector<Store> stores;
+
+  /// Instructions that a row keeps in scratch memory between its passes, instead of redoing them.
+  std::vector<int> kept;
+  TileSchedule tile;
+  /// In attention, the instruction that gives the adjusted score.
+  int score = -1;
+  bool causal = false;
+
+  /// The first loop with this role.
+  const Loop& loop(Role role) const;
+  Loop& loop(Role role);
+  std::vector<Loop> loops_with(Role role) const;
+  Extent task_count() const;
+  /// Every access: the operands, the loads and the stores.
+  std::vector<Access> accesses() const;
+  /// Calls `visit` on each expression that may hold a loop's variable.
+  void for_each_index(const std::function<void(Extent&)>& visit);
+  void for_each_index(const std::function<void(const Extent&)>& visit) const;
+  /// For each instruction, the loop variables that its value depends on.
+  std::vector<std::set<int>> dependences() const;
+  /// For each instruction, how many passes over the reduced loops must precede it.
+  std::vector<int> passes_before() const;
+  /// The position of the first instruction of this kind, or -1.
+  template <typename Op>
+  int find() const {
+    for (size_t i = 0; i < body.size(); ++i) {
+      if (body[i].as<Op>()) return static_cast<int>(i);
+    }
+    return -1;
+  }
+};
+
+/// The terms of `offset` that hold any of `variables`.
+Extent terms_with(const Extent& offset, const std::vector<int>& variables);
+
+/// How far `offset` moves for each step of `variable`, if that is always the same.
+std::optional<Extent> stride_along(const Extent& offset, int variable);
+
+std::string to_string(const Kernel& kernel);
+
+}  // namespace vitrify::plan

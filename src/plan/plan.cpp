@@ -1,0 +1,206 @@
+#include "plan/plan.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/text.h"
+#include "graph/build.h"
+#include "graph/views.h"
+#include "plan/body.h"
+#include "plan/fuse.h"
+#include "plan/loops.h"
+#include "plan/schedule.h"
+
+namespace vitrify::plan {
+namespace {
+
+/// Beyond the axes of its result, a product has a variable for each of these.
+enum ExtraVariable : uint8_t { Depth, Key, Panels, Tiles, ExtraVariables };
+
+/// Builds the kernel of one group.
+class StepBuilder {
+ public:
+  StepBuilder(const Graph& graph, const Target& target, const Groups& groups, int group)
+      : graph_(graph),
+        target_(target),
+        groups_(groups),
+        group_(groups.groups[group]),
+        rank_(static_cast<int>(group_.domain.size())),
+        body_(graph, groups, group, rank_ + ExtraVariables),
+        kernel_(body_.kernel()) {
+    kernel_.skeleton = group_.skeleton;
+  }
+
+  /// Stores those members whose buffers are `needed`. Gives nothing if there is nothing to store.
+  std::optional<Step> build(const std::vector<bool>& needed) {
+    for (const Value member : group_.members) {
+      const Fate& fate = groups_.fates[member];
+      if (needed[fate.placement->buffer]) store({member, fate.index, *fate.placement});
+    }
+    for (const Write& write : group_.writes) {
+      if (needed[write.to.buffer]) store(write);
+    }
+    if (kernel_.stores.empty()) return std::nullopt;
+
+    switch (group_.skeleton) {
+      case Skeleton::Loops: finish_loops(); break;
+      case Skeleton::Tile: finish_tile(); break;
+      case Skeleton::Attention: finish_attention(); break;
+    }
+    if (kernel_.task_count() == 0) return std::nullopt;
+    return Step{std::move(kernel_), body_.buffers(), group_.members};
+  }
+
+ private:
+  void store(const Write& write) {
+    const Value* value = std::get_if<Value>(&write.source);
+    if (value && product(graph_.shape(*value)) == 0) return;
+    const Scalar* fill = std::get_if<Scalar>(&write.source);
+    const int result = value ? body_.compute(*value, write.index)
+                             : body_.add({instruction::Constant{*fill}, fill->dtype(), {}});
+    kernel_.stores.push_back(
+        {body_.access(write.to, kernel_.body[result].dtype, write.index), result});
+  }
+
+  Extent add_loop(int variable, const Extent& extent, Role role) {
+    return kernel_.loops.emplace_back(Loop{variable, extent, role}).index();
+  }
+
+  /// The domain's first `axes` axes that are not reduced, in the order of memory.
+  void add_parallel_loops(int axes) {
+    for (const int axis : group_.order) {
+      if (axis < axes && std::ranges::count(group_.reduced, axis) == 0) {
+        add_loop(axis, group_.domain[axis], Role::Parallel);
+      }
+    }
+  }
+
+  /// The batch's part of a product's index, followed by `rest`.
+  Shape in_batch(const Shape& rest) const {
+    Shape index = generic_index(group_.domain);
+    index.resize(rank_ - 2);
+    index.insert(index.end(), rest.begin(), rest.end());
+    return index;
+  }
+
+  const Node& product_node() const { return graph_[group_.members.front()]; }
+
+  void add_operand(const Shape& rest) {
+    const size_t position = kernel_.operands.size();
+    const DType dtype = graph_.dtype(product_node().operands[position]);
+    kernel_.operands.push_back(body_.access(group_.operands[position], dtype, in_batch(rest)));
+  }
+
+  void finish_loops() {
+    add_parallel_loops(rank_);
+    if (kernel_.loops.empty()) add_loop(rank_, 1, Role::Parallel);
+    for (const int axis : group_.order) {
+      if (std::ranges::count(group_.reduced, axis) > 0) {
+        add_loop(axis, group_.domain[axis], Role::Reduced);
+      }
+    }
+    reshape_loops(kernel_);
+    schedule_loops(kernel_, target_, graph_.hints());
+  }
+
+  void finish_tile() {
+    const Shape packed = graph_.shape(product_node().operands[1]);
+    const Extent& rows = group_.domain[rank_ - 2];
+    add_parallel_loops(rank_ - 2);
+    add_loop(rank_ + Tiles, ceil_div(rows, target_.isa.tile_rows), Role::Tiles);
+    const Extent panel = add_loop(rank_ + Panels, packed[rank_ - 2], Role::Panels);
+    const Extent row = add_loop(rank_ - 2, rows, Role::Row);
+    add_loop(rank_ - 1, group_.domain.back(), Role::Column);
+    const Extent depth = add_loop(rank_ + Depth, packed[rank_ - 1], Role::Depth);
+    add_operand({row, depth});
+    add_operand({panel, depth, 0});
+    reshape_loops(kernel_);
+    schedule_tile(kernel_, target_, graph_.hints());
+  }
+
+  void finish_attention() {
+    const Node& node = product_node();
+    const DType dtype = node.type.dtype;
+    const Shape keys = graph_.shape(node.operands[1]);
+    const Extent& queries = group_.domain[rank_ - 2];
+    add_parallel_loops(rank_ - 2);
+    add_loop(rank_ + Panels, ceil_div(queries, target_.panel_width(dtype)), Role::Panels);
+    const Extent query = add_loop(rank_ - 2, queries, Role::Row);
+    const Extent column = add_loop(rank_ - 1, group_.domain.back(), Role::Column);
+    const Extent key = add_loop(rank_ + Key, keys[rank_ - 2], Role::Key);
+    const Extent depth = add_loop(rank_ + Depth, keys.back(), Role::Depth);
+    add_operand({query, depth});
+    add_operand({key, depth});
+    add_operand({key, column});
+
+    const auto& attention = std::get<op::Attention>(node.operation);
+    const auto apply = [&](ElementOp function, int a, int b) {
+      return body_.add({instruction::Apply{function}, dtype, {a, b}});
+    };
+    const int score = body_.add({instruction::Score{}, dtype, {}});
+    kernel_.score = apply(ElementOp::Mul, score,
+                          body_.add({instruction::Constant{attention.scale}, dtype, {}}));
+    if (node.operands.size() == 4) {
+      const int bias = body_.compute(node.operands[3], in_batch({query, key}));
+      kernel_.score = apply(ElementOp::Add, kernel_.score, bias);
+    }
+    kernel_.causal = attention.causal;
+    reshape_loops(kernel_);
+    schedule_attention(kernel_, target_);
+  }
+
+  const Graph& graph_;
+  const Target& target_;
+  const Groups& groups_;
+  const Group& group_;
+  int rank_;
+  BodyBuilder body_;
+  Kernel& kernel_;
+};
+
+}  // namespace
+
+Plan make_plan(const Graph& graph, const Target& target, bool fusion) {
+  const Groups groups = fuse(graph, fusion);
+  std::vector<int> order = build::all_axes(static_cast<int>(groups.groups.size()));
+  std::ranges::sort(order, std::greater(), [&](int group) { return groups.groups[group].rank; });
+
+  // Last step first, so that each knows which of its values a later one reads.
+  Plan plan{groups.buffers, {}, groups.refusals};
+  std::vector<bool> needed;
+  for (const Buffer& buffer : plan.buffers) needed.push_back(buffer.kind == Buffer::Kind::Output);
+  for (const int group : order) {
+    if (std::optional<Step> step = StepBuilder(graph, target, groups, group).build(needed)) {
+      for (const int buffer : step->buffers) needed[buffer] = true;
+      plan.steps.push_back(std::move(*step));
+    }
+  }
+  std::ranges::reverse(plan.steps);
+  return plan;
+}
+
+std::string to_string(const Plan& plan) {
+  const auto print_value = [](Value value) { return fmt::format("%{}", value.index); };
+  const auto print_buffer = [&](int id) {
+    const Buffer& buffer = plan.buffers[id];
+    if (buffer.kind == Buffer::Kind::Arena) return fmt::format("temporary {}", id);
+    return fmt::format("{} {}", buffer.kind == Buffer::Kind::Input ? "input" : "output",
+                       buffer.position);
+  };
+  std::string text;
+  for (int position = 0; const Step& step : plan.steps) {
+    text +=
+        fmt::format("step {} computes [{}] on [{}] in {} tasks\n{}", position++,
+                    join(step.values, ", ", print_value), join(step.buffers, ", ", print_buffer),
+                    step.kernel.task_count().to_string(), to_string(step.kernel));
+  }
+  for (const Refusal& refusal : plan.refusals) {
+    text += fmt::format("{} is not fused with its producer: {}\n", print_value(refusal.value),
+                        refusal.reason);
+  }
+  return text;
+}
+
+}  // namespace vitrify::plan

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "graph/graph.h"
+#include "plan/kernel.h"
+#include "target/target.h"
+
+/// A schedule says how a kernel's loops are vectorised, unrolled and cut into tasks. It is tuned
+/// for the symbols' hints and right for any size. It never depends on the number of threads.
+namespace vitrify::plan {
+
+/// Work is cut into at least this many tasks where there is enough of it: one for each core of a
+/// large processor, and enough for a few cores to finish together.
+inline constexpr int64_t wanted_tasks = 64;
+
+void schedule_loops(Kernel& kernel, const Target& target, const Integers& hints);
+void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints);
+void schedule_attention(Kernel& kernel, const Target& target);
+
+/// The length of the pieces, if `total` is cut into as few equal pieces of at most `most` as it can
+/// be.
+inline int64_t even_piece(int64_t total, int64_t most) {
+  const int64_t pieces = std::max<int64_t>((total + most - 1) / most, 1);
+  return std::max<int64_t>((total + pieces - 1) / pieces, 1);
+}
+
+}  // namespace vitrify::plan

@@ -1,0 +1,228 @@
+#include <algorithm>
+#include <ranges>
+
+#include "base/checked.h"
+#include "plan/schedule.h"
+
+namespace vitrify::plan {
+namespace {
+
+using checked::ceil_div;
+using checked::round_up;
+
+/// Instructions on single elements in one task: some microseconds, against some tens of nanoseconds
+/// to claim it.
+constexpr int64_t task_work = 1 << 16;
+/// Independent sums that hide an addition's latency.
+constexpr int accumulators = 4;
+/// Outputs along a row that a window computes together, sharing their loads. With the taps of one
+/// row of a filter, they fit in 16 registers.
+constexpr int window_outputs = 8;
+/// The longest innermost reduced loop that is unrolled whole, and the most taps that make a window.
+constexpr int64_t longest_unrolled = 7;
+constexpr int64_t most_taps = 256;
+/// Additions into one accumulator before it joins the total, so that rounding errors stay small.
+constexpr int64_t longest_run = 256;
+/// A value that costs this much is kept between a row's passes, if the row fits in the L2 cache.
+constexpr int least_kept_cost = 10;
+constexpr int64_t longest_kept_row = 1 << 14;
+
+class Scheduler {
+ public:
+  Scheduler(Kernel& kernel, const Target& target, const Integers& hints)
+      : kernel_(kernel), lanes_(target.loop_lanes()), hints_(hints) {}
+
+  void run() {
+    vectorize();
+    if (kernel_.loops.back().role == Role::Reduced) {
+      unroll_reduction();
+      shorten_runs();
+      keep_costly_values();
+    }
+    distribute();
+  }
+
+ private:
+  int64_t length(const Loop& loop) const {
+    return std::max<int64_t>(loop.extent.evaluate(hints_), 1);
+  }
+
+  int64_t step(const Loop& loop) const {
+    return int64_t{loop.unroll} * (loop.vectorized ? lanes_ : 1);
+  }
+
+  int64_t iterations(Role role) const {
+    int64_t total = 1;
+    for (const Loop& loop : kernel_.loops_with(role)) total *= length(loop);
+    return total;
+  }
+
+  int64_t body_cost() const {
+    auto cost = static_cast<int64_t>(kernel_.stores.size());
+    for (const Instruction& step : kernel_.body) {
+      if (const auto* apply = step.as<instruction::Apply>()) cost += info(apply->function).cost;
+      if (step.as<instruction::Load>() || step.as<instruction::Reduce>()) ++cost;
+    }
+    return cost;
+  }
+
+  /// Instructions for each element, if the vectors lie along `loop`.
+  double cost_along(const Loop& loop, const std::vector<std::set<int>>& dependences) const {
+    const auto lanes = static_cast<double>(lanes_);
+    const auto reduced = static_cast<double>(iterations(Role::Reduced));
+    const auto penalty = [&](const Extent& offset) {
+      const std::optional<Extent> stride = stride_along(offset, loop.variable);
+      return !stride ? 3 * lanes : *stride == 0 || *stride == 1 ? 0 : lanes;
+    };
+    auto cost = static_cast<double>(body_cost());
+    for (const Instruction& step : kernel_.body) {
+      if (const auto* load = step.as<instruction::Load>()) {
+        const bool from_data = std::ranges::any_of(
+            step.operands, [&](int bind) { return dependences[bind].contains(loop.variable); });
+        cost += from_data ? 3 * lanes : penalty(load->access.offset);
+      }
+    }
+    for (const Store& store : kernel_.stores) {
+      const bool each_time = kernel_.loops.back().role != Role::Reduced ||
+                             store.access.offset.depends_on(kernel_.loops.back().variable);
+      // A scattered store costs more than a gathered load: it must first own each line.
+      cost += 1.5 * penalty(store.access.offset) / (each_time ? 1 : reduced);
+    }
+    const auto size = static_cast<double>(length(loop));
+    const double folding = loop.role == Role::Reduced ? 2 * lanes / reduced : 0;
+    return cost * static_cast<double>(ceil_div(length(loop), lanes_)) / size + folding;
+  }
+
+  /// Picks the vector loop, and makes it the innermost of its role.
+  void vectorize() {
+    const std::vector<std::set<int>> dependences = kernel_.dependences();
+    std::vector<Loop>& loops = kernel_.loops;
+    auto best = loops.begin();
+    for (auto loop = loops.begin(); loop != loops.end(); ++loop) {
+      if (cost_along(*loop, dependences) <= cost_along(*best, dependences)) best = loop;
+    }
+    if (best->extent == 1) return;
+    best->vectorized = true;
+    const Role role = best->role;
+    std::rotate(best, best + 1, std::find_if(best, loops.end(), [&](const Loop& loop) {
+                  return loop.role != role;
+                }));
+  }
+
+  void unroll_reduction() {
+    std::vector<Loop>& loops = kernel_.loops;
+    const auto parallel = std::ranges::count(loops, Role::Parallel, &Loop::role);
+    Loop& across = loops[parallel - 1];
+    Loop& along = loops.back();
+    const auto vectors = [&](const Loop& loop) {
+      return static_cast<int>(std::clamp<int64_t>(length(loop) / lanes_, 1, accumulators));
+    };
+    const bool is_window = across.vectorized && parallel > 1 && along.extent.is_constant() &&
+                           iterations(Role::Reduced) <= most_taps &&
+                           std::ranges::max(kernel_.passes_before()) == 1 &&
+                           std::ranges::none_of(kernel_.stores, [&](const Store& store) {
+                             return store.access.offset.depends_on(along.variable);
+                           });
+    if (along.vectorized) {
+      along.unroll = vectors(along);
+    } else if (is_window && length(along) <= longest_unrolled) {
+      along.unroll = static_cast<int>(length(along));
+      Loop& row = loops[parallel - 2];
+      row.unroll = static_cast<int>(even_piece(length(row), window_outputs));
+    } else if (across.vectorized) {
+      across.unroll = vectors(across);
+    }
+  }
+
+  void shorten_runs() {
+    const auto is_float_sum = [](const Instruction& step) {
+      const auto* reduce = step.as<instruction::Reduce>();
+      return reduce && reduce->function == ElementOp::Add && is_float(step.dtype);
+    };
+    if (std::ranges::none_of(kernel_.body, is_float_sum)) return;
+    int64_t run = 1;
+    for (Loop& loop : std::views::reverse(kernel_.loops)) {
+      if (loop.role != Role::Reduced) return;
+      const int64_t trips = ceil_div(length(loop), step(loop));
+      if (!loop.extent.is_constant() || run * trips > 2 * longest_run) {
+        loop.chunk = ceil_div(longest_run, run) * step(loop);
+        // Partial results add up too, so an outer loop may need cutting in its turn.
+        run = ceil_div(length(loop), loop.chunk);
+      } else {
+        run *= trips;
+      }
+    }
+  }
+
+  /// Keeps each costly value that a later pass over the row would compute again.
+  void keep_costly_values() {
+    const Loop& row = kernel_.loops.back();
+    if (!row.vectorized || iterations(Role::Reduced) != length(row) ||
+        kernel_.loops_with(Role::Reduced).size() > 1 || length(row) > longest_kept_row) {
+      return;
+    }
+    const std::vector<Instruction>& body = kernel_.body;
+    const std::vector<std::set<int>> dependences = kernel_.dependences();
+    const std::vector<int> passes = kernel_.passes_before();
+    std::vector<int> first_pass(body.size(), -1);
+    std::vector<int> cost(body.size());
+    const std::function<int(int, int)> need = [&](int position, int pass) {
+      if (!dependences[position].contains(row.variable)) return 0;
+      if (first_pass[position] >= 0) {
+        if (first_pass[position] == pass) return cost[position];
+        if (cost[position] >= least_kept_cost) {
+          kernel_.kept.push_back(position);
+          cost[position] = 1;
+        }
+        return cost[position];
+      }
+      first_pass[position] = pass;
+      const auto* apply = body[position].as<instruction::Apply>();
+      int total = apply ? info(apply->function).cost : 1;
+      for (const int operand : body[position].operands) total += need(operand, pass);
+      return cost[position] = std::min(total, least_kept_cost);
+    };
+    const int last = std::ranges::max(passes);
+    for (int pass = 0; pass < last; ++pass) {
+      for (size_t i = 0; i < body.size(); ++i) {
+        if (body[i].as<instruction::Reduce>() && passes[i] == pass + 1)
+          need(body[i].operands[0], pass);
+      }
+    }
+    for (const Store& store : kernel_.stores) need(store.value, last);
+  }
+
+  /// Inner loops stay whole while they fit in a task; the next is cut, and the outer ones are
+  /// tasks.
+  void distribute() {
+    int64_t work = body_cost() * iterations(Role::Reduced);
+    bool is_cut = false;
+    for (Loop& loop : std::views::reverse(kernel_.loops)) {
+      if (loop.role != Role::Parallel) continue;
+      const bool is_outermost = &loop == kernel_.loops.data();
+      if (is_cut) {
+        loop.chunk = loop.unroll;
+      } else if (is_outermost || work * length(loop) > task_work) {
+        const int64_t most = ceil_div(task_work, work);
+        const bool is_even = loop.extent.is_constant();
+        // Two tasks should not write to one cache line.
+        const int64_t unit = loop.vectorized ? std::max<int64_t>(step(loop), 16) : step(loop);
+        loop.chunk = round_up(is_even ? even_piece(length(loop), most) : most, unit);
+        is_cut = true;
+      }
+      work *= length(loop);
+    }
+  }
+
+  Kernel& kernel_;
+  int lanes_;
+  const Integers& hints_;
+};
+
+}  // namespace
+
+void schedule_loops(Kernel& kernel, const Target& target, const Integers& hints) {
+  Scheduler(kernel, target, hints).run();
+}
+
+}  // namespace vitrify::plan
