@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "base/hash.h"
-#include "jit/engine.h"
+#include "runtime/executable.h"
+#include "runtime/weights.h"
 
 namespace vitrify::runtime {
 
@@ -23,19 +23,30 @@ struct Call {
   int threads = 1;
 };
 
+/// How one prepared weight is made.
+struct Preparation {
+  Digest recipe;  ///< The same in every program that makes the same thing from its sources.
+  std::shared_ptr<const Executable> executable;
+  std::vector<int> sources;  ///< Positions among the program's inputs.
+  int64_t bytes;
+};
+
 /// A compiled graph. It is immutable, and any number of threads may run it at once.
 class Program {
  public:
+  /// `main` takes the inputs of `graph`, then the result of each preparation.
+  Program(const Graph& graph, std::shared_ptr<const Executable> main,
+          std::vector<Preparation> preparations);
+
   /// Checks the sizes, prepares the weights that are new or have changed, and runs the steps.
   /// Returns the positions of the inputs from which it prepared something: their owner should call
   /// `forget_weights` before their memory goes.
   std::vector<int> run(const Call& call) const;
+
+ private:
+  std::shared_ptr<const Executable> main_;
+  std::vector<Preparation> preparations_;
+  std::vector<int64_t> source_bytes_;  ///< What each input spans, if a preparation reads it.
 };
-
-/// Drops what was prepared from weights that start in `[begin, begin + bytes)`.
-void forget_weights(const void* begin, size_t bytes);
-
-/// The memory that prepared weights take, in the whole process.
-size_t prepared_bytes();
 
 }  // namespace vitrify::runtime

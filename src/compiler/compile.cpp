@@ -1,0 +1,112 @@
+#include "compiler/compile.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "compiler/routines.h"
+#include "graph/print.h"
+#include "graph/rewrite.h"
+#include "graph/types.h"
+#include "passes/fold_scales.h"
+#include "passes/join_projections.h"
+#include "passes/simplify.h"
+#include "plan/algorithms.h"
+#include "plan/hoist.h"
+
+namespace vitrify {
+namespace {
+
+constexpr std::array<std::string_view, 4> pass_names{"simplify", "fold_scales", "join_projections",
+                                                     "fuse"};
+
+/// A recipe's plan. Layers of one shape share it.
+struct PlannedRecipe {
+  const Graph* graph;
+  plan::Plan plan;
+  std::shared_ptr<const runtime::Executable> executable;
+};
+
+/// Turns the main graph and its recipes into a program.
+Compiled assemble(const Graph& source, const plan::Hoisted& hoisted, const Target& target,
+                  const CompileOptions& options, bool fusion) {
+  Routines routines;
+  const plan::Plan main = plan::make_plan(hoisted.graph, target, fusion);
+  routines.request(main);
+  if (options.observer) options.observer("plan", to_string(main));
+
+  std::map<Digest, PlannedRecipe> recipes;
+  std::vector<runtime::Preparation> preparations;
+  std::string listing;
+  for (const auto& [graph, sources] : hoisted.recipes) {
+    const std::string text = to_string(graph);
+    const Digest key = digest(text);
+    if (!recipes.contains(key)) {
+      recipes[key] = {&graph, plan::make_plan(graph, target, fusion), nullptr};
+      routines.request(recipes[key].plan);
+      if (options.observer) listing += text + to_string(recipes[key].plan) + '\n';
+    }
+    const Type& type = graph[graph.outputs().front().value].type;
+    const int64_t bytes = product(type.shape).evaluate({}) * size_in_bytes(type.dtype);
+    preparations.push_back({key, nullptr, sources, bytes});
+  }
+  if (options.observer) options.observer("prepare", listing);
+
+  routines.build(target, options);
+  const auto link = [&](const Graph& graph, const plan::Plan& plan) {
+    return std::make_shared<const runtime::Executable>(graph, plan, routines.of(plan));
+  };
+  for (auto& [key, recipe] : recipes) recipe.executable = link(*recipe.graph, recipe.plan);
+  for (runtime::Preparation& each : preparations) each.executable = recipes[each.recipe].executable;
+  const auto executable = link(hoisted.graph, main);
+  const CompileReport report{.steps = static_cast<int>(main.steps.size()),
+                             .kernels = routines.distinct(),
+                             .kernels_compiled = routines.compiled(),
+                             .prepared_weights = static_cast<int>(preparations.size()),
+                             .arena_bytes = executable->arena_bytes(source.hints())};
+  return {std::make_shared<runtime::Program>(source, executable, std::move(preparations)), report};
+}
+
+}  // namespace
+
+std::span<const std::string_view> optional_passes() { return pass_names; }
+
+Compiled compile(const Graph& source, const Target& target, const CompileOptions& options) {
+  const auto start = std::chrono::steady_clock::now();
+  for (const std::string& pass : options.disabled_passes) {
+    require(std::ranges::count(pass_names, pass) > 0, "there is no pass '{}'; did you mean '{}'?",
+            pass, nearest(pass, pass_names));
+  }
+  const auto enabled = [&](std::string_view pass) {
+    return std::ranges::count(options.disabled_passes, pass) == 0;
+  };
+  Graph graph;
+  const auto advance = [&](std::string_view stage, Graph next) {
+    graph = std::move(next);
+    if (options.observer) options.observer(stage, to_string(graph));
+    verify(graph);
+  };
+
+  advance("input", prune(source));
+  // First, so that the other passes find a layer's users behind one view at most.
+  if (enabled("simplify")) advance("simplify", passes::simplify(graph));
+  // These two move work to the weights, which pays only if it is then done once. Folding comes
+  // first: a layer with a scale after it would be kept apart for the sake of its epilogue.
+  if (options.freeze && enabled("fold_scales")) advance("fold_scales", passes::fold_scales(graph));
+  if (options.freeze && enabled("join_projections")) {
+    advance("join_projections", passes::join_projections(graph));
+  }
+  // From here on the graph belongs to one processor. Packing must exist before it can be hoisted.
+  advance("algorithms", plan::choose_algorithms(graph, target));
+  const plan::Hoisted hoisted = options.freeze ? plan::hoist(graph) : plan::Hoisted{graph, {}};
+  advance("hoist", hoisted.graph);
+
+  Compiled compiled = assemble(source, hoisted, target, options, enabled("fuse"));
+  compiled.report.seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return compiled;
+}
+
+}  // namespace vitrify

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "compiler/compile.h"
+#include "plan/plan.h"
+#include "runtime/executable.h"
+
+namespace vitrify {
+
+/// The machine code for all the plans of one compilation. Kernels that print alike are built once.
+class Routines {
+ public:
+  /// The plan must outlive `build`.
+  void request(const plan::Plan& plan);
+  /// Generates and loads each distinct kernel, on all the cores that this process may use.
+  void build(const Target& target, const CompileOptions& options);
+  /// One routine for each step of a plan that was requested.
+  std::vector<runtime::Routine> of(const plan::Plan& plan) const;
+
+  int distinct() const { return static_cast<int>(entries_.size()); }
+  /// How many no cache held.
+  int compiled() const;
+
+ private:
+  struct Entry {
+    const plan::Kernel* kernel;
+    runtime::Routine routine;
+    jit::Origin origin = jit::Origin::Process;
+    std::string assembly;
+  };
+
+  std::map<std::string, Entry> entries_;
+  std::map<const plan::Kernel*, const Entry*> entry_of_;
+};
+
+}  // namespace vitrify

@@ -1,0 +1,19 @@
+#include "kernels/generate.h"
+
+#include "kernels/skeletons.h"
+
+namespace vitrify::kernels {
+
+Generated generate(const plan::Kernel& kernel, const Target& target) {
+  jit::Builder builder(target);
+  Scope scope(builder, kernel);
+  Extent scratch_bytes;
+  switch (kernel.skeleton) {
+    case plan::Skeleton::Loops: scratch_bytes = emit_loops(scope); break;
+    case plan::Skeleton::Tile: scratch_bytes = emit_product(scope); break;
+    case plan::Skeleton::Attention: scratch_bytes = emit_attention(scope); break;
+  }
+  return {builder.finish(), scratch_bytes};
+}
+
+}  // namespace vitrify::kernels

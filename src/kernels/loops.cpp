@@ -1,0 +1,238 @@
+// Maps, rows and windows.
+//
+// A *point* is one of the results in flight: one copy of the unrolled parallel loops. A *pass* is
+// one run over the reduced loops. The vectors lie along a parallel loop or along a reduced one.
+//
+//   for each point of the task's share of the parallel loops
+//     for each pass: fold the reductions whose operands the earlier passes have made known
+//     store what belongs to the point
+//     last pass: store what belongs to each element of the row
+//
+// A map is the case with no reduced loop, and so with no pass.
+
+#include <algorithm>
+
+#include "jit/arithmetic.h"
+#include "kernels/elementwise.h"
+#include "kernels/iterate.h"
+#include "kernels/skeletons.h"
+
+namespace vitrify::kernels {
+namespace {
+
+using jit::Value;
+using jit::Values;
+using plan::Loop;
+using plan::Role;
+namespace instruction = plan::instruction;
+
+/// Every kept row gets room for the widest type.
+constexpr int64_t kept_element_bytes = 8;
+
+class LoopEmitter {
+ public:
+  explicit LoopEmitter(Scope& scope)
+      : builder_(scope.builder()),
+        kernel_(scope.kernel()),
+        lanes_(builder_.target().loop_lanes()),
+        parallel_(kernel_.loops_with(Role::Parallel)),
+        reduced_(kernel_.loops_with(Role::Reduced)),
+        passes_(kernel_.passes_before()),
+        intervals_(task_intervals(scope)),
+        folds_lanes_(!reduced_.empty() && reduced_.back().vectorized) {}
+
+  void run_parallel(Scope& scope, size_t depth, const std::vector<Shift>& points) {
+    if (depth == parallel_.size()) return finish_points(scope, points);
+    const Loop& loop = parallel_[depth];
+    iterate(scope, loop, intervals_.at(loop.variable), lanes_, {},
+            [&](Scope& inner, const std::vector<Shift>& copies, const Values& none) {
+              run_parallel(inner, depth + 1, cross(points, copies));
+              return none;
+            });
+  }
+
+  Extent scratch_bytes() const {
+    return kernel_.kept.empty() ? 0 : kept_row_bytes() * std::ssize(kernel_.kept);
+  }
+
+ private:
+  /// The reductions of one pass. Each has accumulators for each point: several, to hide latency,
+  /// where the lanes are folded too.
+  struct Pass {
+    std::vector<int> reductions;
+    std::vector<Shift> points;
+    size_t copies;
+
+    size_t slot(size_t reduction, size_t point, size_t copy) const {
+      return (reduction * points.size() + point) * copies + copy % copies;
+    }
+  };
+
+  void finish_points(Scope& scope, const std::vector<Shift>& points) {
+    stashed_.clear();
+    for (int number = 1; number <= std::ranges::max(passes_); ++number) {
+      Pass pass{{}, points, folds_lanes_ ? static_cast<size_t>(reduced_.back().unroll) : 1};
+      for (int i = 0; i < std::ssize(kernel_.body); ++i) {
+        if (kernel_.body[i].as<instruction::Reduce>() && passes_[i] == number) {
+          pass.reductions.push_back(i);
+        }
+      }
+      run_pass(scope, pass);
+    }
+
+    std::vector<plan::Store> row_stores;
+    for (const plan::Store& store : kernel_.stores) {
+      const auto moves = [&](const Loop& loop) {
+        return store.access.offset.depends_on(loop.variable);
+      };
+      if (std::ranges::any_of(reduced_, moves)) {
+        row_stores.push_back(store);
+        continue;
+      }
+      for (const Shift& point : points) scope.store(store, point);
+    }
+    if (row_stores.empty()) return;
+    run_reduced(scope, 0, nullptr, {},
+                [&](Scope& inner, const std::vector<Shift>& copies, const Values& none) {
+                  for (const Shift& shift : cross(points, copies)) {
+                    fetch_kept(inner, shift);
+                    for (const plan::Store& store : row_stores) inner.store(store, shift);
+                  }
+                  return none;
+                });
+  }
+
+  void run_pass(Scope& scope, const Pass& pass) {
+    std::set<int> stashed_now;
+    const auto trip = [&](Scope& inner, const std::vector<Shift>& copies, Values sums) {
+      // Along a diagonal, the points and taps of a window share one load, which then dies.
+      const std::vector<Shift> shifts = cross(pass.points, copies);
+      std::vector<size_t> order(shifts.size());
+      for (size_t i = 0; i < order.size(); ++i) order[i] = i;
+      std::ranges::stable_sort(order, {},
+                               [&](size_t i) { return i / copies.size() + i % copies.size(); });
+      for (const size_t i : order) {
+        fetch_kept(inner, shifts[i]);
+        for (size_t r = 0; r < pass.reductions.size(); ++r) {
+          Value& sum = sums[pass.slot(r, i / copies.size(), i % copies.size())];
+          const Value next = accumulate(inner, pass.reductions[r], shifts[i], sum);
+          sum = folds_lanes_ ? inner.where_active(next, sum) : next;
+        }
+        stash_kept(inner, shifts[i], stashed_now);
+      }
+      return sums;
+    };
+    const Values sums = run_reduced(scope, 0, &pass, identities(scope, pass), trip);
+    stashed_.merge(stashed_now);
+
+    for (size_t r = 0; r < pass.reductions.size(); ++r) {
+      const auto fold = [&](const Value& a, const Value& b) {
+        return combine(pass.reductions[r], a, b);
+      };
+      for (size_t point = 0; point < pass.points.size(); ++point) {
+        Value total = sums[pass.slot(r, point, 0)];
+        for (size_t copy = 1; copy < pass.copies; ++copy)
+          total = fold(total, sums[pass.slot(r, point, copy)]);
+        scope.provide(pass.reductions[r], folds_lanes_ ? fold_lanes(total, fold) : total,
+                      pass.points[point]);
+      }
+    }
+  }
+
+  /// In a `pass`, each chunk of a loop is folded apart before it joins the carried values.
+  Values run_reduced(Scope& scope, size_t depth, const Pass* pass, const Values& carried,
+                     const Trip& trip) {
+    const Loop& loop = reduced_[depth];
+    const Trip deeper = [&](Scope& inner, const std::vector<Shift>& /*one*/, const Values& now) {
+      return run_reduced(inner, depth + 1, pass, now, trip);
+    };
+    const Trip& body = depth + 1 == reduced_.size() ? trip : deeper;
+    if (pass == nullptr || loop.chunk == 0) {
+      return iterate(scope, loop, intervals_.at(loop.variable), lanes_, carried, body);
+    }
+    return for_each_chunk(
+        scope, loop, carried, [&](Scope& inner, const Interval& part, Values totals) {
+          const Values sums = iterate(inner, loop, part, lanes_, identities(inner, *pass), body);
+          const size_t each = totals.size() / pass->reductions.size();
+          for (size_t i = 0; i < totals.size(); ++i) {
+            totals[i] = combine(pass->reductions[i / each], totals[i], sums[i]);
+          }
+          return totals;
+        });
+  }
+
+  ElementOp function_of(int reduction) const {
+    return kernel_.body[reduction].as<instruction::Reduce>()->function;
+  }
+
+  Values identities(const Scope& scope, const Pass& pass) const {
+    Values all;
+    for (const int reduction : pass.reductions) {
+      const Scalar start = identity(function_of(reduction), kernel_.body[reduction].dtype);
+      all.insert(all.end(), pass.points.size() * pass.copies,
+                 builder_.constant(start, folds_lanes_ ? lanes_ : scope.lanes()));
+    }
+    return all;
+  }
+
+  Value combine(int reduction, const Value& a, const Value& b) const {
+    return emit_elementwise(function_of(reduction), a.dtype, {a, b});
+  }
+
+  Value accumulate(Scope& scope, int reduction, const Shift& shift, const Value& sum) const {
+    const int operand = kernel_.body[reduction].operands[0];
+    const plan::Instruction& term = kernel_.body[operand];
+    const auto* apply = term.as<instruction::Apply>();
+    if (function_of(reduction) == ElementOp::Add && apply && apply->function == ElementOp::Mul &&
+        std::ranges::count(kernel_.kept, operand) == 0) {
+      const Value left = scope.value(term.operands[0], shift);
+      return mul_add(left, scope.value(term.operands[1], shift), sum);
+    }
+    return combine(reduction, sum, scope.value(operand, shift));
+  }
+
+  Extent kept_row_bytes() const {
+    return ceil_div(reduced_.back().extent, lanes_) * lanes_ * kept_element_bytes;
+  }
+
+  jit::Pointer kept_address(Scope& scope, int kept, const Shift& shift) const {
+    const DType dtype = kernel_.body[kept].dtype;
+    const int64_t row = std::ranges::find(kernel_.kept, kept) - kernel_.kept.begin();
+    const Extent start = floor_div(kept_row_bytes() * row, size_in_bytes(dtype));
+    return scope.advance(builder_.scratch(dtype, 0), start + reduced_.back().index(), shift);
+  }
+
+  void fetch_kept(Scope& scope, const Shift& shift) const {
+    for (const int kept : stashed_) {
+      scope.provide(kept, builder_.load(kept_address(scope, kept, shift), lanes_), shift);
+    }
+  }
+
+  void stash_kept(Scope& scope, const Shift& shift, std::set<int>& stashed_now) const {
+    for (const int kept : kernel_.kept) {
+      if (stashed_.contains(kept) || !scope.has_value(kept, shift)) continue;
+      builder_.store(kept_address(scope, kept, shift), splat(scope.value(kept, shift), lanes_));
+      stashed_now.insert(kept);
+    }
+  }
+
+  jit::Builder& builder_;
+  const plan::Kernel& kernel_;
+  int lanes_;
+  std::vector<Loop> parallel_;
+  std::vector<Loop> reduced_;
+  std::vector<int> passes_;
+  std::map<int, Interval> intervals_;
+  bool folds_lanes_;
+  std::set<int> stashed_;  ///< The kept values that earlier passes have left in scratch memory.
+};
+
+}  // namespace
+
+Extent emit_loops(Scope& scope) {
+  LoopEmitter emitter(scope);
+  emitter.run_parallel(scope, 0, {Shift()});
+  return emitter.scratch_bytes();
+}
+
+}  // namespace vitrify::kernels

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kernels/scope.h"
+
+/// Each emits one task of its kind of kernel, and returns the bytes of scratch memory that it uses.
+namespace vitrify::kernels {
+
+Extent emit_loops(Scope& scope);
+Extent emit_product(Scope& scope);
+Extent emit_attention(Scope& scope);
+
+}  // namespace vitrify::kernels

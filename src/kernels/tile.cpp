@@ -1,0 +1,103 @@
+#include "kernels/tile.h"
+
+#include <cmath>
+
+#include "jit/arithmetic.h"
+
+namespace vitrify::kernels {
+namespace {
+
+using jit::Pointer;
+using jit::Value;
+using jit::Values;
+
+void step_once(Scope& scope, const Tile& tile, const Shift& shift, Values& sums) {
+  jit::Builder& builder = scope.builder();
+  const int vectors = builder.target().isa.tile_vectors;
+  const int64_t lanes = sums.front().lanes;
+  const Pointer panel = scope.advance(tile.panel, tile.panel_step, shift);
+  Values weights;
+  for (int v = 0; v < vectors; ++v) {
+    weights.push_back(
+        convert(builder.load(panel + v * lanes, sums.front().lanes), sums.front().dtype));
+  }
+  auto sum = sums.begin();
+  for (const Pointer& row : tile.rows) {
+    const Value element = splat(builder.load(scope.advance(row, tile.row_step, shift)), sum->lanes);
+    for (const Value& weight : weights) {
+      *sum = mul_add(element, weight, *sum);
+      ++sum;
+    }
+  }
+}
+
+/// Asks for what `steps` steps should cover, and moves `position` past it.
+void prefetch_for(jit::Builder& builder, const Prefetch& prefetch, size_t steps, Value& position) {
+  const auto elements =
+      static_cast<int64_t>(std::ceil(prefetch.elements_per_step * static_cast<double>(steps)));
+  const int64_t line = cache_line_bytes / size_in_bytes(prefetch.from.dtype);
+  for (int64_t ahead = 0; ahead < elements; ahead += line) {
+    builder.prefetch(prefetch.from + position + ahead, 2);
+  }
+  position = position + elements;
+}
+
+/// The last of the carried values is how far prefetching has come.
+Values run_depth(Scope& scope, const Tile& tile, size_t level, const Values& carried) {
+  jit::Builder& builder = scope.builder();
+  const plan::Loop& loop = tile.depth[level];
+  const Interval interval =
+      level == 0 ? tile.outer_depth : Interval{builder.index(0), scope.index(loop.extent)};
+  return iterate(scope, loop, interval, 1, carried,
+                 [&](Scope& inner, const std::vector<Shift>& steps, Values now) {
+                   if (level + 1 < tile.depth.size()) return run_depth(inner, tile, level + 1, now);
+                   if (tile.prefetch)
+                     prefetch_for(builder, *tile.prefetch, steps.size(), now.back());
+                   for (const Shift& shift : steps) step_once(inner, tile, shift, now);
+                   return now;
+                 });
+}
+
+}  // namespace
+
+Values multiply(Scope& scope, const Tile& tile, const Values& sums) {
+  Values carried = sums;
+  carried.push_back(scope.builder().index(0));
+  carried = run_depth(scope, tile, 0, carried);
+  carried.pop_back();
+  return carried;
+}
+
+std::vector<Pointer> row_addresses(const Scope& scope, const plan::Access& matrix,
+                                   const Extent& step, const plan::Loop& rows, const Value& first,
+                                   const Value& last, int height) {
+  std::vector<Pointer> addresses;
+  for (int i = 0; i < height; ++i) {
+    Scope row = scope.with(rows.variable, i == 0 ? first : jit::min(first + i, last));
+    addresses.push_back(row.advance(row.buffer(matrix), matrix.offset - step));
+  }
+  return addresses;
+}
+
+Values zero_sums(jit::Builder& builder, DType dtype, int height) {
+  const Target& target = builder.target();
+  const Value zero = builder.constant(Scalar::integer(dtype, 0), target.tile_lanes(dtype));
+  Values sums(static_cast<size_t>(height) * target.isa.tile_vectors, zero);
+  return sums;
+}
+
+Values load_sums(const Pointer& from, int height) {
+  const Target& target = from.builder->target();
+  const int lanes = target.tile_lanes(from.dtype);
+  Values sums;
+  for (int64_t i = 0; i < int64_t{height} * target.isa.tile_vectors; ++i) {
+    sums.push_back(from.builder->load(from + i * lanes, lanes));
+  }
+  return sums;
+}
+
+void store_sums(const Pointer& to, const Values& sums) {
+  for (int64_t i = 0; i < std::ssize(sums); ++i) to.builder->store(to + i * sums[i].lanes, sums[i]);
+}
+
+}  // namespace vitrify::kernels

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <span>
+
+#include "kernels/iterate.h"
+
+namespace vitrify::kernels {
+
+/// Memory to fetch into the cache while a tile is at work, spread evenly over its steps.
+struct Prefetch {
+  jit::Pointer from;
+  double elements_per_step;
+};
+
+/// The register tile that every product uses: some rows times one panel, summed over the depth. At
+/// each step it loads the panel's vectors, and multiplies them by one element of each row. The rows
+/// are read in place, whatever their strides.
+struct Tile {
+  std::vector<jit::Pointer> rows;
+  Extent row_step;  ///< From the start of a row to its element, over the depth's variables.
+  jit::Pointer panel;
+  Extent panel_step;
+  std::span<const plan::Loop> depth;  ///< Outermost first.
+  Interval outer_depth;               ///< The part of the outermost loop to cover.
+  std::optional<Prefetch> prefetch;
+};
+
+/// Adds the tile's product to `sums`, which holds the vectors of each row in turn.
+jit::Values multiply(Scope& scope, const Tile& tile, const jit::Values& sums);
+
+/// The addresses of `height` rows of `matrix` from `first` on, less the terms in `step`. Rows past
+/// `last` repeat it, so a short tile reads nothing that is not there.
+std::vector<jit::Pointer> row_addresses(const Scope& scope, const plan::Access& matrix,
+                                        const Extent& step, const plan::Loop& rows,
+                                        const jit::Value& first, const jit::Value& last,
+                                        int height);
+
+// A tile's sums, in memory as rows of one panel's width.
+jit::Values zero_sums(jit::Builder& builder, DType dtype, int height);
+jit::Values load_sums(const jit::Pointer& from, int height);
+void store_sums(const jit::Pointer& to, const jit::Values& sums);
+
+}  // namespace vitrify::kernels

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "jit/engine.h"
+#include "plan/arena.h"
+
+namespace vitrify::runtime {
+
+/// A kernel in machine code.
+struct Routine {
+  std::shared_ptr<const jit::Code> code;
+  Extent scratch_bytes;
+};
+
+/// A plan with machine code for its kernels. Any number of threads may run it at once.
+class Executable {
+ public:
+  /// `routines` has one entry for each of the plan's steps.
+  Executable(const Graph& graph, const plan::Plan& plan, const std::vector<Routine>& routines);
+
+  /// Throws if the sizes fail a check, or a kernel reports a fault.
+  void run(std::span<const int64_t> sizes, std::span<const void* const> inputs,
+           std::span<void* const> outputs, int threads) const;
+
+  int64_t arena_bytes(std::span<const int64_t> sizes) const;
+
+ private:
+  struct Step {
+    Routine routine;
+    Extent tasks;
+    std::vector<int> buffers;
+  };
+  /// All that follows from the sizes. Calls mostly repeat them, so the last one is kept.
+  struct Binding;
+
+  std::shared_ptr<const Binding> bind(std::span<const int64_t> sizes) const;
+
+  std::vector<Symbol> symbols_;
+  std::map<Extent, std::string> checks_;
+  size_t inputs_;
+  size_t outputs_;
+  std::vector<plan::Buffer> buffers_;
+  std::vector<plan::Lifetime> lifetimes_;
+  std::vector<Step> steps_;
+  mutable std::atomic<std::shared_ptr<const Binding>> last_binding_;
+};
+
+}  // namespace vitrify::runtime

@@ -1,0 +1,96 @@
+#include "runtime/launch.h"
+
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "runtime/parallel.h"
+
+namespace vitrify::runtime {
+namespace {
+
+/// A wait is usually shorter than this many pauses. A longer one means that cores are short.
+constexpr int pauses_before_yielding = 2000;
+
+void pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+class Team {
+ public:
+  Team(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch, int threads)
+      : launches_(launches),
+        sizes_(sizes),
+        scratch_(scratch),
+        threads_(threads),
+        stride_(launches.size() + cache_line_bytes / sizeof(int64_t)),
+        counters_(stride_ * (threads + 1)) {}
+
+  void work(int thread) {
+    for (size_t step = 0; step < launches_.size(); ++step) {
+      std::atomic<int64_t>& finished = counter(threads_, step);
+      const int64_t tasks = launches_[step].tasks;
+      const auto is_done = [&] { return finished.load(std::memory_order_acquire) == tasks; };
+      for (int turn = 0; turn < threads_ && !is_done(); ++turn) {
+        const int64_t done = drain(step, (thread + turn) % threads_, thread);
+        if (done > 0) finished.fetch_add(done, std::memory_order_release);
+      }
+      for (int pauses = 0; !is_done(); pause()) {
+        if (pauses < pauses_before_yielding) {
+          ++pauses;
+        } else {
+          std::this_thread::yield();
+        }
+      }
+    }
+  }
+
+  uint32_t faults() const { return faults_; }
+
+ private:
+  /// A row for each thread counts the tasks claimed from its runs; the last counts those finished.
+  std::atomic<int64_t>& counter(int row, size_t step) { return counters_[row * stride_ + step]; }
+
+  /// Runs what is left of `owner`'s tasks, and says how many that was.
+  int64_t drain(size_t step, int owner, int thread) {
+    const Launch& launch = launches_[step];
+    const auto start_of = [&](int64_t run) {
+      return (launch.tasks * run + threads_ - 1) / threads_;
+    };
+    const int64_t first = start_of(owner);
+    const int64_t count = start_of(owner + 1) - first;
+    std::atomic<int64_t>& claimed = counter(owner, step);
+    int64_t done = 0;
+    while (claimed.load(std::memory_order_relaxed) < count) {
+      const int64_t task = claimed.fetch_add(1, std::memory_order_relaxed);
+      if (task >= count) break;
+      launch.function(launch.buffers, sizes_, first + task,
+                      scratch_.first + thread * scratch_.bytes, &faults_);
+      ++done;
+    }
+    return done;
+  }
+
+  std::span<const Launch> launches_;
+  const int64_t* sizes_;
+  Scratch scratch_;
+  int threads_;
+  size_t stride_;
+  std::vector<std::atomic<int64_t>> counters_;
+  uint32_t faults_ = 0;
+};
+
+}  // namespace
+
+uint32_t run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
+                      int threads) {
+  Team team(launches, sizes, scratch, threads);
+  parallel(threads, [&](int thread) { team.work(thread); });
+  return team.faults();
+}
+
+}  // namespace vitrify::runtime

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "jit/module.h"
+
+namespace vitrify::runtime {
+
+/// One kernel with its arguments.
+struct Launch {
+  jit::KernelFunction function;
+  void* const* buffers;
+  int64_t tasks;
+};
+
+/// Each thread's scratch memory: `bytes` apart, from `first` on.
+struct Scratch {
+  std::byte* first;
+  int64_t bytes;
+};
+
+/// Runs the launches one after another in a single parallel region, and returns the error word.
+///
+/// Each thread starts on its own run of a launch's tasks, where its data is likely to be near, then
+/// takes from the others'. It waits for tasks to finish, never for a thread, so one that comes late
+/// or loses its core holds up only the task that it has in hand.
+uint32_t run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
+                      int threads);
+
+}  // namespace vitrify::runtime

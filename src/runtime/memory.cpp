@@ -1,0 +1,63 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <new>
+#include <optional>
+
+#include "target/target.h"
+
+namespace vitrify::runtime {
+namespace {
+
+constexpr size_t huge_page = 2 << 20;
+/// Blocks from this size on are mapped, in multiples of it. It is a multiple of any page size.
+constexpr size_t least_mapped = 64 << 10;
+constexpr std::align_val_t line{cache_line_bytes};
+/// Working memory is given back once this many calls in a row have needed under a quarter of it.
+constexpr int patience = 1000;
+
+size_t round_up(size_t bytes, size_t multiple) {
+  return (bytes + multiple - 1) / multiple * multiple;
+}
+
+std::byte* map_aligned(size_t bytes) {
+  const size_t slack = bytes >= huge_page ? huge_page : 0;
+  void* mapped =
+      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  auto* start = static_cast<std::byte*>(mapped);
+  if (slack == 0) return start;
+  const auto address = reinterpret_cast<uintptr_t>(mapped);
+  const size_t lead = round_up(address, huge_page) - address;
+  if (lead > 0) munmap(start, lead);
+  munmap(start + lead + bytes, slack - lead);
+  madvise(start + lead, bytes, MADV_HUGEPAGE);
+  return start + lead;
+}
+
+}  // namespace
+
+Block::Block(size_t bytes) : size_(bytes < least_mapped ? bytes : round_up(bytes, least_mapped)) {
+  data_ = size_ < least_mapped ? static_cast<std::byte*>(operator new(size_, line))
+                               : map_aligned(size_);
+}
+
+Block::~Block() {
+  if (size_ < least_mapped) {
+    operator delete(data_, line);
+  } else {
+    munmap(data_, size_);
+  }
+}
+
+std::byte* working_memory(size_t bytes) {
+  thread_local std::optional<Block> block;
+  thread_local int small_calls = 0;
+  small_calls = block && bytes < block->size() / 4 ? small_calls + 1 : 0;
+  if (!block || block->size() < bytes || small_calls > patience) block.emplace(bytes);
+  return block->data();
+}
+
+}  // namespace vitrify::runtime

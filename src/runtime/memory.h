@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace vitrify::runtime {
+
+/// Uninitialised memory that starts a cache line. A large block is mapped on its own, on huge pages
+/// where the system has them, so that freeing it really gives it back.
+class Block {
+ public:
+  /// Throws `std::bad_alloc`.
+  explicit Block(size_t bytes);
+  ~Block();
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  std::byte* data_;
+  size_t size_;
+};
+
+/// The calling thread's working memory, grown to `bytes`. It is kept between calls, and shared by
+/// all programs, so that it stays mapped and in the cache. It lasts until this thread asks again.
+std::byte* working_memory(size_t bytes);
+
+}  // namespace vitrify::runtime

@@ -1,0 +1,80 @@
+#include "runtime/program.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace vitrify::runtime {
+namespace {
+
+/// From the first byte of an input to its last.
+int64_t span_in_bytes(const Graph& graph, const Input& input) {
+  const Shape shape = graph.shape(input.value);
+  if (product(shape) == 0) return 0;
+  Extent elements = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    elements += (shape[axis] - 1) * input.strides[axis];
+  return elements.evaluate({}) * size_in_bytes(graph.dtype(input.value));
+}
+
+}  // namespace
+
+Program::Program(const Graph& graph, std::shared_ptr<const Executable> main,
+                 std::vector<Preparation> preparations)
+    : main_(std::move(main)),
+      preparations_(std::move(preparations)),
+      source_bytes_(graph.inputs().size()) {
+  for (const Preparation& preparation : preparations_) {
+    for (const int source : preparation.sources) {
+      source_bytes_[source] = span_in_bytes(graph, graph.inputs()[source]);
+    }
+  }
+}
+
+std::vector<int> Program::run(const Call& call) const {
+  require(call.inputs.size() == source_bytes_.size(), "{} inputs were given, not {}",
+          call.inputs.size(), source_bytes_.size());
+  std::vector<const void*> inputs;
+  std::vector<std::array<uint64_t, 2>> states;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const Argument& input = call.inputs[i];
+    inputs.push_back(input.data);
+    states.push_back(
+        {input.version, source_bytes_[i] > 0 ? fingerprint(input.data, source_bytes_[i]) : 0});
+  }
+
+  std::vector<int> prepared_from;
+  std::vector<std::shared_ptr<const Block>> weights;
+  try {
+    WeightKey key;
+    for (const Preparation& preparation : preparations_) {
+      key.recipe = preparation.recipe;
+      key.sources.clear();
+      uint64_t stamp = 0;
+      for (const int source : preparation.sources) {
+        key.sources.push_back(inputs[source]);
+        stamp = hash_bytes(&states[source], sizeof states[source], stamp);
+      }
+      weights.push_back(find_or_prepare(key, stamp, [&] {
+        auto block = std::make_shared<Block>(preparation.bytes);
+        const std::array<void*, 1> output{block->data()};
+        preparation.executable->run({}, key.sources, output, call.threads);
+        prepared_from.insert(prepared_from.end(), preparation.sources.begin(),
+                             preparation.sources.end());
+        return block;
+      }));
+      inputs.push_back(weights.back()->data());
+    }
+    main_->run(call.sizes, inputs, call.outputs, call.threads);
+  } catch (...) {
+    // The caller will not hear of these, and so could never have them forgotten.
+    for (const int source : prepared_from) forget_weights(inputs[source], 1);
+    throw;
+  }
+  std::ranges::sort(prepared_from);
+  prepared_from.erase(std::unique(prepared_from.begin(), prepared_from.end()), prepared_from.end());
+  return prepared_from;
+}
+
+}  // namespace vitrify::runtime

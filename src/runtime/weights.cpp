@@ -1,0 +1,113 @@
+#include "runtime/weights.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
+
+namespace vitrify::runtime {
+namespace {
+
+/// Biases and norms up to this size are hashed whole, at about a tenth of a microsecond a kilobyte.
+constexpr size_t largest_hashed_whole = 4096;
+/// Each sample of a larger weight is a cache miss on every call.
+constexpr size_t samples = 16;
+constexpr size_t sample_bytes = 16;
+
+struct Entry {
+  uint64_t stamp;
+  std::shared_ptr<const Block> block;
+};
+
+struct Store {
+  std::mutex preparing;  ///< Taken before `mutex`, never after.
+  std::mutex mutex;
+  std::map<WeightKey, Entry> entries;
+  std::map<const void*, std::set<WeightKey>> by_source;
+
+  void erase(const WeightKey& key) {
+    entries.erase(key);
+    for (const void* source : key.sources) {
+      const auto keys = by_source.find(source);
+      if (keys == by_source.end()) continue;
+      keys->second.erase(key);
+      if (keys->second.empty()) by_source.erase(keys);
+    }
+  }
+};
+
+/// Never destroyed, as tensors may die after the static objects. A fork finds it unlocked.
+Store& store() {
+  static Store* const instance = [] {
+    const auto lock = [] {
+      store().preparing.lock();
+      store().mutex.lock();
+    };
+    const auto unlock = [] {
+      store().mutex.unlock();
+      store().preparing.unlock();
+    };
+    pthread_atfork(lock, unlock, unlock);
+    return new Store;
+  }();
+  return *instance;
+}
+
+std::shared_ptr<const Block> find_current(const WeightKey& key, uint64_t stamp) {
+  const std::scoped_lock lock(store().mutex);
+  const auto entry = store().entries.find(key);
+  if (entry == store().entries.end()) return nullptr;
+  if (entry->second.stamp == stamp) return entry->second.block;
+  store().erase(key);
+  return nullptr;
+}
+
+}  // namespace
+
+uint64_t fingerprint(const void* data, size_t bytes) {
+  if (bytes <= largest_hashed_whole) return hash_bytes(data, bytes);
+  std::array<std::byte, samples * sample_bytes> sampled{};
+  for (size_t i = 0; i < samples; ++i) {
+    const size_t position = (bytes - sample_bytes) * i / (samples - 1);
+    std::memcpy(&sampled[i * sample_bytes], static_cast<const std::byte*>(data) + position,
+                sample_bytes);
+  }
+  return hash_bytes(sampled.data(), sampled.size());
+}
+
+std::shared_ptr<const Block> find_or_prepare(
+    const WeightKey& key, uint64_t stamp,
+    const std::function<std::shared_ptr<const Block>()>& prepare) {
+  if (auto block = find_current(key, stamp)) return block;
+  const std::scoped_lock one_at_a_time(store().preparing);
+  if (auto block = find_current(key, stamp)) return block;
+  std::shared_ptr<const Block> block = prepare();
+  const std::scoped_lock lock(store().mutex);
+  store().entries[key] = {stamp, block};
+  for (const void* source : key.sources) store().by_source[source].insert(key);
+  return block;
+}
+
+void forget_weights(const void* begin, size_t bytes) {
+  const void* end = static_cast<const std::byte*>(begin) + std::max<size_t>(bytes, 1);
+  const std::scoped_lock lock(store().mutex);
+  auto& by_source = store().by_source;
+  for (auto keys = by_source.lower_bound(begin); keys != by_source.end() && keys->first < end;
+       keys = by_source.lower_bound(begin)) {
+    const WeightKey key = *keys->second.begin();
+    store().erase(key);
+  }
+}
+
+size_t prepared_bytes() {
+  const std::scoped_lock lock(store().mutex);
+  size_t total = 0;
+  for (const auto& [key, entry] : store().entries) total += entry.block->size();
+  return total;
+}
+
+}  // namespace vitrify::runtime
