@@ -81,10 +81,12 @@ class OnEachIsa : public testing::TestWithParam<Isa> {
   static Runnable compile(const Recipe& recipe) { return {GetParam(), recipe}; }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define VITRIFY_ON_EACH_ISA(Suite)                                                    \
   class Suite : public jit::harness::OnEachIsa {};                                    \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(jit::harness::runnable_isas()), \
                            [](const auto& test) { return std::string(test.param.name); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 inline int occurrences(std::string_view text, std::string_view word) {
   int count = 0;
