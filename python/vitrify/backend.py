@@ -8,12 +8,10 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from vitrify import gradients, internals, nodes, records, recurrent, weights
-from vitrify.debug import Log
+from vitrify import _core, gradients, internals, nodes, records, recurrent, weights
 from vitrify.errors import CompilationError, Declined
-from vitrify.options import Options, parse
+from vitrify.options import parse
 from vitrify.pipeline import compile_capture
-from vitrify.records import GraphRecord
 from vitrify.reporting import Reporter
 
 DYNAMO_DEFAULTS = {
@@ -41,65 +39,66 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. The keywords are those of `torch.compile`."""
     start = time.perf_counter()
-    settings = parse(options, mode)
-    record = GraphRecord(name or _location(module))
-    reporter, log = Reporter(), Log(settings.debug)
-    log.note(f"compiling the graph at {record.location}")
-
-    def decline(reason: str, runner: str = "PyTorch", cause: Exception | None = None) -> None:
-        message = f"the graph at {record.location} to {runner}, because {reason}"
-        if settings.require_full_compilation:
-            raise CompilationError(
-                f"require_full_compilation is set, but Vitrify would leave {message}"
-            ) from cause
-        record.declined = reason
-        log.note(f"left to {runner}, because {reason}")
-        reporter.warn([reason], f"Vitrify leaves {message}")
-
-    def on_training() -> bool:
-        if not settings.require_full_compilation and record.declined is None:
-            decline("the model is being trained")
-        return record.declined is not None
-
-    function: Callable[..., Any] = module.forward
+    reporter = Reporter(name or _location(module), parse(options, mode))
     if device := _accelerator(module, inputs):
-        decline(f"it runs on {device}, and Vitrify generates code for CPUs", "PyTorch's Inductor")
+        reason = f"it runs on {device}, and Vitrify generates code for CPUs"
+        reporter.decline(reason, heir="PyTorch's Inductor")
         function = internals.compile_with_inductor(module, inputs, mode)
     else:
-        try:
-            function = _compile(module, inputs, settings, record, log, on_training)
-        except (CompilationError, *internals.DYNAMO_SIGNALS):
-            raise
-        except Declined as declined:
-            decline(f"{declined}; for inference, call the model under torch.no_grad()")
-        except Exception as fault:
-            log.note(traceback.format_exc())
-            decline(f"compiling it failed with {type(fault).__name__}: {fault}", cause=fault)
-        else:
-            reporter.warn_of_fallbacks(record.fallbacks)
-    record.seconds = time.perf_counter() - start
-    records.keep(record)
+        function = _compile_or_decline(module, inputs, reporter)
+    reporter.record.seconds = time.perf_counter() - start
+    records.keep(reporter.record)
     return function
 
 
+def _compile_or_decline(
+    module: fx.GraphModule, inputs: Sequence[Any], reporter: Reporter
+) -> Callable[..., Any]:
+    """The fallback is Dynamo's graph: AOTAutograd's relies on strides that eager may not give."""
+    try:
+        function = _compile(module, inputs, reporter)
+    except (CompilationError, *internals.DYNAMO_SIGNALS):
+        raise
+    except Declined as declined:
+        reporter.decline(f"{declined}; for inference, call the model under torch.no_grad()")
+    except Exception as fault:
+        reporter.log.note(traceback.format_exc())
+        reporter.decline(f"compiling it failed with {type(fault).__name__}: {fault}", cause=fault)
+    else:
+        reporter.warn_of_fallbacks()
+        return function
+    return module.forward
+
+
 def _compile(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    options: Options,
-    record: GraphRecord,
-    log: Log,
-    on_training: Callable[[], bool],
+    module: fx.GraphModule, inputs: Sequence[Any], reporter: Reporter
 ) -> Callable[..., Any]:
     weights.exclude_untracked_state(module, inputs)
     recomputing = None
     if gradients.are_recorded(inputs):
-        recomputing = gradients.Recomputing(module, on_training)
+        recomputing = gradients.Recomputing(module)
         inputs = internals.detached_examples(inputs)
     compile_inference = functools.partial(
-        compile_capture, options=options, record=record, log=log, repeatable=bool(recomputing)
+        compile_capture, reporter=reporter, repeatable=recomputing is not None
     )
-    function = internals.capture(module, inputs, compile_inference, _refuse_training)
-    return recomputing.wrap(function) if recomputing else function
+    compiled = internals.capture(module, inputs, compile_inference, _refuse_training)
+    if recomputing:
+        compiled = recomputing.wrap(compiled)
+    may_decline = not reporter.options.require_full_compilation
+
+    def call(*arguments: Any) -> Any:
+        try:
+            if not (recomputing and recomputing.has_run_backward and may_decline):
+                return compiled(*arguments)
+            reporter.decline("the model is being trained")
+        except (_core.IndexOutOfRange, _core.DivisionByZero):
+            raise
+        except _core.Error as fault:
+            # Inputs are written only after the last segment, so the call can start again.
+            reporter.decline(f"a call failed with {type(fault).__name__}: {fault}", cause=fault)
+        return module.forward(*arguments)
+
+    return call
 
 
 def _refuse_training(*_: object) -> NoReturn:

@@ -31,13 +31,9 @@ def are_recorded(inputs: Sequence[Any]) -> bool:
 
 
 class Recomputing:
-    """Calls compiled code, and ties its outputs to a backward pass through Dynamo's graph.
+    """Calls compiled code, and ties its outputs to a backward pass through Dynamo's graph."""
 
-    A backward pass shows that the model is being trained. From then on `on_training` decides
-    whether calls go to PyTorch, which spares them the second forward pass.
-    """
-
-    def __init__(self, module: fx.GraphModule, on_training: Callable[[], bool]) -> None:
+    def __init__(self, module: fx.GraphModule) -> None:
         (output,) = module.graph.find_nodes(op="output")
         outputs = _examples(output.args[0])
         inputs = _examples(module.graph.find_nodes(op="placeholder"))
@@ -49,14 +45,10 @@ class Recomputing:
         self.aliased = [i for i, memory in enumerate(memories) if sharers[memory] > 1]
         self.eager = torch.compiler.disable(module.forward)
         self.autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
-        self.trained = False
-        self._on_training = on_training
+        self.has_run_backward = False
 
     def wrap(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         def call(*inputs: Any) -> Sequence[Any]:
-            if self.trained and self._on_training():
-                result: Sequence[Any] = self.eager(*inputs)
-                return result
             outputs = list(compiled(*inputs))
             # The graph may have turned gradients off for what follows it.
             with torch.enable_grad():
@@ -94,7 +86,7 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         graph: Recomputing = context.graph
-        graph.trained = True
+        graph.has_run_backward = True
         inputs = list(context.unsaved)
         for position, tensor in zip(context.saved, context.saved_tensors, strict=False):
             inputs[position] = tensor

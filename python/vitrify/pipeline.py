@@ -4,24 +4,23 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from vitrify import internals, nodes, reporting, roles, weights
-from vitrify.debug import Log
+from vitrify import internals, nodes, roles, weights
 from vitrify.errors import Declined
-from vitrify.options import Options
 from vitrify.partition import Segment, partition
-from vitrify.records import Fallback, GraphRecord, SegmentRecord
+from vitrify.records import Fallback, SegmentRecord
+from vitrify.reporting import Reporter
 from vitrify.script import Script
 from vitrify.segments import compile_segment
 from vitrify.support import Support
 
 
 def compile_capture(
-    capture: internals.Capture, options: Options, record: GraphRecord, log: Log, repeatable: bool
+    capture: internals.Capture, reporter: Reporter, repeatable: bool
 ) -> internals.Boxed:
     """If `repeatable`, declines a graph that would not do the same when it is run again."""
     if repeatable and capture.has_side_effects:
         raise Declined("it needs gradients and has side effects")
-    module = capture.module
+    module, options, log = capture.module, reporter.options, reporter.log
     log.save("captured", lambda: module.print_readable(print_output=False, include_stride=True))
 
     (output,) = module.graph.find_nodes(op="output")
@@ -32,21 +31,20 @@ def compile_capture(
         raise Declined("it needs gradients and draws random numbers")
     steps = partition(assigned, output.all_input_nodes, weight_nodes, options.min_block_size)
 
+    fallbacks = []
     for call in module.graph.nodes:
         name = internals.operation_name(call.target)
         if call in assigned.reasons:
-            record.fallbacks.append(Fallback(name, assigned.reasons[call], nodes.location(call)))
-            log.note(f"{name} runs in PyTorch: {assigned.reasons[call]}")
+            fallbacks.append(Fallback(name, assigned.reasons[call], nodes.location(call)))
         elif call in support.expansions:
             log.note(f"{name} is decomposed")
-    if record.fallbacks and options.require_full_compilation:
-        raise reporting.incomplete(record.fallbacks)
+    reporter.add_fallbacks(fallbacks)
 
     script = Script(assigned, module.graph.find_nodes(op="placeholder"))
     for step in steps:
         if isinstance(step, Segment):
             compiled = compile_segment(step, weight_nodes, support.expansions, options, log)
-            record.segments.append(compiled.record)
+            reporter.record.segments.append(compiled.record)
             log.note(_summary(step, compiled.record))
             script.add_segment(step, compiled)
         else:

@@ -1,4 +1,4 @@
-"""Tells the user what runs in PyTorch, once for each model."""
+"""Records what runs in PyTorch, and tells the user of it once for each model."""
 
 import inspect
 import traceback
@@ -8,45 +8,70 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from vitrify import internals
+from vitrify.debug import Log
 from vitrify.errors import CompilationError, FallbackWarning
-from vitrify.records import Fallback
+from vitrify.options import Options
+from vitrify.records import Fallback, GraphRecord
 
 _MACHINERY = ("vitrify", "torch", "contextlib")
+"""The packages whose frames lie between the user's call and a warning."""
 
 _told: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+"""What each model has been warned of. A later graph warns only of what the earlier ones lacked."""
 
 
 class Reporter:
-    """A model has many graphs. A later one is reported only for what the earlier ones lacked."""
+    """Follows one graph. Under `require_full_compilation` it raises where it would warn."""
 
-    def __init__(self) -> None:
+    def __init__(self, location: str, options: Options) -> None:
+        self.options = options
+        self.record = GraphRecord(location)
+        self.log = Log(options.debug)
         model = internals.current_model()
         self._told = set() if model is None else _told.setdefault(model, set())
+        self.log.note(f"compiling the graph at {location}")
 
-    def warn(self, topics: Iterable[str], message: str) -> None:
+    def decline(self, reason: str, heir: str = "PyTorch", cause: Exception | None = None) -> None:
+        """Notes that the whole graph is left to `heir`."""
+        message = f"a graph to {heir}, because {reason}\n  at {self.record.location}"
+        if self.options.require_full_compilation:
+            raise CompilationError(
+                f"require_full_compilation is set, but Vitrify would leave {message}"
+            ) from cause
+        if self.record.declined is None:
+            self.record.declined = reason
+            self.log.note(f"left to {heir}, because {reason}")
+            self._warn([reason], f"Vitrify leaves {message}")
+
+    def add_fallbacks(self, fallbacks: Sequence[Fallback]) -> None:
+        self.record.fallbacks += fallbacks
+        for fallback in fallbacks:
+            self.log.note(f"{fallback.operation} runs in PyTorch: {fallback.reason}")
+        if fallbacks and self.options.require_full_compilation:
+            lines = "".join(_describe(*counted) for counted in Counter(fallbacks).items())
+            raise CompilationError(
+                f"require_full_compilation is set, but {_count(fallbacks)} would run in "
+                f"PyTorch:{lines}"
+            )
+
+    def warn_of_fallbacks(self) -> None:
+        fallbacks = self.record.fallbacks
+        counts = Counter(fallback.operation for fallback in fallbacks)
+        examples = {fallback.operation: fallback for fallback in reversed(fallbacks)}
+        lines = "".join(_describe(examples[name], count) for name, count in counts.items())
+        self._warn(counts, f"Vitrify leaves {_count(fallbacks)} to PyTorch:{lines}")
+
+    def _warn(self, topics: Iterable[str], message: str) -> None:
         if news := set(topics) - self._told:
             self._told |= news
             warnings.warn(message, FallbackWarning, stacklevel=_callers_level())
-
-    def warn_of_fallbacks(self, fallbacks: Sequence[Fallback]) -> None:
-        counts = Counter(fallback.operation for fallback in fallbacks)
-        examples = {fallback.operation: fallback for fallback in reversed(fallbacks)}
-        lines = (_describe(examples[name], count) for name, count in counts.items())
-        self.warn(counts, f"Vitrify leaves {_count(fallbacks)} to PyTorch:{''.join(lines)}")
-
-
-def incomplete(fallbacks: Sequence[Fallback]) -> CompilationError:
-    lines = "".join(_describe(*counted) for counted in Counter(fallbacks).items())
-    return CompilationError(
-        f"require_full_compilation is set, but {_count(fallbacks)} would run in PyTorch:{lines}"
-    )
 
 
 def _callers_level() -> int:
     """The `stacklevel` of the line that called the model."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    modules = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
-    return next((level for level, name in enumerate(modules) if name not in _MACHINERY), 1)
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    return next((level for level, name in enumerate(packages) if name not in _MACHINERY), 1)
 
 
 def _count(fallbacks: Sequence[Fallback]) -> str:

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <stdexcept>
 
 #include "base/error.h"
 #include "bindings.h"
@@ -90,7 +91,10 @@ class Runner {
 
   static void* memory_of(nb::handle tensor, const Layout& layout, std::span<const int64_t> sizes) {
     void* data = data_of(tensor);
-    require(data || layout.is_empty(sizes), "a tensor has elements but no memory");
+    // Not an `Error`, after which the caller would try the same tensor in PyTorch.
+    if (!data && !layout.is_empty(sizes)) {
+      throw std::runtime_error("a tensor has elements but no memory");
+    }
     return data;
   }
 

@@ -222,6 +222,35 @@ def test_a_fault_in_the_compiler_falls_back_whole(monkeypatch):
         compile_fully(model)(x)
 
 
+def test_a_fault_during_a_call_falls_back_for_that_call(monkeypatch):
+    class Faulty(_core.Runner):
+        def run(self, size, x):
+            if size > 4:
+                raise _core.InternalError("a planted fault")
+            return super().run(size, x)
+
+    def model(x):
+        return x.mul_(2) + 1
+
+    monkeypatch.setattr(_core, "Runner", Faulty)
+    compiled, runs = compile_partly(model, dynamic=True), vitrify.statistics().runs
+    with fallback_warnings() as messages:
+        for size in (3, 5, 6, 4):
+            x = torch.ones(size)
+            assert (compiled(x).tolist(), x.tolist()) == ([3] * size, [2] * size)
+    assert vitrify.statistics().runs == runs + 2
+    (message,) = messages
+    assert "a planted fault" in message
+    with pytest.raises(vitrify.CompilationError, match="a planted fault"):
+        compile_fully(model, dynamic=True)(torch.ones(5))
+
+
+def test_a_warning_points_at_the_call_of_the_model():
+    with pytest.warns(vitrify.FallbackWarning) as caught:
+        compile_partly(lambda x: opaque(x))(torch.ones(2))
+    assert caught.pop(vitrify.FallbackWarning).filename == __file__
+
+
 def test_a_graph_on_a_gpu_goes_to_inductor_with_one_notice(monkeypatch):
     from torch._inductor import compile_fx
     from torch._subclasses import FakeTensorMode
