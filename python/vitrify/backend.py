@@ -75,7 +75,7 @@ def _compile(
 ) -> Callable[..., Any]:
     weights.exclude_untracked_state(module, inputs)
     recomputing = None
-    if gradients.are_recorded(inputs):
+    if gradients.are_expected(module):
         recomputing = gradients.Recomputing(module)
         inputs = internals.detached_examples(inputs)
     compile_inference = functools.partial(
@@ -102,7 +102,7 @@ def _compile(
 
 
 def _refuse_training(*_: object) -> NoReturn:
-    raise Declined("it turns gradients on by itself")
+    raise Declined("it turns gradients on, or records them in an input")
 
 
 def _accelerator(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:

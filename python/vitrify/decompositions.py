@@ -3,12 +3,10 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, fx
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from vitrify import internals, nodes
+from vitrify import composites, internals, nodes
 from vitrify._core import Unsupported
 from vitrify.sizes import typical
 
@@ -52,24 +50,9 @@ def registered(operation: internals.Operation) -> Decomposition | None:
 
 def builtin(operation: internals.Operation) -> Decomposition | None:
     name = internals.operation_name(operation).rpartition(".")[0]
-    if name == "aten.as_strided":
-        return _restride_unit_axes
-    return None if name in _BETTER_IN_TORCH else internals.builtin_decomposition(operation)
-
-
-def _restride_unit_axes(x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-    """PyTorch uses `as_strided` to mark a pooled result as channels-last, which moves nothing."""
-    same = statically_known_true
-    unchanged = (
-        len(size) == x.dim()
-        and (storage_offset is None or same(storage_offset == x.storage_offset()))
-        and all(
-            same(size[axis] == x.size(axis))
-            and (same(size[axis] == 1) or same(stride[axis] == x.stride(axis)))
-            for axis in range(x.dim())
-        )
-    )
-    return torch.ops.aten.alias(x) if unchanged else NotImplemented
+    if name in _BETTER_IN_TORCH:
+        return None
+    return composites.DECOMPOSITIONS.get(name) or internals.builtin_decomposition(operation)
 
 
 def signature(call: Node) -> Hashable:

@@ -22,20 +22,21 @@ def _memory(tensor: Tensor) -> int:
     return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor)
 
 
-def are_recorded(inputs: Sequence[Any]) -> bool:
-    """Whether eager PyTorch would record a graph with these inputs for a backward pass.
+def _outputs(module: fx.GraphModule) -> list[Any]:
+    (output,) = module.graph.find_nodes(op="output")
+    return _examples(output.args[0])
 
-    A graph that starts with gradients off and turns them on is left for AOTAutograd to find.
-    """
-    return torch.is_grad_enabled() and any(map(_needs_gradient, inputs))
+
+def are_expected(module: fx.GraphModule) -> bool:
+    """Whether gradients are on as Dynamo's graph starts, and one of its outputs needs them."""
+    return torch.is_grad_enabled() and any(map(_needs_gradient, _outputs(module)))
 
 
 class Recomputing:
     """Calls compiled code, and ties its outputs to a backward pass through Dynamo's graph."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        (output,) = module.graph.find_nodes(op="output")
-        outputs = _examples(output.args[0])
+        outputs = _outputs(module)
         inputs = _examples(module.graph.find_nodes(op="placeholder"))
         self.differentiable = [i for i, value in enumerate(outputs) if _needs_gradient(value)]
         memories = [_memory(outputs[position]) for position in self.differentiable]
@@ -57,7 +58,7 @@ class Recomputing:
                 outputs[position] = output
             return outputs
 
-        return call if self.differentiable else compiled
+        return call
 
 
 class _Tie(torch.autograd.Function):

@@ -135,6 +135,11 @@ def capture(
         function._boxed_call = True  # type: ignore[attr-defined]
         return function
 
+    # Inlining nested regions loses nothing: equal kernels are compiled once anyway.
+    with contextlib.suppress(ImportError):
+        from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
+
+        module = inline_invoke_subgraph(module)
     with _whole_interpolation():
         return aot_module_simplified(
             module,

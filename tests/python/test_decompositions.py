@@ -9,6 +9,7 @@ from checks import (
     left_to_torch,
     opaque,
 )
+from torch import nn
 from torch.nn import functional
 
 import vitrify
@@ -91,6 +92,42 @@ def test_a_decomposition_that_does_not_fit_leaves_the_operation_whole(decomposit
     assert_runs_like_eager(compile_partly(model), model, torch.randn(3))
     assert left_to_torch() == [OPAQUE]
     assert reason in last_record().fallbacks[0].reason
+
+
+@pytest.mark.parametrize(
+    ("settings", "masks"),
+    [
+        ({}, []),
+        ({"norm_first": True, "activation": "gelu"}, ["src_mask"]),
+        ({"norm_first": True}, ["src_key_padding_mask"]),
+        ({"activation": "gelu"}, ["src_mask", "src_key_padding_mask"]),
+    ],
+)
+def test_the_fused_encoder_layer_compiles(settings, masks):
+    layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **settings).eval()
+
+    def model(x, lengths):
+        positions = torch.arange(x.size(1))
+        given = {
+            "src_mask": positions > positions[:, None],
+            "src_key_padding_mask": positions >= lengths[:, None],
+        }
+        return layer(x, **{name: given[name] for name in masks})
+
+    compiled = compile_fully(model)
+    for length, lengths in ((5, [5, 3]), (9, [2, 0, 9])):
+        x = torch.randn(len(lengths), length, 16)
+        assert_runs_like_eager(compiled, model, x, torch.tensor(lengths))
+
+
+def test_a_nested_compile_region_compiles():
+    layer = nn.Linear(8, 8)
+    block = torch.compiler.nested_compile_region(lambda x: layer(x).relu())
+
+    def model(x):
+        return block(block(x)) + 1
+
+    assert_runs_like_eager(compile_fully(model), model, torch.randn(3, 8))
 
 
 def test_only_operations_can_be_registered():

@@ -91,6 +91,19 @@ def test_a_write_to_an_aliased_output_is_an_error_and_not_a_wrong_gradient():
         whole.sum().backward()
 
 
+def test_a_model_that_turns_gradients_off_may_update_its_state():
+    layer, state = nn.Linear(6, 6), torch.ones(6)
+
+    @torch.no_grad()
+    def advance():
+        return state.copy_(layer(state)) * 2
+
+    with torch.no_grad():
+        expected = layer(state)
+    assert_same((compile_fully(lambda: advance())(), state), (expected * 2, expected))
+    assert torch.is_grad_enabled()
+
+
 def test_forgetting_no_grad_costs_no_warning():
     model = build()
     compiled, runs = compile_partly(model), vitrify.statistics().runs
@@ -138,6 +151,10 @@ def test_graphs_that_cannot_be_recomputed_keep_eagers_gradients():
         y = compile_partly(turns_gradients_on)(x)
     assert "turns gradients on" in last_record().declined
     assert_same(torch.autograd.grad(y.sum(), x)[0].contiguous(), torch.full((2, 2), 3.0))
+
+    total = torch.zeros(2, 2)
+    assert compile_partly(lambda x: total.add_(x * 2).detach().sum())(x) == 8
+    assert torch.autograd.grad(total.sum(), x)[0].tolist() == [[2, 2], [2, 2]]
 
     z = x * 1
     compile_partly(lambda z: z[0])(z).mul_(5)
