@@ -32,12 +32,10 @@ Tensor linspace(Promoted start, Promoted end, const Extent& steps) {
   return evenly_spaced(start, end, steps);
 }
 
-Tensor logspace(const Site& site, const Operand& start, const Operand& end, const Extent& steps,
-                double base) {
-  const DType dtype = site.traced().dtype;
-  support_only(is_float(dtype), "truncating to integers would magnify rounding errors");
-  const auto exact = [&](const Operand& bound) { return bound.to(site.graph, DType::F64); };
-  return pow(base, evenly_spaced(exact(start), exact(end), steps)).to(dtype);
+Tensor logspace(Promoted start, Promoted end, const Extent& steps, double base) {
+  support_only(is_float(start.dtype()), "truncating to integers would magnify rounding errors");
+  return pow(base, evenly_spaced(start.to(DType::F64), end.to(DType::F64), steps))
+      .to(start.dtype());
 }
 
 /// How far each element of a matrix lies above the diagonal.

@@ -41,6 +41,7 @@ void add_searches(Table& table) {
   table.add("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor", is_in);
   table.add("bucketize.Tensor bucketize.Scalar",
             [](const Site& site, Compared x, Compared boundaries, Ignored /*int32*/, bool right) {
+              require(boundaries.rank() == 1, "the boundaries must be a vector");
               return bisect(site, boundaries, x, right);
             });
   table.add("searchsorted.Tensor searchsorted.Scalar",

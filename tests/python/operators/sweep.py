@@ -1,0 +1,111 @@
+"""Takes the samples of PyTorch's own operator database through the compiler."""
+
+import functools
+import warnings
+from unittest import mock
+
+import torch
+from agreement import assert_agrees, compiled, run
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+import vitrify
+
+ENTRIES = {entry.full_name: entry for entry in database.op_db}
+
+
+def as_function(entry, samples):
+    """One function of all the samples' tensors, which spares each sample a graph of its own."""
+    leaves, structure = tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    # Dynamo cannot follow all of the database's wrappers, and AOTAutograd can.
+    @torch.compiler.allow_in_graph
+    def call_each(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        calls = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], structure)
+        # The wrapper's seed would be set while tracing, and not on the call.
+        with mock.patch.object(database, "wrapper_set_seed", lambda f, *a, **k: f(*a, **k)):
+            results = [entry.op(first, *args, **kwargs) for first, args, kwargs in calls]
+        # A view that is returned as it is never reaches the compiler.
+        settle = torch.zeros_like if _has_arbitrary_contents(entry) else torch.clone
+        return tree_flatten(tree_map_only(torch.Tensor, settle, results))[0]
+
+    return lambda *tensors: call_each(*tensors), [leaves[i] for i in places]
+
+
+def _has_arbitrary_contents(entry):
+    return "empty" in entry.name or entry.name.startswith("resize")
+
+
+def choose_samples(entry, dtype, limit):
+    """Up to `limit` samples that eager accepts, spread evenly over the entry's."""
+    torch.default_generator.manual_seed(0)
+    samples = list(entry.sample_inputs("cpu", dtype))
+    if len(samples) > limit:
+        samples = [samples[(2 * i + 1) * len(samples) // (2 * limit)] for i in range(limit)]
+    return [sample for sample in samples if not _raises(*as_function(entry, [sample]))]
+
+
+def _raises(function, tensors):
+    try:
+        run(function, tensors)
+    except Exception:
+        return True
+    return False
+
+
+@functools.cache
+def check_entry(name, dtype, limit, dynamic=False):
+    """Asserts eager's results. Gives the reason if some of the work is left to PyTorch."""
+    entry = ENTRIES[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        samples = choose_samples(entry, dtype, limit)
+        if not samples:
+            return "it has no samples"
+        function, tensors = as_function(entry, samples)
+        try:
+            return _check(function, tensors, dynamic)
+        except RuntimeError:
+            if _survives_capture(function, tensors, dynamic):
+                raise
+            return "PyTorch cannot capture it, whatever the backend"
+
+
+def _check(function, tensors, dynamic):
+    try:
+        assert_agrees(function, compiled(function, dynamic=dynamic), tensors)
+    except BackendCompilerFailed as failure:
+        refusal = failure.inner_exception
+        # A refusal with a cause is a fault in the compiler.
+        if not isinstance(refusal, vitrify.CompilationError) or refusal.__cause__:
+            raise
+        assert_agrees(function, compiled(function, full=False, dynamic=dynamic), tensors)
+        assert vitrify.statistics().records[-1].declined is None
+        return str(refusal)
+    return None
+
+
+def _survives_capture(function, tensors, dynamic=False):
+    """Whether the captured graph runs without an error on PyTorch's own kernels."""
+    torch.compiler.reset()
+    captured = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    return not _raises(captured, tensors)
+
+
+def accepted_errors(name):
+    """The entry's inputs that eager refuses, and the compiled function does not."""
+    entry = ENTRIES[name]
+    accepted = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for error in entry.error_inputs("cpu"):
+            function, tensors = as_function(entry, [error.sample_input])
+            optimized = compiled(function, full=False, fullgraph=False)
+            is_accepted = _raises(function, tensors) and not _raises(optimized, tensors)
+            # Capture itself removes some faults, such as an `out` that overlaps an input.
+            if is_accepted and not _survives_capture(function, tensors):
+                accepted.append(str(error.error_regex))
+    return accepted

@@ -1,0 +1,63 @@
+"""PyTorch's operator samples: no wrong answer, and a floor under how many compile whole."""
+
+import pytest
+import torch
+from sweep import ENTRIES, accepted_errors, check_entry
+
+# One entry for each mechanism of the lowering.
+QUICK = """
+    add div.floor_rounding pow where clamp lerp bitwise_left_shift to
+    arange linspace tril diag_embed diagonal cat roll repeat unfold split unbind permute
+    slice_scatter nn.functional.pad.constant nn.functional.pad.reflect nn.functional.pixel_shuffle
+    gather index_select _unsafe_masked_index searchsorted
+    sum argmax any var_mean linalg.vector_norm cumsum softmax
+    native_layer_norm nn.functional.group_norm nn.functional.batch_norm nn.functional.rms_norm
+    addmm baddbmm mv nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d
+    nn.functional.conv_transpose2d nn.functional.max_pool2d nn.functional.avg_pool3d
+    nn.functional.adaptive_avg_pool2d nn.functional.interpolate.trilinear grid_sampler_2d
+"""
+QUICK_SAMPLES = 4
+
+SAMPLES = {torch.float32: 12, torch.bfloat16: 3, torch.int32: 3, torch.bool: 3}
+"""How many of an entry's samples the whole sweep takes, for each dtype."""
+
+LEAST_COMPILED = 400
+
+
+def names(dtype):
+    return [name for name, entry in ENTRIES.items() if dtype in entry.supported_dtypes("cpu")]
+
+
+@pytest.mark.parametrize("name", QUICK.split())
+def test_common_operations_compile_whole_and_agree(name):
+    dtype = torch.float32 if name in names(torch.float32) else torch.int32
+    assert check_entry(name, dtype, QUICK_SAMPLES) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, dtype) for dtype in SAMPLES for name in names(dtype)], ids=str
+)
+def test_no_answer_is_wrong(name, dtype):
+    check_entry(name, dtype, SAMPLES[dtype])
+
+
+@pytest.mark.slow
+def test_most_entries_compile_whole(record_property):
+    limit = SAMPLES[torch.float32]
+    whole = sum(check_entry(name, torch.float32, limit) is None for name in names(torch.float32))
+    record_property("entries_compiled_whole", whole)
+    assert whole >= LEAST_COMPILED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUICK.split())
+def test_no_answer_is_wrong_with_symbolic_sizes(name):
+    dtype = torch.float32 if name in names(torch.float32) else torch.int32
+    check_entry(name, dtype, QUICK_SAMPLES, dynamic=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in ENTRIES if ENTRIES[name].error_inputs_func])
+def test_what_eager_refuses_is_refused(name):
+    assert accepted_errors(name) == []

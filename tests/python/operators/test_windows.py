@@ -1,0 +1,87 @@
+"""Convolution, pooling, padding and resizing, over grids of their settings and over sizes."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from agreement import assert_agrees, check, compiled
+from torch.nn import functional
+
+
+def test_transposed_convolution_for_each_relation_of_kernel_stride_and_padding():
+    settings = [
+        (kernel, dict(stride=stride, padding=padding, output_padding=extra, dilation=dilation))
+        for kernel, stride, padding, dilation in itertools.product(
+            (1, 2, 5), (1, 3), (0, 2), (1, 2)
+        )
+        for extra in {0, max(stride, dilation) - 1}
+    ]
+
+    def convolve(x, weight, bias):
+        return [
+            functional.conv_transpose1d(x, weight[..., :kernel], bias, groups=2, **setting)
+            for kernel, setting in settings
+        ]
+
+    check(convolve, torch.randn(2, 4, 7), torch.randn(4, 3, 5), torch.randn(6))
+
+
+def test_pooling_for_each_way_that_a_window_meets_the_edge():
+    settings = list(itertools.product((2, 3), (1, 2, 4), (0, 1), (False, True)))
+
+    def pool(x):
+        return [
+            (
+                functional.avg_pool2d(x, kernel, stride, padding, ceil_mode),
+                functional.avg_pool2d(x, kernel, stride, padding, ceil_mode, False),
+                functional.max_pool2d(x, kernel, stride, padding, (1, 2), ceil_mode, True),
+            )
+            for kernel, stride, padding, ceil_mode in settings
+        ]
+
+    check(pool, torch.randn(1, 2, 7, 8))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_resizing_by_sizes_and_by_factors_that_they_round(mode):
+    settings = [{"size": size} for size in ((1, 1), (7, 10), (3, 41), (21, 410))]
+    settings += [{"scale_factor": factor} for factor in (0.5, 1.05, 1.5, 2, 2.05, 3, (1, 7))]
+    if mode.startswith("bi"):
+        settings += [{**setting, "align_corners": True} for setting in settings[:6]]
+        settings += [{**setting, "antialias": True} for setting in settings[:7]]
+
+    def resize(x):
+        return [functional.interpolate(x, mode=mode, **setting) for setting in settings]
+
+    check(resize, torch.randn(1, 2, 7, 10))
+
+
+ON_ANY_SIZE = {
+    "transposed": lambda x: functional.conv_transpose2d(x, x[0, :, None, :3, :3], None, 2, 1, 1),
+    "max_pool": partial(functional.max_pool2d, kernel_size=3, stride=2, ceil_mode=True),
+    "avg_pool": partial(functional.avg_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True),
+    "adaptive_avg_pool": partial(functional.adaptive_avg_pool2d, output_size=(3, 5)),
+    "adaptive_max_pool": partial(functional.adaptive_max_pool2d, output_size=3),
+    "nearest": partial(functional.interpolate, scale_factor=2.0),
+    "nearest_to_a_size": partial(functional.interpolate, size=(11, 20)),
+    "bilinear": partial(functional.interpolate, scale_factor=1.5, mode="bilinear"),
+    "reflect": partial(functional.pad, pad=(2, 1, 0, 3), mode="reflect"),
+    "replicate": partial(functional.pad, pad=(2, -1, 0, 3), mode="replicate"),
+    "circular": partial(functional.pad, pad=(2, 1, 0, 3), mode="circular"),
+    "pad_to_a_multiple": lambda x: functional.pad(x, (0, -x.size(3) % 7)),
+    "roll": lambda x: x.roll((-2, 3), (2, 3)),
+    "slices": lambda x: x[..., -3:, 1::2].flip(3) + x[..., -1:, :1],
+    "cumsum": lambda x: x.flatten(2).cumsum(2),
+    "group_norm": partial(functional.group_norm, num_groups=2),
+}
+
+
+@pytest.mark.parametrize("name", ON_ANY_SIZE)
+def test_symbolic_sizes_hold_beyond_the_traced_ones(name):
+    def function(x):
+        return ON_ANY_SIZE[name](x)
+
+    optimized = compiled(function, dynamic=None)
+    for height, width in ((8, 9), (10, 13), (11, 20), (6, 5), (15, 14), (23, 31)):
+        assert_agrees(function, optimized, [torch.randn(2, 4, height, width)])
