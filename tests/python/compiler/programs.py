@@ -1,0 +1,191 @@
+"""Straight-line tensor programs: how they run, how they are judged, and how they shrink."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+NAMES = {"torch": torch, "F": nn.functional}
+
+ROUNDING = {torch.float64: 1e-13, torch.float32: 4e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+"""How far one operation may stray from eager's, relative to the largest number that it handles."""
+
+MARGIN = 8
+"""How much worse than in a few random trials those errors may add up."""
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    examples: tuple[Tensor, ...]
+    """Eager's value in each call. A program with symbolic sizes is called at several."""
+    expression: str | None = None
+    """None for an input or a weight."""
+    is_weight: bool = False
+    rounds: bool = False
+    """Whether two right implementations may differ in the last bits."""
+
+    def __str__(self):
+        return self.name
+
+    @property
+    def operands(self):
+        return re.findall(r"\bv\d+\b", self.expression or "")
+
+    @property
+    def shape(self):
+        return self.examples[0].shape
+
+    @property
+    def dtype(self):
+        return self.examples[0].dtype
+
+    @property
+    def rank(self):
+        return len(self.shape)
+
+    def varies(self, axis):
+        return len({example.shape[axis] for example in self.examples}) > 1
+
+
+@dataclass(frozen=True)
+class Program:
+    lines: tuple[Line, ...]
+    outputs: tuple[str, ...]
+    options: dict
+
+    def __str__(self):
+        def describe(line):
+            layouts = dict.fromkeys(f"{list(x.shape)} strides {x.stride()}" for x in line.examples)
+            return f"# {line}: {line.dtype} {', then '.join(layouts)}\n"
+
+        sources = "".join(describe(line) for line in self.lines if line.expression is None)
+        return f"# options: {self.options}\n{sources}{self.source()}"
+
+    @property
+    def inputs(self):
+        return [line for line in self.lines if line.expression is None and not line.is_weight]
+
+    def source(self):
+        body = [
+            f"{line} = {line.expression or f'self.{line}'}"
+            for line in self.lines
+            if line.expression or line.is_weight
+        ]
+        head = f"def forward({', '.join(['self', *map(str, self.inputs)])}):"
+        return "\n    ".join([head, *body, f"return [{', '.join(self.outputs)}]"])
+
+    def module(self):
+        scope = dict(NAMES)
+        exec(self.source(), scope)
+        module = type("Random", (nn.Module,), {"forward": scope["forward"]})()
+        for line in self.lines:
+            if line.is_weight:
+                setattr(module, line.name, nn.Parameter(line.examples[0], requires_grad=False))
+        return module
+
+    def pruned(self):
+        needed = set(self.outputs)
+        for line in reversed(self.lines):
+            if line.name in needed:
+                needed.update(line.operands)
+        return dataclasses.replace(self, lines=tuple(x for x in self.lines if x.name in needed))
+
+
+def evaluate(expression, values):
+    return eval(expression, NAMES, values)
+
+
+def largest(tensor):
+    return tensor.double().nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0
+
+
+def tolerances(program, call):
+    """For each value, how far it moves when each operation before it rounds another way.
+
+    It is zero where nothing rounds, so data movement and integers must match to the bit.
+    """
+    noise = torch.Generator().manual_seed(0)
+
+    def run(is_noisy):
+        values = {}
+        for line in program.lines:
+            value = evaluate(line.expression, values) if line.expression else line.examples[call]
+            if line.rounds and is_noisy:
+                scale = max(map(largest, [value, *(values[name] for name in line.operands)]))
+                signs = torch.randint(2, value.shape, generator=noise) * 2 - 1
+                error = signs.double() * ROUNDING[value.dtype] * max(scale, 1)
+                value = torch.empty_like(value).copy_(value + error)
+            values[line.name] = value
+        return values
+
+    exact, *trials = map(run, (False, True, True, True))
+    return {
+        name: MARGIN * max(largest(trial[name].double() - value.double()) for trial in trials)
+        for name, value in exact.items()
+    }
+
+
+def check(program):
+    """Raises unless the whole program compiles, and gives eager's values in each call."""
+    torch.compiler.reset()
+    options = {"require_full_compilation": True, **program.options}
+    compiled = torch.compile(program.module(), backend="vitrify", fullgraph=True, options=options)
+    lines = {line.name: line for line in program.lines}
+    for call in range(len(program.lines[0].examples)):
+        inputs = [line.examples[call].detach() for line in program.inputs]
+        for line, tensor in zip(program.inputs, inputs, strict=True):
+            for axis in filter(line.varies, range(line.rank)):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        with torch.no_grad():
+            results = compiled(*inputs)
+        allowed = tolerances(program, call)
+        for name, actual in zip(program.outputs, results, strict=True):
+            torch.testing.assert_close(
+                actual,
+                lines[name].examples[call],
+                rtol=0,
+                atol=allowed[name],
+                equal_nan=True,
+                msg=lambda text, name=name, call=call: f"{name} in call {call}: {text}",
+            )
+
+
+def failure_of(program):
+    try:
+        check(program)
+    except Exception as failure:
+        return failure
+    return None
+
+
+def simpler(program):
+    """Programs that are one step simpler."""
+    replace = dataclasses.replace
+    lines = program.lines
+    if len(program.outputs) > 1:
+        for name in program.outputs:
+            yield replace(program, outputs=(name,))
+        for i in range(len(program.outputs)):
+            yield replace(program, outputs=program.outputs[:i] + program.outputs[i + 1 :])
+    if len(lines[0].examples) > 1:
+        yield replace(program, lines=tuple(replace(x, examples=x.examples[:1]) for x in lines))
+    for i, line in reversed(list(enumerate(lines))):
+        if line.name in program.outputs:
+            for operand in set(line.operands) - set(program.outputs):
+                outputs = tuple(operand if name == line.name else name for name in program.outputs)
+                yield replace(program, outputs=outputs)
+        elif line.expression or line.is_weight:
+            source = Line(line.name, tuple(example.clone() for example in line.examples))
+            yield replace(program, lines=(*lines[:i], source, *lines[i + 1 :]))
+    if program.options:
+        yield replace(program, options={})
+
+
+def shrink(program, fails):
+    """A program that still `fails`, while none that is one step simpler does."""
+    while smaller := next(filter(fails, map(Program.pruned, simpler(program))), None):
+        program = smaller
+    return program
