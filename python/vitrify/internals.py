@@ -16,14 +16,13 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
 Operation: TypeAlias = torch._ops.OpOverload
 Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
-Boxed: TypeAlias = Callable[[list[Any]], Sequence[Any]]
-"""A function that takes its arguments as one list, which it may clear."""
 
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
 """Exceptions that steer Dynamo, and that a backend must let pass."""
@@ -117,23 +116,51 @@ class Capture:
     has_side_effects: bool
 
 
+@dataclass(frozen=True)
+class Inference:
+    """What runs a `Capture`."""
+
+    function: Callable[..., Sequence[Any]]
+    calls_torch: bool
+    """Whether it runs operations that heed the modes of gradients and autocast."""
+
+
 def capture(
     module: fx.GraphModule,
     inputs: Sequence[Any],
-    compile_inference: Callable[[Capture], Boxed],
+    compile_inference: Callable[[Capture], Inference],
     refuse_training: Callable[..., Any],
 ) -> Callable[..., Any]:
     """Traces Dynamo's graph with AOTAutograd, and wraps what `compile_inference` makes of it."""
+    unwrapped = None
 
-    def inference_compiler(traced: fx.GraphModule, _: object) -> Boxed:
+    def inference_compiler(traced: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal unwrapped
         facts = TracingContext.get().fw_metadata
         assert facts is not None
         mutates = any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
-        function = compile_inference(
-            Capture(traced, frozenset(facts.static_input_indices), mutates or bool(facts.tokens))
+        has_side_effects = mutates or bool(facts.tokens)
+        inference = compile_inference(
+            Capture(traced, frozenset(facts.static_input_indices), has_side_effects)
         )
-        function._boxed_call = True  # type: ignore[attr-defined]
-        return function
+        function = inference.function
+        # AOTAutograd's wrapper is a third of a small call's time, even with nothing to do.
+        if not (
+            inference.calls_torch
+            or has_side_effects
+            or len(examples) != len(inputs)
+            or facts.num_outputs_aliased
+            or facts.dynamic_outputs
+            or facts.grad_enabled_mutation is not None
+            or _has_subclasses(module)
+        ):
+            unwrapped = function
+
+        def boxed(arguments: list[Any]) -> Sequence[Any]:
+            return function(*arguments)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
 
     # Inlining nested regions loses nothing: equal kernels are compiled once anyway.
     with contextlib.suppress(ImportError):
@@ -141,13 +168,19 @@ def capture(
 
         module = inline_invoke_subgraph(module)
     with _whole_interpolation():
-        return aot_module_simplified(
+        wrapped = aot_module_simplified(
             module,
             inputs,
             fw_compiler=refuse_training,
             inference_compiler=inference_compiler,  # type: ignore[arg-type]
             keep_inference_input_mutations=True,
         )
+    return unwrapped or wrapped
+
+
+def _has_subclasses(module: fx.GraphModule) -> bool:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return any(isinstance(value, Tensor) and not isinstance(value, FakeTensor) for value in values)
 
 
 _INTERPOLATIONS = (

@@ -16,7 +16,7 @@ from vitrify.support import Support
 
 def compile_capture(
     capture: internals.Capture, reporter: Reporter, repeatable: bool
-) -> internals.Boxed:
+) -> internals.Inference:
     """If `repeatable`, declines a graph that would not do the same when it is run again."""
     if repeatable and capture.has_side_effects:
         raise Declined("it needs gradients and has side effects")
@@ -51,7 +51,7 @@ def compile_capture(
             script.add_torch_call(step)
     function, source = script.finish(output.args[0])
     log.save("calls", lambda: source)
-    return function
+    return internals.Inference(function, any(isinstance(step, Node) for step in steps))
 
 
 def _is_random(call: Node) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -34,8 +34,8 @@ class Script:
         self._globals: dict[str, Any] = {"math": math, "torch": torch, "conform": layouts.conform}
         self._symbols: set[sympy.Symbol] = set()
         self._views: set[Node] = set()
-        self._inputs = set(map(_variable, placeholders))
-        self._lines = [f"{_tuple(map(_variable, placeholders))} = arguments"]
+        self._inputs = list(map(_variable, placeholders))
+        self._lines: list[str] = []
         # A symbol that is an argument of its own is cheaper to read than a tensor's size.
         for node in sorted(placeholders, key=nodes.is_tensor):
             self._bind_symbols(node)
@@ -58,16 +58,16 @@ class Script:
         call = f"{self._constant(node.target, node.name)}({', '.join(arguments)})"
         self._define(node, call)
 
-    def finish(self, results: Sequence[Any]) -> tuple[internals.Boxed, str]:
+    def finish(self, results: Sequence[Any]) -> tuple[Callable[..., Sequence[Any]], str]:
         """The function, and its source."""
         last_line = f"return {self._value(list(results))}"
-        live = self._inputs | set(_VARIABLE.findall(last_line))
+        live = {*self._inputs, *_VARIABLE.findall(last_line)}
         body = [last_line]
         for position, line in enumerate(reversed(self._lines)):
             dead = sorted(set(_VARIABLE.findall(line)) - live)
             live.update(dead)
             body += [f"del {', '.join(dead)}", line] if dead and position else [line]
-        source = "def run(arguments):\n" + "".join(f"    {line}\n" for line in reversed(body))
+        source = "\n    ".join([f"def run({', '.join(self._inputs)}):", *reversed(body)]) + "\n"
         exec(compile(source, "<vitrify>", "exec"), self._globals)
         # Taking the function out of its own globals leaves no cycle to keep programs alive.
         return self._globals.pop("run"), source

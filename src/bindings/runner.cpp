@@ -61,15 +61,9 @@ class Runner {
 
     const runtime::Call call{sizes, inputs, outputs, nb::cast<int>(count_threads_())};
     std::vector<int> prepared;
-    try {
+    {
       const nb::gil_scoped_release unlocked;
       prepared = program_->run(call);
-    } catch (...) {
-      // A call that fails may have prepared any of the weights first.
-      for (size_t position = 0; position < inputs_.size(); ++position) {
-        if (inputs_[position].is_weight) watch_(tensors[position]);
-      }
-      throw;
     }
     for (const int position : prepared) watch_(tensors.at(position));
     completed_runs.fetch_add(1, std::memory_order_relaxed);

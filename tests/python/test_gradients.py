@@ -104,6 +104,16 @@ def test_a_model_that_turns_gradients_off_may_update_its_state():
     assert torch.is_grad_enabled()
 
 
+def test_a_graph_may_turn_gradients_off_for_its_caller():
+    def model(x):
+        torch.set_grad_enabled(False)
+        return x + 1
+
+    with torch.enable_grad():
+        assert compile_fully(model)(torch.ones(2)).tolist() == [2, 2]
+        assert not torch.is_grad_enabled()
+
+
 def test_forgetting_no_grad_costs_no_warning():
     model = build()
     compiled, runs = compile_partly(model), vitrify.statistics().runs

@@ -1,6 +1,7 @@
 """How the backend lives in a process: loading, threads, and many models at once."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -47,7 +48,8 @@ def test_a_fresh_process_needs_no_import_and_no_compiler(tmp_path):
 
 
 def test_the_extension_exports_only_its_entry_point():
-    command = ["nm", "--dynamic", "--defined-only", "--format=just-symbols", _core.__file__]
+    nm = shutil.which("nm") or shutil.which("nm", path=os.defpath)
+    command = [nm, "--dynamic", "--defined-only", "--format=just-symbols", _core.__file__]
     assert subprocess.check_output(command, text=True).split() == ["PyInit__core"]
 
 
