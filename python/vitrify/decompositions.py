@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from vitrify import composites, internals, nodes
-from vitrify._core import Unsupported
+from vitrify._core import Unsupported, supported_operations
 from vitrify.sizes import typical
 
 Decomposition = Callable[..., Any]
@@ -15,11 +15,12 @@ _Function = TypeVar("_Function", bound=Decomposition)
 
 _registered: dict[str, Decomposition] = {}
 
+_LOWERED = frozenset(supported_operations())
+"""The core refuses these where a formula would part from eager. A decomposition would as well."""
+
 _BETTER_IN_TORCH = frozenset(
     {
-        # Their decompositions take time quadratic in the length.
-        "aten.cumsum",
-        "aten.cumprod",
+        # Its decomposition takes time quadratic in the length.
         "aten.logcumsumexp",
         # These unroll a loop.
         "aten.mkldnn_rnn_layer",
@@ -49,8 +50,9 @@ def registered(operation: internals.Operation) -> Decomposition | None:
 
 
 def builtin(operation: internals.Operation) -> Decomposition | None:
-    name = internals.operation_name(operation).rpartition(".")[0]
-    if name in _BETTER_IN_TORCH:
+    overload = internals.operation_name(operation)
+    name = overload.rpartition(".")[0]
+    if overload in _LOWERED or name in _BETTER_IN_TORCH:
         return None
     return composites.DECOMPOSITIONS.get(name) or internals.builtin_decomposition(operation)
 

@@ -58,8 +58,13 @@ Tensor attention(Wide query, Wide key, Wide value, double dropout, bool causal, 
     const Shape scores{query.size(0), query.size(1), query.size(2), key.size(2)};
     operands.push_back(bias.to(query.dtype()).broadcast(scores));
   }
-  if (!scale) scale = 1 / std::sqrt(static_cast<double>(known(query.size(-1), "a head's size")));
-  return query.apply(op::Attention{Scalar::real(query.dtype(), *scale), causal}, operands);
+  const Extent features = query.size(-1);
+  if (!scale && features.is_constant()) scale = 1 / std::sqrt(features.constant_term());
+  // The primitive's scale is a constant, so one that depends on a symbol goes into the query.
+  const Tensor scaled =
+      scale ? query : query * rsqrt(Operand(features).to(query.graph(), query.dtype()));
+  return scaled.apply(op::Attention{Scalar::real(query.dtype(), scale.value_or(1)), causal},
+                      operands);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ import torch
 from agreement import assert_agrees, compiled, run
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing._internal import common_methods_invocations as database
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import vitrify
 
@@ -30,7 +30,7 @@ def as_function(entry, samples):
             results = [entry.op(first, *args, **kwargs) for first, args, kwargs in calls]
         # A view that is returned as it is never reaches the compiler.
         settle = torch.zeros_like if _has_arbitrary_contents(entry) else torch.clone
-        return tree_flatten(tree_map_only(torch.Tensor, settle, results))[0]
+        return tree_leaves(tree_map_only(torch.Tensor, settle, results))
 
     return lambda *tensors: call_each(*tensors), [leaves[i] for i in places]
 
@@ -45,7 +45,15 @@ def choose_samples(entry, dtype, limit):
     samples = list(entry.sample_inputs("cpu", dtype))
     if len(samples) > limit:
         samples = [samples[(2 * i + 1) * len(samples) // (2 * limit)] for i in range(limit)]
+    samples[1::2] = map(_with_gaps, samples[1::2])
     return [sample for sample in samples if not _raises(*as_function(entry, [sample]))]
+
+
+def _with_gaps(sample):
+    is_dense = all(
+        x.layout == torch.strided for x in tree_leaves(sample.input) if torch.is_tensor(x)
+    )
+    return sample.noncontiguous() if is_dense else sample
 
 
 def _raises(function, tensors):

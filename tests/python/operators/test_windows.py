@@ -11,7 +11,7 @@ from torch.nn import functional
 
 def test_transposed_convolution_for_each_relation_of_kernel_stride_and_padding():
     settings = [
-        (kernel, dict(stride=stride, padding=padding, output_padding=extra, dilation=dilation))
+        (kernel, stride, padding, extra, dilation)
         for kernel, stride, padding, dilation in itertools.product(
             (1, 2, 5), (1, 3), (0, 2), (1, 2)
         )
@@ -20,8 +20,10 @@ def test_transposed_convolution_for_each_relation_of_kernel_stride_and_padding()
 
     def convolve(x, weight, bias):
         return [
-            functional.conv_transpose1d(x, weight[..., :kernel], bias, groups=2, **setting)
-            for kernel, setting in settings
+            functional.conv_transpose1d(
+                x, weight[..., :kernel], bias, stride, padding, extra, 2, dilation
+            )
+            for kernel, stride, padding, extra, dilation in settings
         ]
 
     check(convolve, torch.randn(2, 4, 7), torch.randn(4, 3, 5), torch.randn(6))
