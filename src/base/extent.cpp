@@ -100,8 +100,9 @@ Extent Extent::symbol(int id, Range range) {
 }
 
 Extent Extent::variable(int id, const Extent& bound) {
-  if (bound.range().high <= 1) return 0;
-  const Range range{0, (bound - 1).range().high};
+  // Under a bound that may be 0 or 1, the variable still tells which loop an access belongs in.
+  if (bound.is_constant() && bound.constant_term() <= 1) return 0;
+  const Range range{0, std::max<int64_t>((bound - 1).range().high, 0)};
   return polynomial::from(std::make_shared<Atom>(Atom{Kind::Variable, id, bound, 0, range, true}));
 }
 

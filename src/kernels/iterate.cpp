@@ -79,7 +79,7 @@ Values for_each_chunk(Scope& scope, const plan::Loop& loop, const Values& carrie
   jit::Builder& builder = scope.builder();
   const Interval whole{builder.index(0), scope.index(loop.extent)};
   if (loop.chunk == 0) return body(scope, whole, carried);
-  return builder.loop(whole.begin, whole.end, loop.chunk, carried,
+  return builder.loop(whole.begin, scope.index(max(loop.extent, 1)), loop.chunk, carried,
                       [&](const Value& begin, const Values& now) {
                         Scope inner = scope;
                         return body(inner, {begin, jit::min(begin + loop.chunk, whole.end)}, now);

@@ -25,7 +25,8 @@ using Trip = std::function<jit::Values(Scope&, const std::vector<Shift>&, const 
 jit::Values iterate(Scope& scope, const plan::Loop& loop, const Interval& interval, int lanes,
                     const jit::Values& carried, const Trip& trip);
 
-/// Runs `loop` in pieces of its `chunk`, or as one piece if it has none.
+/// Runs `loop` in pieces of its `chunk`, or as one piece if it has none. An empty loop is one piece
+/// too.
 jit::Values for_each_chunk(
     Scope& scope, const plan::Loop& loop, const jit::Values& carried,
     const std::function<jit::Values(Scope&, const Interval&, const jit::Values&)>& body);

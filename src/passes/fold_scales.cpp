@@ -47,6 +47,8 @@ std::optional<Value> fold(Graph& graph, ElementOp function, Value result, Value 
   // An infinite factor would turn a zero weight into NaN.
   const std::optional<Scalar> constant = uniform_value(graph, factor);
   if (constant && !std::isnormal(constant->as_real())) return std::nullopt;
+  // An empty value has no element whose channel could be traced.
+  if (product(graph.shape(result)) == 0) return std::nullopt;
   const Layer layer = layer_under(graph, result);
   const std::optional<Value> vector = per_channel(graph, layer, factor);
   if (!vector) return std::nullopt;

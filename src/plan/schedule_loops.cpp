@@ -206,7 +206,7 @@ class Scheduler {
         const int64_t most = ceil_div(task_work, work);
         const bool is_even = loop.extent.is_constant();
         // Two tasks should not write to one cache line.
-        const int64_t unit = loop.vectorized ? std::max<int64_t>(step(loop), 16) : step(loop);
+        const int64_t unit = loop.vectorized ? round_up(16, step(loop)) : step(loop);
         loop.chunk = round_up(is_even ? even_piece(length(loop), most) : most, unit);
         is_cut = true;
       }
