@@ -15,6 +15,7 @@
 #include "passes/simplify.h"
 #include "plan/algorithms.h"
 #include "plan/hoist.h"
+#include "plan/untangle.h"
 
 namespace vitrify {
 namespace {
@@ -92,6 +93,8 @@ Compiled compile(const Graph& source, const Target& target, const CompileOptions
   advance("input", prune(source));
   // First, so that the other passes find a layer's users behind one view at most.
   if (enabled("simplify")) advance("simplify", passes::simplify(graph));
+  // Before anything composes the indices of views.
+  advance("untangle", plan::untangle(graph));
   // These two move work to the weights, which pays only if it is then done once. Folding comes
   // first: a layer with a scale after it would be kept apart for the sake of its epilogue.
   if (options.freeze && enabled("fold_scales")) advance("fold_scales", passes::fold_scales(graph));

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace vitrify::plan {
+
+/// Has a value stored where the views that lead to it have made its index too intricate. Each
+/// reshape of a permuted tensor can double the length of an index and multiply its coefficients, so
+/// a long chain of them would take exponential time and overflow.
+Graph untangle(const Graph& graph);
+
+}  // namespace vitrify::plan
