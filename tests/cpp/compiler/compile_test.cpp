@@ -1,0 +1,328 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <regex>
+#include <sstream>
+
+#include "../graph/sketch.h"
+#include "base/error.h"
+#include "kernels/generate.h"
+#include "plan/algorithms.h"
+#include "trial.h"
+
+namespace vitrify {
+namespace {
+
+using reference::Array;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+class Kernels : public testing::TestWithParam<NamedTarget> {
+ protected:
+  /// Compiles once, and compares with the reference at each of `sizes`.
+  void check(const std::vector<Integers>& sizes = {{}}, const Trial::Edit& edit = {}) const {
+    const Compiled compiled = compile(g, GetParam().target);
+    for (const Integers& each : sizes) EXPECT_TRUE(Trial(g, each, edit).passes(*compiled.program));
+  }
+
+  Value attend(const Values& operands, bool causal = false) {
+    return g.add(op::Attention{Scalar::real(g.dtype(operands[0]), 0.5), causal}, operands);
+  }
+
+  Sketch g;
+};
+
+INSTANTIATE_TEST_SUITE_P(, Kernels, testing::ValuesIn(runnable_targets()),
+                         [](const auto& test) { return test.param.name; });
+
+TEST_P(Kernels, MatmulAtOddSizes) {
+  for (const auto& [rows, depth, columns] :
+       {std::tuple(1, 1, 1), {1, 37, 131}, {7, 5, 3}, {23, 19, 67}, {517, 3, 17}}) {
+    g.output(g.relu(g.linear(g.input({rows, depth}), columns)));
+  }
+  check();
+}
+
+TEST_P(Kernels, MatmulOfOtherTypes) {
+  g.output(g.linear(g.input({13, 9}, DType::F64), 35));
+  g.output(g.matmul(g.input({7, 9}, DType::I64), g.input({9, 11}, DType::I64)));
+  g.output(g.matmul(g.input({7, 9}), g.cast(g.weight({9, 21}, DType::I8), DType::F32)));
+  check();
+}
+
+TEST_P(Kernels, MatmulWithBatchesAndTransposes) {
+  const Value x = g.input({3, 11, 13});
+  g.output(g.matmul(g.transpose(x), x));
+  g.output(g.transpose(g.matmul(x, build::broadcast(g, g.input({13, 19}), {3, 13, 19}))));
+  check();
+}
+
+TEST_P(Kernels, MatmulAtAnySizes) {
+  const Extent rows = g.symbol(20);
+  const Extent depth = g.symbol(20);
+  const Extent columns = g.symbol(20);
+  g.output(g.linear(g.input({rows, depth}), columns));
+  std::vector<Integers> sizes{{0, 3, 3}, {3, 0, 3}, {3, 3, 0}};
+  for (int64_t n = 1; n < 15; ++n) sizes.push_back({n, 15 - n, n * 5});
+  check(sizes);
+}
+
+TEST_P(Kernels, MatmulWithADepthThatIsCutIntoChunks) {
+  g.output(g.linear(g.input({13, 4099}), 35));
+  g.output(g.linear(g.input({13, g.symbol(9000)}), 35));
+  check({{4501}, {3}, {0}});
+}
+
+TEST_P(Kernels, Convolutions) {
+  const Value image = g.input({2, 6, 11, 9});
+  g.output(g.convolve(image, {.channels = 19}));
+  g.output(g.convolve(image, {.channels = 17, .taps = 3, .padding = 1}));
+  g.output(g.convolve(image, {.channels = 5, .taps = 3, .stride = 2, .padding = 2, .dilation = 2}));
+  g.output(g.convolve(image, {.channels = 9, .taps = 2, .groups = 3}));
+  g.output(g.convolve(g.input({1, 3, 29}), {.channels = 7, .taps = 5, .stride = 3, .padding = 1}));
+  g.output(g.convolve(g.input({1, 2, 5, 4, 5}), {.channels = 3, .taps = 3, .padding = 1}));
+  check();
+}
+
+TEST_P(Kernels, ConvolutionWithManyChannels) {
+  g.output(g.relu(g.convolve(g.input({1, 67, 17, 15}), {.channels = 65, .taps = 3, .padding = 1})));
+  check();
+}
+
+TEST_P(Kernels, AChainOfConvolutionsAtAnySizes) {
+  const Extent batch = g.symbol(2);
+  const Extent side = g.symbol(14, 1);
+  const Value x = g.convolve(g.input({batch, 3, side, side + 1}), {.channels = 19});
+  const Value y = g.convolve(g.relu(x), {.channels = 19, .taps = 3, .padding = 1, .groups = 19});
+  g.output(g.plus(g.convolve(g.tanh(y), {.channels = 19, .taps = 3, .padding = 1}), x));
+  check({{0, 3}, {1, 1}, {3, 2}, {2, 9}});
+}
+
+TEST_P(Kernels, Windows) {
+  const Value image = g.input({2, 21, 13, 11});
+  g.output(g.convolve(image, {.channels = 21, .taps = 5, .stride = 2, .padding = 2, .groups = 21}));
+  Value x = build::pad(g, image, {0, 0, 1, 1}, {0, 0, 1, 2}, Scalar::lowest(DType::F32));
+  for (const int axis : {2, 3}) x = g.add(op::Unfold{axis, 3, 2}, {x});
+  g.output(build::reduce(g, ElementOp::Max, x, {4, 5}));
+  check();
+}
+
+TEST_P(Kernels, AttentionAtAnySizes) {
+  const Extent queries = g.symbol(50);
+  const Extent keys = g.symbol(50);
+  const Values operands{g.input({2, queries, 7}), g.input({2, keys, 7}), g.input({2, keys, 13})};
+  g.output(attend(operands));
+  g.output(attend(operands, /*causal=*/true));
+  check({{1, 1}, {0, 5}, {5, 0}, {3, 203}, {131, 5}, {131, 131}});
+}
+
+TEST_P(Kernels, AttentionOverInterleavedHeads) {
+  for (const DType dtype : {DType::F32, DType::F64}) {
+    const Value x = g.permute(g.reshape(g.input({101, 15}, dtype), {101, 3, 5}), {1, 0, 2});
+    g.output(g.tanh(g.permute(attend({x, x, x}, /*causal=*/true), {1, 0, 2})));
+  }
+  check();
+}
+
+TEST_P(Kernels, AttentionWithMaskedRowsAndBlocks) {
+  constexpr int keys = 205;
+  const Value mask = build::broadcast(g, g.input({19, keys}), {2, 19, keys});
+  g.output(attend({g.input({2, 19, 7}), g.input({2, keys, 7}), g.input({2, keys, 9}), mask}));
+  check({{}}, [](std::vector<Array>& inputs) {
+    const auto row = [&](int number) { return inputs[0].elements.begin() + number * keys; };
+    std::fill_n(row(0), keys, -INFINITY);
+    std::fill_n(row(5), keys - 1, -INFINITY);
+    std::fill_n(row(6) + 1, keys - 1, -INFINITY);
+    std::fill_n(row(18), keys, -INFINITY);
+    row(7)[100] = NAN;
+  });
+}
+
+TEST_P(Kernels, RowsAlongEachAxis) {
+  const Value x = g.input({5, 19, 67});
+  for (const int axis : {0, 1, 2}) g.output(g.softmax(x, axis));
+  g.output(g.sum(g.times(x, x), {0, 2}));
+  check();
+}
+
+TEST_P(Kernels, RowsOfAnyLength) {
+  const Extent rows = g.symbol(9);
+  g.output(g.softmax(g.input({rows, g.symbol(100)}), 1));
+  check({{0, 3}, {3, 0}, {1, 1}, {9, 31}, {2, 20001}});
+}
+
+TEST_P(Kernels, ARowThatHasOneElementOrNone) {
+  const Value x = g.input({9, g.symbol(1, 0, 1)});
+  g.output(g.map(ElementOp::Sub, {x, g.sum(x, {1})}));
+  check({{1}, {0}});
+}
+
+TEST_P(Kernels, ColumnSumsFarWiderThanTheirHint) {
+  // The hint makes a trip three vectors long, and each task must still hold whole trips.
+  g.output(g.sum(g.input({2048, g.symbol(3 * GetParam().target.loop_lanes())}), {0}));
+  check({{90}, {101}});
+}
+
+TEST_P(Kernels, ALongSumInParts) {
+  g.output(g.sum(g.input({3 * 23456}), {0}));
+  g.output(g.sum(g.input({7, 2, 10007}), {0, 2}));
+  check();
+}
+
+TEST_P(Kernels, Gathers) {
+  const Value rows = build::broadcast(g, g.input({11, 1}, DType::I64), {11, 37});
+  g.output(g.add(op::Gather{{op::Gather::indexed, 1}}, {g.weight({3, 37}), rows}));
+  g.output(
+      g.add(op::Gather{{0, op::Gather::indexed}}, {g.input({5, 3}), g.input({5, 19}, DType::I64)}));
+  check();
+}
+
+TEST(Compile, ALongChainOfShufflesStaysSmall) {
+  for (const bool with_work : {false, true}) {
+    Sketch g;
+    Value x = g.input({6, 35});
+    for (int i = 0; i < 40; ++i) {
+      x = g.transpose(g.reshape(x, i % 2 == 0 ? Shape{10, 21} : Shape{14, 15}));
+      if (with_work) x = g.relu(x);
+    }
+    g.output(g.matmul(g.input({3, 15}), x));
+    const auto is_small = [](std::string_view stage, const std::string& text) {
+      if (stage == "plan") {
+        EXPECT_LT(text.size(), 100000U);
+      }
+    };
+    EXPECT_TRUE(Trial(g).passes(*compile(g, host_target(), {.observer = is_small}).program));
+  }
+}
+
+TEST(Compile, ShufflesOfALargeTensorDoNotOverflow) {
+  Sketch g;
+  Value x = g.input({1001, 4096});
+  for (int i = 0; i < 12; ++i) {
+    x = g.relu(g.transpose(g.reshape(x, i % 2 == 0 ? Shape{1792, 2288} : Shape{2002, 2048})));
+  }
+  g.output(x);
+  EXPECT_LE(compile(g, host_target()).report.steps, 8);
+}
+
+TEST(Compile, ALongChainOfDiamondsStaysSmall) {
+  Sketch g;
+  Value x = g.input({5, 5});
+  for (int i = 0; i < 300; ++i) x = g.map(ElementOp::Max, {x, g.transpose(x)});
+  g.output(x);
+  EXPECT_TRUE(Trial(g).passes(*compile(g, host_target()).program));
+}
+
+Sketch two_layers() {
+  Sketch g;
+  const Value x = g.input({9, 13});
+  const Value scaled = g.times(g.linear(x, 13), g.weight({13}));
+  g.output(g.softmax(g.matmul(scaled, g.transpose(g.linear(x, 13))), 1));
+  return g;
+}
+
+TEST(Compile, NoOptionChangesTheAnswers) {
+  const Sketch g = two_layers();
+  const Trial trial(g);
+  const Compiled unfrozen = compile(g, host_target(), {.freeze = false});
+  EXPECT_EQ(unfrozen.report.prepared_weights, 0);
+  EXPECT_TRUE(trial.passes(*unfrozen.program));
+  for (const std::string_view pass : optional_passes()) {
+    const Compiled compiled = compile(g, host_target(), {.disabled_passes = {std::string(pass)}});
+    EXPECT_GT(compiled.report.prepared_weights, 0);
+    EXPECT_TRUE(trial.passes(*compiled.program)) << pass;
+  }
+}
+
+TEST(Compile, AnUnknownPassNamesTheNearest) {
+  EXPECT_THAT([] { compile(two_layers(), host_target(), {.disabled_passes = {"simplfy"}}); },
+              ThrowsMessage<Error>(HasSubstr("'simplify'")));
+}
+
+TEST(Compile, LayersThatAreAlikeShareTheirKernels) {
+  const auto report = [](int layers) {
+    Sketch g;
+    Value x = g.input({9, 13});
+    for (int i = 0; i < layers; ++i) x = g.relu(g.linear(x, 13));
+    g.output(x);
+    return compile(g, host_target()).report;
+  };
+  const CompileReport few = report(3);
+  const CompileReport many = report(12);
+  EXPECT_EQ(many.steps, 12);
+  EXPECT_EQ(many.kernels, few.kernels);
+  EXPECT_EQ(many.arena_bytes, few.arena_bytes);
+}
+
+TEST(Compile, AnIndexOutOfRangeRaisesAndReadsNothing) {
+  for (const int64_t length : {1, 3}) {
+    Sketch g;
+    g.output(
+        g.add(op::Gather{{op::Gather::indexed}}, {g.input({length}), g.input({19}, DType::I64)}));
+    const Compiled compiled = compile(g, host_target());
+    const std::vector<float> table(length);
+    std::vector<float> result(19);
+    for (const int64_t wrong : {int64_t{-1}, length, INT64_MAX / 8}) {
+      std::vector<int64_t> indices(19);
+      indices.back() = wrong;
+      const std::vector<runtime::Argument> inputs{{table.data()}, {indices.data()}};
+      const std::vector<void*> outputs{result.data()};
+      EXPECT_THAT([&] { compiled.program->run({{}, inputs, outputs}); },
+                  ThrowsMessage<Error>(HasSubstr("out of range")));
+    }
+  }
+}
+
+/// The loops in `assembly` that are one basic block.
+std::vector<std::string> innermost_loops(const std::string& assembly) {
+  std::vector<std::string> loops;
+  std::istringstream lines(assembly);
+  std::string label;
+  std::string block;
+  for (std::string line; std::getline(lines, line);) {
+    block += line + '\n';
+    if (line.starts_with(".LBB")) {
+      label = line.substr(0, line.find(':'));
+      block.clear();
+    } else if (!label.empty() && line.ends_with(label)) {
+      loops.push_back(block);
+    }
+  }
+  return loops;
+}
+
+int matches(const std::string& text, const char* pattern) {
+  const std::regex expression(pattern);
+  return static_cast<int>(std::distance(std::sregex_iterator(text.begin(), text.end(), expression),
+                                        std::sregex_iterator()));
+}
+
+TEST(Assembly, TheInnerLoopOfAProductMultipliesWholeRegistersAndSpillsNone) {
+  const std::map<std::string_view, const char*> multiplies{{"sse4", "mulps.*%xmm"},
+                                                           {"avx2", "vfmadd.*%ymm"},
+                                                           {"avx512", "vfmadd.*%zmm"},
+                                                           {"neon", "fmla\tv[0-9]+\\.4s"}};
+  for (const Isa& isa : known_isas()) {
+    Sketch g;
+    g.output(g.relu(g.linear(g.input({64 * isa.tile_rows, 256}), 512)));
+    const Target target{isa};
+    const plan::Plan plan = plan::make_plan(plan::choose_algorithms(g, target), target);
+    const std::string text = kernels::generate(plan.steps.back().kernel, target).module.assembly();
+    const std::vector<std::string> loops = innermost_loops(text);
+    ASSERT_FALSE(loops.empty()) << text;
+    const auto products = [&](const std::string& loop) {
+      return matches(loop, multiplies.at(isa.name));
+    };
+    const std::string& loop = *std::ranges::max_element(loops, {}, products);
+    SCOPED_TRACE(loop);
+    EXPECT_GT(products(loop), 0);
+    EXPECT_EQ(products(loop) % (isa.tile_rows * isa.tile_vectors), 0);
+    // Without FMA, LLVM overlaps the steps so far that it parks a few products on the stack.
+    if (isa.has_fma) {
+      EXPECT_EQ(matches(loop, "\\(%rsp\\)|\\[sp"), 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace vitrify

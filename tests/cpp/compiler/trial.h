@@ -1,0 +1,48 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "compiler/compile.h"
+#include "reference.h"
+
+namespace vitrify {
+
+struct NamedTarget {
+  std::string name;
+  Target target;
+
+  friend std::ostream& operator<<(std::ostream& out, const NamedTarget& each) {
+    return out << each.name;
+  }
+};
+
+/// Every row of the processor table. One that the host cannot run lends its vectors and its tile to
+/// the host's instructions, so that its schedules run here too.
+std::vector<NamedTarget> runnable_targets();
+
+/// One call's inputs, with the reference's answers. Floats lie in [-1, 1], and integers in [0, 2].
+class Trial {
+ public:
+  using Edit = std::function<void(std::vector<reference::Array>& inputs)>;
+
+  explicit Trial(const Graph& graph, Integers sizes = {}, const Edit& edit = {});
+
+  /// The largest magnitude in any node, on which the rounding errors depend.
+  double largest() const { return largest_; }
+  bool is_finite() const { return is_finite_; }
+
+  /// Runs with each tensor up against memory that may not be touched, after it and then before it,
+  /// on 1, 2 and 5 threads. Succeeds if all give the same bits, close to the reference's.
+  testing::AssertionResult passes(const runtime::Program& program) const;
+
+ private:
+  std::vector<std::vector<double>> run(const runtime::Program& program, int threads) const;
+
+  const Graph& graph_;
+  Integers sizes_;
+  std::vector<reference::Array> values_;
+  double largest_ = 0;
+  bool is_finite_ = true;
+};
+
+}  // namespace vitrify
