@@ -19,8 +19,8 @@ DYNAMO_DEFAULTS = {
     # so do all of transformers' models, so Dynamo's own 8 is spent at once.
     "recompile_limit": 256,
     "accumulated_recompile_limit": 1024,
-    # Otherwise a call fails if another thread happens to be tracing.
-    "force_compile_during_fx_trace": True,
+    # In some releases a call otherwise fails if another thread happens to be tracing.
+    "force_compile_during_fx_trace": internals.THREADS_SHARE_THE_TRACING_FLAG,
     # Otherwise a recurrent layer breaks the graph, and runs in eager unannounced.
     "allow_rnn": True,
 }

@@ -27,6 +27,8 @@ Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
 """Exceptions that steer Dynamo, and that a backend must let pass."""
 
+THREADS_SHARE_THE_TRACING_FLAG = not hasattr(fx._symbolic_trace, "_is_fx_tracing_tls")
+
 allocate: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = (
     torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 )

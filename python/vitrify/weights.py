@@ -17,12 +17,14 @@ _watched: dict[int, tuple[int, int]] = {}
 def exclude_untracked_state(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     """Keeps what may be a cache, whose changes would go unseen, from counting as a weight.
 
-    Tensors made under `inference_mode` do not count their writes. Parameters and vectors, such as
-    a batch norm's statistics, stay weights: they change as a whole, which their fingerprint shows.
+    Tensors made under `inference_mode` do not count their writes. Parameters stay weights, and so
+    do vectors of floats, such as a batch norm's statistics: they change as a whole, which their
+    fingerprint shows.
     """
     for node, tensor in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
-        is_state = isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter)
-        if is_state and tensor.dim() > 1 and tensor.is_inference():
+        if not isinstance(tensor, Tensor) or isinstance(tensor, nn.Parameter):
+            continue
+        if tensor.is_inference() and (tensor.dim() > 1 or not tensor.is_floating_point()):
             internals.unmark_static(node)
 
 

@@ -83,3 +83,18 @@ def test_threads_may_call_while_others_compile():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [1, 1, 2, 3]))
     assert vitrify.statistics().runs == runs + 200
+
+
+def test_a_call_runs_compiled_while_another_thread_is_tracing():
+    def trace_slowly(x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(assert_runs_like_eager, compiled, model, example).result()
+        return x
+
+    def model(x):
+        return x.exp() + 1
+
+    example = torch.randn(2, 4)
+    compiled = compile_fully(model)
+    assert_runs_like_eager(compiled, model, example)
+    torch.fx.symbolic_trace(trace_slowly)
