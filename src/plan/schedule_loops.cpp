@@ -21,6 +21,9 @@ constexpr int window_outputs = 8;
 /// The longest innermost reduced loop that is unrolled whole, and the most taps that make a window.
 constexpr int64_t longest_unrolled = 7;
 constexpr int64_t most_taps = 256;
+/// A window holds a copy of a tap's arithmetic for each tap and output. Beyond this cost, that only
+/// slows compilation.
+constexpr int most_tap_cost = 16;
 /// Additions into one accumulator before it joins the total, so that rounding errors stay small.
 constexpr int64_t longest_run = 256;
 /// A value that costs this much is kept between a row's passes, if the row fits in the L2 cache.
@@ -62,6 +65,17 @@ class Scheduler {
     for (const Instruction& step : kernel_.body) {
       if (const auto* apply = step.as<instruction::Apply>()) cost += info(apply->function).cost;
       if (step.as<instruction::Load>() || step.as<instruction::Reduce>()) ++cost;
+    }
+    return cost;
+  }
+
+  /// The arithmetic that is redone at each step of `loop`.
+  int cost_within(const Loop& loop) const {
+    const std::vector<std::set<int>> dependences = kernel_.dependences();
+    int cost = 0;
+    for (size_t i = 0; i < kernel_.body.size(); ++i) {
+      const auto* apply = kernel_.body[i].as<instruction::Apply>();
+      if (apply && dependences[i].contains(loop.variable)) cost += info(apply->function).cost;
     }
     return cost;
   }
@@ -119,6 +133,7 @@ class Scheduler {
     };
     const bool is_window = across.vectorized && parallel > 1 && along.extent.is_constant() &&
                            iterations(Role::Reduced) <= most_taps &&
+                           cost_within(along) <= most_tap_cost &&
                            std::ranges::max(kernel_.passes_before()) == 1 &&
                            std::ranges::none_of(kernel_.stores, [&](const Store& store) {
                              return store.access.offset.depends_on(along.variable);

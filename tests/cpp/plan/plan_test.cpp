@@ -183,6 +183,17 @@ TEST_F(Fusion, AKernelDoesNotGrowWithoutBound) {
   for (const Step& step : fused.steps) EXPECT_LT(step.kernel.body.size(), 200U);
 }
 
+TEST_F(Fusion, OnlyACheapWindowIsUnrolledWhole) {
+  const auto copies = [&](Value terms) {
+    int total = 1;
+    const Plan fused = plan(g.sum(terms, {1}));
+    for (const Loop& loop : fused.steps.back().kernel.loops) total *= loop.unroll;
+    return total;
+  };
+  const int cheap = copies(g.relu(g.input({80, 7, 64})));
+  EXPECT_LT(4 * copies(g.tanh(g.tanh(g.input({80, 7, 64})))), cheap);
+}
+
 TEST_F(Fusion, AnEmptyResultTakesNoStep) {
   EXPECT_THAT(plan(g.tanh(g.linear(g.input({0, 8}), 24))).steps, IsEmpty());
 }
