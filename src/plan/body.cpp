@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/checked.h"
 #include "base/error.h"
 #include "graph/views.h"
 
@@ -18,8 +19,12 @@ int BodyBuilder::add(Instruction instruction) {
 
 Access BodyBuilder::access(const Placement& placement, DType dtype, const Shape& index) {
   const auto slot = std::ranges::find(buffers_, placement.buffer) - buffers_.begin();
-  if (slot == std::ssize(buffers_)) buffers_.push_back(placement.buffer);
-  return {static_cast<int>(slot), dtype, at_index(placement.offset, index)};
+  const Extent offset = at_index(placement.offset, index);
+  if (slot == std::ssize(buffers_)) {
+    buffers_.push_back(placement.buffer);
+    origins_.push_back(checked::multiply(offset.constant_term(), size_in_bytes(dtype)));
+  }
+  return {static_cast<int>(slot), dtype, offset - origins_[slot] / size_in_bytes(dtype)};
 }
 
 int BodyBuilder::compute(Value value, const Shape& index) {

@@ -16,6 +16,8 @@ class BodyBuilder {
   Kernel& kernel() { return kernel_; }
   /// The buffer in each slot.
   const std::vector<int>& buffers() const { return buffers_; }
+  /// For each slot, the byte of its buffer from which the kernel's offsets count.
+  const Integers& origins() const { return origins_; }
 
   /// The instruction that gives `value` at `index`.
   int compute(Value value, const Shape& index);
@@ -34,6 +36,7 @@ class BodyBuilder {
   int next_variable_;
   Kernel kernel_;
   std::vector<int> buffers_;
+  Integers origins_;
   std::map<Instruction, int> numbering_;
   std::map<std::pair<Value, Shape>, int> computed_;
   std::map<int, int> binds_;

@@ -50,7 +50,7 @@ class StepBuilder {
       case Skeleton::Attention: finish_attention(); break;
     }
     if (kernel_.task_count() == 0) return std::nullopt;
-    return Step{std::move(kernel_), body_.buffers(), group_.members};
+    return Step{std::move(kernel_), body_.buffers(), body_.origins(), group_.members};
   }
 
  private:
@@ -189,12 +189,18 @@ std::string to_string(const Plan& plan) {
     return fmt::format("{} {}", buffer.kind == Buffer::Kind::Input ? "input" : "output",
                        buffer.position);
   };
+  const auto print_slots = [&](const Step& step) {
+    return join(build::all_axes(static_cast<int>(step.buffers.size())), ", ", [&](int slot) {
+      const int64_t origin = step.origins[slot];
+      return print_buffer(step.buffers[slot]) +
+             (origin == 0 ? "" : fmt::format(" at byte {}", origin));
+    });
+  };
   std::string text;
   for (int position = 0; const Step& step : plan.steps) {
-    text +=
-        fmt::format("step {} computes [{}] on [{}] in {} tasks\n{}", position++,
-                    join(step.values, ", ", print_value), join(step.buffers, ", ", print_buffer),
-                    step.kernel.task_count().to_string(), to_string(step.kernel));
+    text += fmt::format("step {} computes [{}] on [{}] in {} tasks\n{}", position++,
+                        join(step.values, ", ", print_value), print_slots(step),
+                        step.kernel.task_count().to_string(), to_string(step.kernel));
   }
   for (const Refusal& refusal : plan.refusals) {
     text += fmt::format("{} is not fused with its producer: {}\n", print_value(refusal.value),

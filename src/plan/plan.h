@@ -21,7 +21,10 @@ struct Buffer {
 struct Step {
   Kernel kernel;
   std::vector<int> buffers;  ///< The buffer in each of the kernel's slots.
-  Values values;             ///< What was fused into it, besides views and cheap operands.
+  /// The byte of that buffer at which each slot points, perhaps outside it. With this left out of
+  /// the code, work on different parts of a tensor shares one kernel.
+  Integers origins;
+  Values values;  ///< What was fused into it, besides views and cheap operands.
 };
 
 /// Why a value got a kernel of its own, though one that it reads could have been a host.

@@ -26,7 +26,8 @@ Executable::Executable(const Graph& graph, const plan::Plan& plan,
       buffers_(plan.buffers),
       lifetimes_(find_lifetimes(plan)) {
   for (size_t i = 0; i < plan.steps.size(); ++i) {
-    steps_.push_back({routines.at(i), plan.steps[i].kernel.task_count(), plan.steps[i].buffers});
+    const plan::Step& step = plan.steps[i];
+    steps_.push_back({routines.at(i), step.kernel.task_count(), step.buffers, step.origins});
   }
 }
 
@@ -86,8 +87,11 @@ void Executable::run(std::span<const int64_t> sizes, std::span<const void* const
     return const_cast<void*>(inputs[buffer.position]);  // NOLINT(*-const-cast): it is only read
   };
   std::vector<void*> slots;
-  for (const Step& step : steps_)
-    std::ranges::transform(step.buffers, std::back_inserter(slots), address);
+  for (const Step& step : steps_) {
+    for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
+      slots.push_back(static_cast<std::byte*>(address(step.buffers[slot])) + step.origins[slot]);
+    }
+  }
   std::vector<Launch> launches;
   launches.reserve(steps_.size());
   for (size_t i = 0, first = 0; i < steps_.size(); first += steps_[i++].buffers.size()) {

@@ -35,6 +35,7 @@ class Executable {
     Routine routine;
     Extent tasks;
     std::vector<int> buffers;
+    std::vector<int64_t> origins;
   };
   /// All that follows from the sizes. Calls mostly repeat them, so the last one is kept.
   struct Binding;

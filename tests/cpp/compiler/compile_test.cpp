@@ -254,6 +254,17 @@ TEST(Compile, LayersThatAreAlikeShareTheirKernels) {
   EXPECT_EQ(many.arena_bytes, few.arena_bytes);
 }
 
+TEST(Compile, WorkOnDifferentPartsOfATensorSharesOneKernel) {
+  Sketch g;
+  const Value x = g.input({40, 9, 13});
+  Values parts;
+  for (int i = 0; i < 40; ++i) parts.push_back(g.tanh(build::slice(g, x, 0, 39 - i, 1)));
+  g.output(build::concat(g, parts, 1));
+  const Compiled compiled = compile(g, host_target());
+  EXPECT_EQ(compiled.report.kernels, 1);
+  EXPECT_TRUE(Trial(g).passes(*compiled.program));
+}
+
 TEST(Compile, AnIndexOutOfRangeRaisesAndReadsNothing) {
   for (const int64_t length : {1, 3}) {
     Sketch g;

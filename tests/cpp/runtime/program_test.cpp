@@ -37,7 +37,7 @@ std::shared_ptr<const Executable> single_step(Sketch graph, jit::KernelFunction 
   graph.output(graph.constant(0));
   const int last = static_cast<int>(graph.inputs().size()) - 1;
   const plan::Plan plan{{{plan::Buffer::Kind::Input, last, 0}, {plan::Buffer::Kind::Output, 0, 0}},
-                        {{{}, {0, 1}, {}}},
+                        {{{}, {0, 1}, {0, 0}, {}}},
                         {}};
   const std::vector<Routine> routines{{std::make_shared<jit::Code>(function), 0}};
   return std::make_shared<Executable>(graph, plan, routines);
