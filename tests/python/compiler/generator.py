@@ -348,6 +348,14 @@ def concatenate(d, x):
 
 
 @rule(4, ranks=range(1, 7))
+def update(d, x):
+    part = (slice(None),) * d.axis(x) + (d.choice((0, -1, slice(1, None), slice(0, -1, 2))),)
+    operand = d.partner(d.add(f"{x}[{part}]"))
+    method = d.choice(("copy_", "add_", "mul_"))
+    return d.add(f"updated({x}, {part}, '{method}', {operand})", rounds=method != "copy_")
+
+
+@rule(4, ranks=range(1, 7))
 def pad(d, x):
     amounts = [d.choice((0, 0, 1, 1, 2, 3, -1)) for _ in range(2 * d.randint(1, min(x.rank, 3)))]
     if d.chance(0.6):

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-NAMES = {"torch": torch, "F": nn.functional}
+
+def updated(tensor, part, method, operand):
+    """A copy of `tensor` after an operation in place on a view of it."""
+    copy = tensor.clone()
+    getattr(copy[part], method)(operand)
+    return copy
+
+
+NAMES = {"torch": torch, "F": nn.functional, "updated": updated}
 
 ROUNDING = {torch.float64: 1e-13, torch.float32: 4e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 """How far one operation may stray from eager's, relative to the largest number that it handles."""
