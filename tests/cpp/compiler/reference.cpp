@@ -258,7 +258,10 @@ void for_each_index(const Integers& shape, const std::function<void(const Intege
   Integers index(shape.size());
   for (int64_t left = count_elements(shape); left > 0; --left) {
     visit(index);
-    for (size_t axis = shape.size(); axis-- > 0 && ++index[axis] == shape[axis];) index[axis] = 0;
+    for (size_t axis = shape.size(); axis-- > 0;) {
+      if (++index[axis] < shape[axis]) break;
+      index[axis] = 0;
+    }
   }
 }
 
