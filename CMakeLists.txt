@@ -23,7 +23,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 # Lowest first. A layer can include only the headers of those that it names, and of theirs.
-vitrify_layer(base USES fmt::fmt PRIVATE xxhash)
+vitrify_layer(base USES fmt::fmt-header-only PRIVATE xxhash)
 vitrify_layer(target USES vitrify_base)
 vitrify_layer(graph USES vitrify_base)
 vitrify_layer(aten USES vitrify_graph)

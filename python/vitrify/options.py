@@ -34,6 +34,12 @@ def _count(name: str, value: object) -> int:
     return value
 
 
+def _bytes(name: str, value: object) -> int | None:
+    if value is None or (type(value) is int and 0 <= value < 2**63):
+        return value
+    raise OptionError(f"{name} must be a number of bytes, such as 2**30, or None, not {value!r}")
+
+
 def _items(name: str, value: object) -> Collection[object]:
     if not isinstance(value, list | tuple | set | frozenset):
         raise OptionError(f"{name} must be a list or a set, such as [{value!r}]")
@@ -81,6 +87,7 @@ def _debug_from_environment() -> bool | Path:
 @dataclasses.dataclass(frozen=True)
 class Options:
     freeze: bool = True
+    extra_weight_memory: int | None = None
     truncate_double: bool = False
     min_block_size: int = 1
     torch_executed_ops: frozenset[str] = frozenset()
@@ -95,6 +102,7 @@ class Options:
 
 _READERS: dict[str, Callable[[str, object], object]] = {
     "freeze": _flag,
+    "extra_weight_memory": _bytes,
     "truncate_double": _flag,
     "min_block_size": _count,
     "torch_executed_ops": _operations,

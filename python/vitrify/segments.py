@@ -54,12 +54,13 @@ def compile_segment(
     graph = builder.graph
 
     digest = hashlib.sha256(str(graph).encode()).digest()
-    key = digest, _core.host_isa(), options.freeze, options.disabled_passes
+    settings = options.freeze, options.extra_weight_memory, options.disabled_passes
+    key = digest, _core.host_isa(), *settings
     observer = log.observer()
     program = None if observer else _programs.get(key)
     reused = program is not None
     if program is None:
-        compiled = _core.compile(graph, options.freeze, options.disabled_passes, observer)
+        compiled = _core.compile(graph, *settings, observer)
         program = _programs[key] = Program(compiled)
 
     runner = _core.Runner(

@@ -20,12 +20,14 @@ struct Sliding {
   Extent count;
 
   /// What lies beyond the input reads as `fill`.
-  Tensor windows(const Tensor& x, Scalar fill) const {
+  Tensor padded(const Tensor& x, Scalar fill) const {
     const Extent needed = (count - 1) * stride + (size - 1) * dilation + 1 - padding - x.size(axis);
     const Extent most = ceil_mode ? padding + stride - 1 : padding;
-    return x.pad(axis, padding, needed.is_constant() ? max(needed, 0) : most, fill)
-        .unfold(axis, size, stride, dilation)
-        .slice(axis, 0, count);
+    return x.pad(axis, padding, needed.is_constant() ? max(needed, 0) : most, fill);
+  }
+
+  Tensor windows(const Tensor& padded, Scalar /*fill*/) const {
+    return padded.unfold(axis, size, stride, dilation).slice(axis, 0, count);
   }
 
   /// For each window, its number of elements, with or without those of the padding.
@@ -91,6 +93,10 @@ std::vector<Adaptive> adaptive(const Site& site, const Tensor& x, int spatial) {
 
 template <typename Axis>
 Tensor windows(Tensor x, const std::vector<Axis>& axes, Scalar fill) {
+  // All padding comes first, so that it is one halo around the input, not around its windows.
+  if constexpr (std::is_same_v<Axis, Sliding>) {
+    for (const Axis& axis : axes) x = axis.padded(x, fill);
+  }
   for (const Axis& axis : axes) x = axis.windows(x, fill);
   return x;
 }

@@ -1,4 +1,5 @@
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -23,9 +24,10 @@ void bind_compiler(nb::module_& module) {
 
   module.def(
       "compile",
-      [](const Graph& graph, bool freeze, std::vector<std::string> disabled_passes,
-         decltype(CompileOptions::observer) observer) {
+      [](const Graph& graph, bool freeze, std::optional<int64_t> extra_weight_memory,
+         std::vector<std::string> disabled_passes, decltype(CompileOptions::observer) observer) {
         const CompileOptions options{.freeze = freeze,
+                                     .extra_weight_memory = extra_weight_memory,
                                      .disabled_passes = std::move(disabled_passes),
                                      .observer = std::move(observer)};
         const Target target = host_target();
@@ -33,7 +35,8 @@ void bind_compiler(nb::module_& module) {
         const nb::gil_scoped_release unlocked;
         return compile(graph, target, options);
       },
-      nb::arg("graph"), nb::arg("freeze"), nb::arg("disabled_passes"), nb::arg("observer").none());
+      nb::arg("graph"), nb::arg("freeze"), nb::arg("extra_weight_memory").none(),
+      nb::arg("disabled_passes"), nb::arg("observer").none());
 
   module.def("optional_passes", [] {
     const auto names = optional_passes();

@@ -1,5 +1,6 @@
 #include <atomic>
 #include <stdexcept>
+#include <utility>
 
 #include "base/error.h"
 #include "bindings.h"
@@ -10,6 +11,8 @@ namespace vitrify::bindings {
 namespace {
 
 std::atomic<int64_t> completed_runs{0};
+/// Where this thread's calls leave their steps' times, while `time_steps` runs.
+thread_local std::vector<runtime::StepTime>* step_times = nullptr;
 
 /// Calls a program on PyTorch's tensors.
 class Runner {
@@ -59,7 +62,7 @@ class Runner {
       results.append(result);
     }
 
-    const runtime::Call call{sizes, inputs, outputs, nb::cast<int>(count_threads_())};
+    const runtime::Call call{sizes, inputs, outputs, nb::cast<int>(count_threads_()), step_times};
     std::vector<int> prepared;
     {
       const nb::gil_scoped_release unlocked;
@@ -122,6 +125,19 @@ class Runner {
   nb::object watch_;
 };
 
+nb::list time_steps(const nb::callable& function) {
+  std::vector<runtime::StepTime> times;
+  const auto restore = [outer = std::exchange(step_times, &times)](void*) { step_times = outer; };
+  const std::unique_ptr<void, decltype(restore)> guard(&times, restore);
+  function();
+  nb::list steps;
+  for (const runtime::StepTime& step : times) {
+    steps.append(
+        nb::make_tuple(step.kernel->c_str(), step.tasks, step.multiply_adds, step.seconds));
+  }
+  return steps;
+}
+
 }  // namespace
 
 void bind_runner(nb::module_& module) {
@@ -136,6 +152,7 @@ void bind_runner(nb::module_& module) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds addresses as integers
     runtime::forget_weights(reinterpret_cast<const void*>(begin), bytes);
   });
+  module.def("time_steps", &time_steps);
   module.def("prepared_bytes", &runtime::prepared_bytes);
   module.def("completed_runs", [] { return completed_runs.load(); });
 }

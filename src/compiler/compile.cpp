@@ -20,8 +20,8 @@
 namespace vitrify {
 namespace {
 
-constexpr std::array<std::string_view, 4> pass_names{"simplify", "fold_scales", "join_projections",
-                                                     "fuse"};
+constexpr std::array<std::string_view, 5> pass_names{"simplify", "fold_scales", "join_projections",
+                                                     "winograd", "fuse"};
 
 /// A recipe's plan. Layers of one shape share it.
 struct PlannedRecipe {
@@ -102,7 +102,9 @@ Compiled compile(const Graph& source, const Target& target, const CompileOptions
     advance("join_projections", passes::join_projections(graph));
   }
   // From here on the graph belongs to one processor. Packing must exist before it can be hoisted.
-  advance("algorithms", plan::choose_algorithms(graph, target));
+  const bool may_grow = options.freeze && enabled("winograd");
+  advance("algorithms",
+          plan::choose_algorithms(graph, target, may_grow ? options.extra_weight_memory : 0));
   const plan::Hoisted hoisted = options.freeze ? plan::hoist(graph) : plan::Hoisted{graph, {}};
   advance("hoist", hoisted.graph);
 

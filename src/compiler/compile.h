@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,6 +17,8 @@ namespace vitrify {
 struct CompileOptions {
   /// Whether work on weights alone is done once, ahead of the calls.
   bool freeze = true;
+  /// How many bytes faster algorithms may add to the prepared weights, if not the default.
+  std::optional<int64_t> extra_weight_memory;
   /// Names from `optional_passes`.
   std::vector<std::string> disabled_passes;
   /// If set, gets each stage's IR, the planner's decisions and each kernel's assembly.

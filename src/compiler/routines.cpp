@@ -31,7 +31,10 @@ void Routines::request(const plan::Plan& plan) {
 
 void Routines::build(const Target& target, const CompileOptions& options) {
   std::vector<Entry*> pending;
-  for (auto& [text, entry] : entries_) pending.push_back(&entry);
+  for (auto& [text, entry] : entries_) {
+    entry.routine.text = std::make_shared<std::string>(text);
+    pending.push_back(&entry);
+  }
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t i = next++; i < pending.size(); i = next++) {
@@ -39,7 +42,8 @@ void Routines::build(const Target& target, const CompileOptions& options) {
       kernels::Generated generated = kernels::generate(*entry.kernel, target);
       if (options.observer) entry.assembly = generated.module.assembly();
       const jit::Loaded loaded = jit::load(std::move(generated.module));
-      entry.routine = {loaded.code, generated.scratch_bytes};
+      entry.routine.code = loaded.code;
+      entry.routine.scratch_bytes = generated.scratch_bytes;
       entry.origin = loaded.origin;
     }
   };

@@ -188,14 +188,31 @@ struct PanelMatmul {
   VITRIFY_OPERATION(PanelMatmul, "panel_matmul", columns);
 };
 
+/// Winograd's transform of a dense [batch, height, width, channels] that is padded to whole
+/// patches: [positions, `stride`], each row of which starts with [patches, channels].
+struct WinogradInput {
+  int patch;
+  Extent stride;
+  VITRIFY_OPERATION(WinogradInput, "winograd_input", patch, stride);
+};
+
+/// A 3 x 3 convolution of that input, transformed already or not, with transformed weights
+/// [panels, positions, channels, width]. The result's `shape` is [batch, height, width, filters].
+struct Winograd {
+  int patch;
+  Shape shape;
+  VITRIFY_OPERATION(Winograd, "winograd", patch, shape);
+};
+
 #undef VITRIFY_OPERATION
 
 }  // namespace op
 
-using Operation = std::variant<op::Input, op::Constant, op::Size, op::Iota, op::Map, op::Reshape,
-                               op::Permute, op::Broadcast, op::Slice, op::Extend, op::Unfold,
-                               op::Pad, op::Concat, op::Gather, op::Reduce, op::Matmul,
-                               op::Convolution, op::Attention, op::Dense, op::PanelMatmul>;
+using Operation =
+    std::variant<op::Input, op::Constant, op::Size, op::Iota, op::Map, op::Reshape, op::Permute,
+                 op::Broadcast, op::Slice, op::Extend, op::Unfold, op::Pad, op::Concat, op::Gather,
+                 op::Reduce, op::Matmul, op::Convolution, op::Attention, op::Dense, op::PanelMatmul,
+                 op::WinogradInput, op::Winograd>;
 
 std::string_view name(const Operation& operation);
 

@@ -229,6 +229,19 @@ class Rules {
     return batched_product(2, in_[2].shape.back());
   }
 
+  Type operator()(const op::WinogradInput& input) {
+    count(1);
+    require(in_[0].rank() == 4, "the input must be a batch of images");
+    return {in_[0].dtype, {Extent(input.patch + 2) * (input.patch + 2), input.stride}};
+  }
+
+  Type operator()(const op::Winograd& winograd) {
+    count(2);
+    require(winograd.shape.size() == 4 && in_[1].rank() == 4, "the ranks do not match");
+    same_size(ceil_div(winograd.shape[3], in_[1].shape[3]), in_[1].shape[0]);
+    return {in_[0].dtype, winograd.shape};
+  }
+
   Type operator()(const op::Dense& /*dense*/) {
     count(1);
     return in_[0];

@@ -5,6 +5,7 @@
 #include <llvm/Config/llvm-config.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/CommandLine.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/Transforms/Scalar.h>
@@ -21,7 +22,7 @@ namespace {
 
 /// Part of the key of cached code. Raise it whenever this file would make other code of the same
 /// IR.
-constexpr int pipeline_version = 1;
+constexpr int pipeline_version = 2;
 
 void start_llvm() {
 #ifdef VITRIFY_LLVM_X86
@@ -36,6 +37,11 @@ void start_llvm() {
   LLVMInitializeAArch64TargetMC();
   LLVMInitializeAArch64AsmPrinter();
 #endif
+  // Strength reduction takes more than half of the compile time, and gains nothing on loops whose
+  // addresses are already a base, an index and a constant.
+  if (llvm::cl::Option* option = llvm::cl::getRegisteredOptions().lookup("disable-lsr")) {
+    option->addOccurrence(0, option->ArgStr, "true");
+  }
   // LLVM would end the process. Unwinding through it leaks what its frames held, but lets the
   // caller fall back. This copy of LLVM is private, so the handler is nobody else's.
   llvm::install_fatal_error_handler([](void*, const char* reason, bool) {

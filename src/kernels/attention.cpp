@@ -146,8 +146,7 @@ class AttentionEmitter {
                       queries_,
                       depth_.index() * width_,
                       {&depth_, 1},
-                      depth,
-                      std::nullopt};
+                      depth};
       store_sums(scores + key * width_,
                  multiply(inner, tile, zero_sums(builder_, dtype_, height_)));
     });
@@ -185,8 +184,7 @@ class AttentionEmitter {
                       probabilities,
                       key_.index() * width_,
                       {&key_, 1},
-                      keys,
-                      std::nullopt};
+                      keys};
       store_sums(sums_ + column * width_, multiply(inner, tile, sums));
     });
   }

@@ -12,6 +12,8 @@ Generated generate(const plan::Kernel& kernel, const Target& target) {
     case plan::Skeleton::Loops: scratch_bytes = emit_loops(scope); break;
     case plan::Skeleton::Tile: scratch_bytes = emit_product(scope); break;
     case plan::Skeleton::Attention: scratch_bytes = emit_attention(scope); break;
+    case plan::Skeleton::WinogradInput: scratch_bytes = emit_winograd_input(scope); break;
+    case plan::Skeleton::Winograd: scratch_bytes = emit_winograd(scope); break;
   }
   return {builder.finish(), scratch_bytes};
 }

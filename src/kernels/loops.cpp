@@ -69,6 +69,10 @@ class LoopEmitter {
   };
 
   void finish_points(Scope& scope, const std::vector<Shift>& points) {
+    for (const Loop& loop : parallel_) {
+      const bool is_square = std::ssize(points) == lanes_ && !scope.active();
+      if (loop.transposed && is_square) scope.load_squares(loop.variable);
+    }
     stashed_.clear();
     for (int number = 1; number <= std::ranges::max(passes_); ++number) {
       Pass pass{{}, points, folds_lanes_ ? static_cast<size_t>(reduced_.back().unroll) : 1};

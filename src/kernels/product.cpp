@@ -72,18 +72,6 @@ class ProductEmitter {
   bool is_chunked() const { return depth_[0].chunk > 0; }
   int64_t tile_elements() const { return kernel_.tile.heights.front() * width_; }
 
-  /// The rows of a tile: the first tiles have one more than the rest.
-  Interval rows_of(Scope& scope, const Value& tile) const {
-    const Value count = scope.index(tiles_.extent);
-    const Value rows = scope.index(kernel_.loop(Role::Row).extent);
-    const Value least = unsigned_div(rows, count);
-    const Value taller = rows - least * count;
-    const auto start = [&](const Value& number) {
-      return number * least + jit::min(number, taller);
-    };
-    return {start(tile), start(tile + 1)};
-  }
-
   void run_tile(Scope scope, const Value& tile, const Interval& depth) {
     const Value tile_in_block = tile - intervals_.at(tiles_.variable).begin;
     Pointer sums = builder_.scratch(left_.dtype, 0);
@@ -91,13 +79,55 @@ class ProductEmitter {
       const Value panel = scope.variable(panels_.variable) - intervals_.at(panels_.variable).begin;
       sums = sums + (panel * tiles_.chunk + tile_in_block) * tile_elements();
     }
-    const Interval rows = rows_of(scope, tile);
-    Tile work{{}, row_step_, panel_address(scope), panel_step_, depth_, depth, std::nullopt};
-    if (kernel_.tile.prefetch) work.prefetch = share_of_next_panel(scope, tile_in_block, depth);
-    run_height(scope, 0, work, rows, sums);
+    const Loop& row = kernel_.loop(Role::Row);
+    const Interval rows = deal_rows(scope, row, tile);
+    Tile work{{}, row_step_, panel_address(scope), panel_step_, depth_, depth};
+    if (!kernel_.tile.panels_inside)
+      work.prefetches = {share_of_next_panel(scope, tile_in_block, depth)};
+    prefetch_epilogue(scope, rows);
+    at_height(scope, rows, [&](Scope& inner, int height) {
+      work.rows = row_addresses(inner, left_, row_step_, row, rows.begin, rows.end - 1, height);
+      const Values start = builder_.branch(
+          depth.begin > 0, [&] { return load_sums(sums, height); },
+          [&] { return zero_sums(builder_, left_.dtype, height); });
+      store_sums(sums, multiply(inner, work, start));
+    });
+
+    const auto for_each_row = [&](Scope& strip, const FinishRow& finish_row) {
+      builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
+        finish_row(strip.with(row.variable, number), sums + (number - rows.begin) * width_);
+      });
+    };
     const Value is_last = is_chunked() ? equal(depth.end, scope.index(depth_[0].extent))
                                        : builder_.constant(Scalar::integer(DType::Bool, 1));
-    builder_.when(is_last, [&] { run_epilogue(scope, rows, sums); });
+    builder_.when(is_last, [&] {
+      finish_panel(scope, scope.variable(panels_.variable), left_.dtype, for_each_row);
+    });
+  }
+
+  /// Asks for the lines that the tile's epilogue will read and write, so that they arrive
+  /// meanwhile.
+  void prefetch_epilogue(const Scope& scope, const Interval& rows) const {
+    const int row = kernel_.loop(Role::Row).variable;
+    const int column = kernel_.loop(Role::Column).variable;
+    const Scope strip = scope.with(column, scope.variable(panels_.variable) * width_);
+    std::vector<plan::Access> accesses;
+    for (const plan::Instruction& step : kernel_.body) {
+      const auto* load = step.as<plan::instruction::Load>();
+      if (load && step.operands.empty()) accesses.push_back(load->access);
+    }
+    for (const plan::Store& store : kernel_.stores) accesses.push_back(store.access);
+    std::erase_if(accesses, [&](const plan::Access& access) {
+      return !access.offset.depends_on(row) || plan::stride_along(access.offset, column) != 1;
+    });
+    builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
+      Scope inner = strip.with(row, number);
+      for (const plan::Access& access : accesses) {
+        const Pointer start = inner.advance(inner.buffer(access), access.offset);
+        const int64_t line = cache_line_bytes / size_in_bytes(access.dtype);
+        for (int64_t ahead = 0; ahead < width_; ahead += line) builder_.prefetch(start + ahead, 2);
+      }
+    });
   }
 
   Pointer panel_address(Scope& scope) const {
@@ -123,56 +153,6 @@ class ProductEmitter {
     const Value share = unsigned_div((depth.end - depth.begin) * per_step, tiles_.chunk);
     return {panel_address(scope) + (next + share * tile_in_block),
             static_cast<double>(width_) / static_cast<double>(tiles_.chunk)};
-  }
-
-  /// Runs the lowest register tile that holds `rows`, among the heights from `choice` on.
-  void run_height(const Scope& outer, size_t choice, Tile work, const Interval& rows,
-                  const Pointer& sums) {
-    const std::vector<int>& heights = kernel_.tile.heights;
-    const int height = heights[choice];
-    const auto at_this_height = [&] {
-      Scope scope = outer;
-      work.rows = row_addresses(scope, left_, row_step_, kernel_.loop(Role::Row), rows.begin,
-                                rows.end - 1, height);
-      const Values start = builder_.branch(
-          work.outer_depth.begin > 0, [&] { return load_sums(sums, height); },
-          [&] { return zero_sums(builder_, left_.dtype, height); });
-      store_sums(sums, multiply(scope, work, start));
-      return Values();
-    };
-    if (choice + 1 == heights.size()) {
-      at_this_height();
-      return;
-    }
-    builder_.branch(rows.end - rows.begin > heights[choice + 1], at_this_height, [&] {
-      run_height(outer, choice + 1, work, rows, sums);
-      return Values();
-    });
-  }
-
-  void run_epilogue(Scope scope, const Interval& rows, const Pointer& sums) {
-    const Target& target = builder_.target();
-    const int lanes = target.tile_lanes(left_.dtype);
-    const int result = kernel_.find<plan::instruction::Result>();
-    Loop columns = kernel_.loop(Role::Column);
-    columns.vectorized = true;
-    columns.unroll = target.isa.tile_vectors;
-    const Value first = scope.variable(panels_.variable) * width_;
-    const Interval panel{first, jit::min(first + width_, scope.index(columns.extent))};
-
-    const auto trip = [&](Scope& strip, const std::vector<Shift>& vectors, const Values& none) {
-      const Pointer strip_sums = sums + (strip.variable(columns.variable) - first);
-      builder_.loop(rows.begin, rows.end, 1, [&](const Value& row) {
-        Scope inner = strip.with(kernel_.loop(Role::Row).variable, row);
-        const Pointer row_sums = strip_sums + (row - rows.begin) * width_;
-        for (const Shift& shift : vectors) {
-          inner.provide(result, builder_.load(row_sums + shift.at(columns.variable), lanes), shift);
-          for (const plan::Store& store : kernel_.stores) inner.store(store, shift);
-        }
-      });
-      return none;
-    };
-    iterate(scope, columns, panel, lanes, {}, trip);
   }
 
   jit::Builder& builder_;

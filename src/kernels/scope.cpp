@@ -164,6 +164,25 @@ Value Scope::load(const plan::Access& access, const Shift& shift) {
   return result = builder_->load_strided(path.base, index(*path.stride), lanes_, active_);
 }
 
+void Scope::load_squares(int variable) {
+  for (const plan::Instruction& step : kernel_->body) {
+    const auto* read = step.as<instruction::Load>();
+    if (read == nullptr || !step.operands.empty()) continue;
+    const plan::Access& access = read->access;
+    const std::optional<Extent> across = plan::stride_along(access.offset, lane_variable_);
+    if (plan::stride_along(access.offset, variable) != 1 || !across || *across == 0 || *across == 1)
+      continue;
+    jit::Values rows;
+    for (int lane = 0; lane < lanes_; ++lane) {
+      rows.push_back(
+          builder_->load(advance(buffer(access), access.offset + *across * lane), lanes_));
+    }
+    for (int copy = 0; const Value& column : transpose(rows)) {
+      loads_[{access.slot, access.dtype, access.offset + copy++}] = column;
+    }
+  }
+}
+
 void Scope::store(const plan::Store& store, const Shift& shift) {
   const Value result = value(store.value, shift);
   const Walk path = walk(store.access, shifted(store.access.offset, shift));

@@ -42,6 +42,9 @@ class Scope {
   jit::Pointer buffer(const plan::Access& access) const;
   jit::Value load(const plan::Access& access, const Shift& shift = {});
 
+  /// Makes the loads that run along `variable` for its next `lanes()` values, by transposing.
+  void load_squares(int variable);
+
   jit::Value value(int instruction, const Shift& shift = {});
   bool has_value(int instruction, const Shift& shift) const;
   /// Supplies what the skeleton computes: a reduction, a product or a kept value.

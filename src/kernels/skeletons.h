@@ -8,5 +8,7 @@ namespace vitrify::kernels {
 Extent emit_loops(Scope& scope);
 Extent emit_product(Scope& scope);
 Extent emit_attention(Scope& scope);
+Extent emit_winograd_input(Scope& scope);
+Extent emit_winograd(Scope& scope);
 
 }  // namespace vitrify::kernels

@@ -42,7 +42,7 @@ void prefetch_for(jit::Builder& builder, const Prefetch& prefetch, size_t steps,
   position = position + elements;
 }
 
-/// The last of the carried values is how far prefetching has come.
+/// The last of the carried values are how far each prefetch has come.
 Values run_depth(Scope& scope, const Tile& tile, size_t level, const Values& carried) {
   jit::Builder& builder = scope.builder();
   const plan::Loop& loop = tile.depth[level];
@@ -51,8 +51,9 @@ Values run_depth(Scope& scope, const Tile& tile, size_t level, const Values& car
   return iterate(scope, loop, interval, 1, carried,
                  [&](Scope& inner, const std::vector<Shift>& steps, Values now) {
                    if (level + 1 < tile.depth.size()) return run_depth(inner, tile, level + 1, now);
-                   if (tile.prefetch)
-                     prefetch_for(builder, *tile.prefetch, steps.size(), now.back());
+                   auto position = now.rbegin();
+                   for (const Prefetch& prefetch : tile.prefetches)
+                     prefetch_for(builder, prefetch, steps.size(), *position++);
                    for (const Shift& shift : steps) step_once(inner, tile, shift, now);
                    return now;
                  });
@@ -62,9 +63,9 @@ Values run_depth(Scope& scope, const Tile& tile, size_t level, const Values& car
 
 Values multiply(Scope& scope, const Tile& tile, const Values& sums) {
   Values carried = sums;
-  carried.push_back(scope.builder().index(0));
+  carried.resize(sums.size() + tile.prefetches.size(), scope.builder().index(0));
   carried = run_depth(scope, tile, 0, carried);
-  carried.pop_back();
+  carried.resize(sums.size());
   return carried;
 }
 
@@ -77,6 +78,58 @@ std::vector<Pointer> row_addresses(const Scope& scope, const plan::Access& matri
     addresses.push_back(row.advance(row.buffer(matrix), matrix.offset - step));
   }
   return addresses;
+}
+
+Interval deal_rows(Scope& scope, const plan::Loop& rows, const Value& tile) {
+  const Value count = scope.index(scope.kernel().loop(plan::Role::Tiles).extent);
+  const Value total = scope.index(rows.extent);
+  const Value least = unsigned_div(total, count);
+  const Value taller = total - least * count;
+  const auto start = [&](const Value& number) { return number * least + jit::min(number, taller); };
+  return {start(tile), start(tile + 1)};
+}
+
+void at_height(const Scope& scope, const Interval& rows,
+               const std::function<void(Scope&, int)>& body) {
+  const std::vector<int>& heights = scope.kernel().tile.heights;
+  const std::function<Values(size_t)> choose_from = [&](size_t choice) {
+    const auto run = [&] {
+      Scope inner = scope;
+      body(inner, heights[choice]);
+      return Values();
+    };
+    if (choice + 1 == heights.size()) return run();
+    return scope.builder().branch(rows.end - rows.begin > heights[choice + 1], run,
+                                  [&] { return choose_from(choice + 1); });
+  };
+  choose_from(0);
+}
+
+void finish_panel(Scope scope, const Value& panel, DType dtype,
+                  const std::function<void(Scope&, const FinishRow&)>& for_each_row) {
+  jit::Builder& builder = scope.builder();
+  const plan::Kernel& kernel = scope.kernel();
+  const int lanes = builder.target().tile_lanes(dtype);
+  const int64_t width = builder.target().panel_width(dtype);
+  const int result = kernel.find<plan::instruction::Result>();
+  plan::Loop columns = kernel.loop(plan::Role::Column);
+  columns.vectorized = true;
+  columns.unroll = builder.target().isa.tile_vectors;
+  const Value first = panel * width;
+  const Interval own{first, jit::min(first + width, scope.index(columns.extent))};
+
+  iterate(scope, columns, own, lanes, {},
+          [&](Scope& strip, const std::vector<Shift>& vectors, const Values& none) {
+            const Value column = strip.variable(columns.variable) - first;
+            for_each_row(strip, [&](Scope row, const Pointer& sums) {
+              for (const Shift& shift : vectors) {
+                row.provide(result, builder.load(sums + column + shift.at(columns.variable), lanes),
+                            shift);
+                for (const plan::Store& store : kernel.stores) row.store(store, shift);
+              }
+            });
+            return none;
+          });
 }
 
 Values zero_sums(jit::Builder& builder, DType dtype, int height) {

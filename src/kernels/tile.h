@@ -22,7 +22,7 @@ struct Tile {
   Extent panel_step;
   std::span<const plan::Loop> depth;  ///< Outermost first.
   Interval outer_depth;               ///< The part of the outermost loop to cover.
-  std::optional<Prefetch> prefetch;
+  std::vector<Prefetch> prefetches;
 };
 
 /// Adds the tile's product to `sums`, which holds the vectors of each row in turn.
@@ -34,6 +34,21 @@ std::vector<jit::Pointer> row_addresses(const Scope& scope, const plan::Access& 
                                         const Extent& step, const plan::Loop& rows,
                                         const jit::Value& first, const jit::Value& last,
                                         int height);
+
+/// The part of `rows` in the kernel's tile number `tile`. The first tiles have one more than the
+/// rest.
+Interval deal_rows(Scope& scope, const plan::Loop& rows, const jit::Value& tile);
+
+/// Runs `body` with the lowest of the kernel's tile heights that holds `rows`.
+void at_height(const Scope& scope, const Interval& rows,
+               const std::function<void(Scope&, int)>& body);
+
+/// Runs the kernel's body on one row of sums, in a scope that says which row that is.
+using FinishRow = std::function<void(Scope, const jit::Pointer& sums)>;
+
+/// The epilogue of one panel's columns. `for_each_row` loops over the rows, and finishes each.
+void finish_panel(Scope scope, const jit::Value& panel, DType dtype,
+                  const std::function<void(Scope&, const FinishRow&)>& for_each_row);
 
 // A tile's sums, in memory as rows of one panel's width.
 jit::Values zero_sums(jit::Builder& builder, DType dtype, int height);

@@ -87,6 +87,16 @@ Result simplified(Graph& graph, op::Permute permute, const Values& operands) {
   return build::permute(graph, under<op::Permute>(graph, operands[0]), permute.order);
 }
 
+Result simplified(Graph& graph, op::Pad pad, const Values& operands) {
+  const auto* inner = graph[operands[0]].as<op::Pad>();
+  if (inner == nullptr || inner->fill != pad.fill) return std::nullopt;
+  for (size_t axis = 0; axis < pad.before.size(); ++axis) {
+    pad.before[axis] += inner->before[axis];
+    pad.after[axis] += inner->after[axis];
+  }
+  return graph.add(pad, graph[operands[0]].operands);
+}
+
 Result simplified(Graph& graph, const op::Concat& concat, Values operands) {
   std::erase_if(operands, [&](Value part) { return graph.shape(part)[concat.axis] == 0; });
   return operands.empty() ? Result() : build::concat(graph, operands, concat.axis);

@@ -2,22 +2,43 @@
 
 #include "graph/build.h"
 #include "plan/panels.h"
+#include "plan/winograd.h"
 
 namespace vitrify::plan {
 namespace {
 
-/// [batch, spatial..., channels] in memory, within a halo of zeros.
-Value padded_channels_last(Graph& graph, const op::Convolution& convolution, Value input) {
+/// `value` in row-major order, with its last axis lengthened where rows of that length would crowd
+/// into a few sets of the L1 cache.
+Value spread_out(Graph& graph, Value value) {
+  constexpr int64_t crowding_bytes = 512;
+  const int last = graph.rank(value) - 1;
+  const Extent length = graph.shape(value)[last];
+  const int64_t bytes = size_in_bytes(graph.dtype(value));
+  if (!divide_exactly(length * bytes, crowding_bytes)) return graph.add(op::Dense{}, {value});
+  op::Pad pad{Shape(last + 1, 0), Shape(last + 1, 0), Scalar::integer(graph.dtype(value), 0)};
+  if (const auto* halo = graph[value].as<op::Pad>(); halo && halo->fill == pad.fill) {
+    pad = *halo;
+    value = graph[value].operands[0];
+  }
+  pad.after[last] += cache_line_bytes / bytes;
+  return build::slice(graph, graph.add(op::Dense{}, {graph.add(pad, {value})}), last, 0, length);
+}
+
+/// [batch, spatial..., channels] in memory, within a halo of zeros that is `extra` wider at its
+/// end.
+Value padded_channels_last(Graph& graph, const op::Convolution& convolution, Value input,
+                           const Shape& extra, bool spread = false) {
   const int rank = graph.rank(input);
   Shape before(rank, 0);
   Shape after(rank, 0);
   for (int axis = 1; axis < rank - 1; ++axis) {
     before[axis] = convolution.before[axis - 1];
-    after[axis] = convolution.after[axis - 1];
+    after[axis] = convolution.after[axis - 1] + extra[axis - 1];
   }
-  const Value padded = build::pad(graph, build::move_axis(graph, input, 1, rank - 1), before, after,
-                                  Scalar::integer(graph.dtype(input), 0));
-  return graph.add(op::Dense{}, {padded});
+  const Value moved = build::move_axis(graph, input, 1, rank - 1);
+  const Value padded =
+      build::pad(graph, moved, before, after, Scalar::integer(graph.dtype(input), 0));
+  return padded == moved || !spread ? graph.add(op::Dense{}, {padded}) : spread_out(graph, padded);
 }
 
 /// The view [batch, positions..., taps..., channels] of a padded channels-last input.
@@ -35,7 +56,7 @@ Value windows_of(Graph& graph, const op::Convolution& convolution, Value input,
 /// Each channel on its own: a sum over the taps, with vectors along the channels.
 Value depthwise(Graph& graph, Value windows, Value weights) {
   const int spatial = graph.rank(weights) - 2;
-  const Value by_tap = graph.add(op::Dense{}, {build::move_axis(graph, weights, 0, spatial + 1)});
+  const Value by_tap = spread_out(graph, build::move_axis(graph, weights, 0, spatial + 1));
   Axes taps = build::all_axes(spatial);
   for (int& axis : taps) axis += spatial + 1;
   const Value products = build::map(graph, ElementOp::Mul, {windows, by_tap});
@@ -62,15 +83,33 @@ Value implicit_matmul(Graph& graph, const Target& target, int64_t groups, Value 
   return build::move_axis(graph, multiply_by_panels(graph, target, left, right), 0, 1);
 }
 
+Value by_winograd(Graph& graph, const Target& target, const op::Convolution& convolution, int patch,
+                  Value input, Value weights) {
+  Shape result;
+  Shape extra;
+  for (int i = 0; i < 2; ++i) {
+    result.push_back(graph.shape(input)[i + 2] + convolution.before[i] + convolution.after[i] - 2);
+    extra.push_back(ceil_div(result[i], patch) * patch - result[i]);
+  }
+  const Value padded = padded_channels_last(graph, convolution, input, extra);
+  return winograd_convolve(graph, target, patch, padded, weights, result[0], result[1]);
+}
+
 }  // namespace
 
 Value convolve(Graph& graph, const Target& target, const op::Convolution& convolution, Value input,
-               Value weights) {
+               Value weights, std::optional<int> winograd_patch) {
   const Shape filter = graph.shape(weights);
   const int last = graph.rank(input) - 1;
-  const Value windows =
-      windows_of(graph, convolution, padded_channels_last(graph, convolution, input), filter);
+  if (winograd_patch) {
+    return build::move_axis(
+        graph, by_winograd(graph, target, convolution, *winograd_patch, input, weights), last, 1);
+  }
   const bool is_depthwise = filter[0] == convolution.groups && filter[1] == 1;
+  const Value padded =
+      padded_channels_last(graph, convolution, input, Shape(last - 1, 0), is_depthwise);
+  const Value windows = windows_of(graph, convolution, padded, filter);
+
   const Value result = is_depthwise
                            ? depthwise(graph, windows, weights)
                            : implicit_matmul(graph, target, convolution.groups, windows, weights);

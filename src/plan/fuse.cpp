@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "base/error.h"
 #include "graph/analysis.h"
@@ -25,6 +26,9 @@ constexpr size_t most_members = 64;
 /// would lose its threads.
 constexpr int64_t least_rows = 8;
 constexpr int64_t small_domain = 1 << 15;
+
+/// A broadcast that repeats its operand this often makes a copy of that operand negligible.
+constexpr int64_t wide_broadcast = 16;
 
 /// How a value is read.
 struct Demand {
@@ -96,15 +100,42 @@ class Fuser {
       visit_reduce(value, *reduce);
     } else if (node.is<op::PanelMatmul, op::Attention>()) {
       visit_product(value);
+    } else if (node.is<op::WinogradInput, op::Winograd>()) {
+      visit_winograd(value);
     } else if (node.is<op::Dense>()) {
       visit_dense(value);
     } else if (const auto* concat = node.as<op::Concat>()) {
       visit_concat(value, *concat);
     } else if (const auto* pad = node.as<op::Pad>()) {
       visit_pad(value, *pad);
+    } else if (node.is<op::Broadcast>() && is_awkward_to_broadcast(value)) {
+      // The copy stands for the whole broadcast: its offset ignores the repeated axes.
+      const Value operand = node.operands[0];
+      const Placement copy = allocate(operand, build::all_axes(node.type.rank()));
+      place(value, copy, {write(operand, copy)});
     } else {
       expect(is_view(node) || node.operands.empty(), "algorithms are chosen before fusion");
     }
+  }
+
+  /// Whether a small operand's indices hold a division, such as from a channel to its group.
+  /// Inlined, that would split the loops of a far larger tensor into ones too short for vectors.
+  bool is_awkward_to_broadcast(Value broadcast) const {
+    const Value operand = graph_[broadcast].operands[0];
+    const Shape shape = graph_.shape(operand);
+    if (graph_.estimate(product(graph_.shape(broadcast))) <
+        wide_broadcast * graph_.estimate(product(shape))) {
+      return false;
+    }
+    BodyBuilder body(graph_, result_, no_group, graph_.rank(operand));
+    body.compute(operand, generic_index(shape));
+    bool divides = false;
+    std::as_const(body.kernel()).for_each_index([&](const Extent& index) {
+      index.for_each_atom([&](const Atom& atom) {
+        divides = divides || (atom.kind == Atom::Kind::FloorDiv && atom.has_variables);
+      });
+    });
+    return divides;
   }
 
   void visit_elementwise(Value value) {
@@ -163,6 +194,19 @@ class Fuser {
     std::erase(product.order, last);
     product.order.push_back(last);
     const int group = start(std::move(product), value);
+    admit(group, value, align_domain(result_.groups[group]));
+  }
+
+  void visit_winograd(Value value) {
+    const Node& node = graph_[value];
+    Group winograd{node.is<op::Winograd>() ? Skeleton::Winograd : Skeleton::WinogradInput,
+                   node.type.shape, build::all_axes(node.type.rank())};
+    for (const Value operand : node.operands) {
+      const std::optional<Placement> placement = locate(graph_, result_, operand);
+      expect(placement.has_value(), "Winograd's operands are dense");
+      winograd.operands.push_back(*placement);
+    }
+    const int group = start(std::move(winograd), value);
     admit(group, value, align_domain(result_.groups[group]));
   }
 

@@ -42,12 +42,13 @@ std::string print(const instruction::Reduce& reduce) {
 }
 
 std::string print(const Loop& loop) {
-  constexpr std::array roles{"parallel", "reduced", "row",   "column",
-                             "depth",    "key",     "tiles", "panels"};
+  constexpr std::array roles{"parallel", "reduced", "row",    "column", "depth",   "key",
+                             "tiles",    "panels",  "source", "patch",  "position"};
   std::string text = fmt::format("{} i{} < {}", roles.at(static_cast<size_t>(loop.role)),
                                  loop.variable, loop.extent.to_string());
   if (loop.chunk > 0) text += fmt::format(", chunks of {}", loop.chunk);
   if (loop.vectorized) text += ", vectorized";
+  if (loop.transposed) text += ", transposed";
   if (loop.unroll > 1) text += fmt::format(", unrolled by {}", loop.unroll);
   return text;
 }
@@ -74,6 +75,23 @@ Extent Kernel::task_count() const {
     if (each.is_distributed()) count *= ceil_div(each.extent, each.chunk);
   }
   return count;
+}
+
+Extent Kernel::multiply_adds() const {
+  const auto size = [&](std::initializer_list<Role> roles) {
+    Extent total = 1;
+    for (const Loop& each : loops)
+      total *= std::ranges::count(roles, each.role) > 0 ? each.extent : 1;
+    return total;
+  };
+  switch (skeleton) {
+    case Skeleton::Tile: return size({Role::Parallel, Role::Row, Role::Column, Role::Depth});
+    case Skeleton::Winograd: return size({Role::Position, Role::Patch, Role::Column, Role::Depth});
+    case Skeleton::Attention:
+      return size({Role::Parallel, Role::Row, Role::Key}) *
+             (size({Role::Depth}) + size({Role::Column}));
+    default: return 0;
+  }
 }
 
 std::vector<Access> Kernel::accesses() const {
@@ -152,14 +170,14 @@ std::optional<Extent> stride_along(const Extent& offset, int variable) {
 }
 
 std::string to_string(const Kernel& kernel) {
-  constexpr std::array skeletons{"loops", "tile", "attention"};
+  constexpr std::array skeletons{"loops", "tile", "attention", "winograd input", "winograd"};
   const auto number = [](int value) { return std::to_string(value); };
   std::string text = skeletons.at(static_cast<size_t>(kernel.skeleton));
   if (!kernel.tile.heights.empty())
     text += " of " + join(kernel.tile.heights, " or ", number) + " rows";
   if (kernel.tile.panels_inside) text += ", panels inside";
-  if (kernel.tile.prefetch) text += ", prefetching";
   if (kernel.score >= 0) text += fmt::format(", scores %{}", kernel.score);
+  if (kernel.patch > 0) text += fmt::format(", patches of {}", kernel.patch);
   if (kernel.causal) text += ", causal";
   if (!kernel.kept.empty()) text += ", keeping %" + join(kernel.kept, " %", number);
   text += '\n';

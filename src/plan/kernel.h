@@ -14,9 +14,11 @@ namespace vitrify::plan {
 
 /// The loop nest that a generator builds around a kernel's body.
 enum class Skeleton : uint8_t {
-  Loops,      ///< Parallel loops around reduced ones: a map, a row or a window.
-  Tile,       ///< A matrix product; the body is its epilogue.
-  Attention,  ///< The body adjusts each score, and is the epilogue of the result.
+  Loops,          ///< Parallel loops around reduced ones: a map, a row or a window.
+  Tile,           ///< A matrix product; the body is its epilogue.
+  Attention,      ///< The body adjusts each score, and is the epilogue of the result.
+  WinogradInput,  ///< It has no body, and fills the buffer of its one store.
+  Winograd,       ///< The body is its epilogue.
 };
 
 enum class Role : uint8_t {
@@ -28,6 +30,9 @@ enum class Role : uint8_t {
   Key,       ///< Attention's keys.
   Tiles,     ///< Counts the register tiles that the rows are dealt into.
   Panels,    ///< Counts packed panels: of columns in a product, of queries in attention.
+  Source,    ///< The images, rows and columns of Winograd's padded input.
+  Patch,     ///< Winograd's patches, which are the rows of its products.
+  Position,  ///< Winograd's positions.
 };
 
 struct Loop {
@@ -40,9 +45,11 @@ struct Loop {
   /// Iterations, or vectors of them, that are in flight together.
   int unroll = 1;
   bool vectorized = false;
+  /// Loads that run along this loop, across the vectors, are made in squares and transposed.
+  bool transposed = false;
 
   bool is_distributed() const {
-    return chunk > 0 && (role == Role::Parallel || role == Role::Tiles || role == Role::Panels);
+    return chunk > 0 && role != Role::Reduced && role != Role::Depth && role != Role::Key;
   }
   Extent index() const { return Extent::variable(variable, extent); }
 };
@@ -129,8 +136,6 @@ struct TileSchedule {
   std::vector<int> heights;
   /// Whether a task takes each tile across its panels, rather than each panel down its tiles.
   bool panels_inside = false;
-  /// Whether the next panel is fetched while this one is used.
-  bool prefetch = false;
 };
 
 /// All that decides one kernel's code, and nothing else: two kernels that print alike share it.
@@ -148,12 +153,15 @@ struct Kernel {
   /// In attention, the instruction that gives the adjusted score.
   int score = -1;
   bool causal = false;
+  int patch = 0;  ///< The side of a Winograd patch.
 
   /// The first loop with this role.
   const Loop& loop(Role role) const;
   Loop& loop(Role role);
   std::vector<Loop> loops_with(Role role) const;
   Extent task_count() const;
+  /// The multiply-adds of its register tiles, not counting those on padding.
+  Extent multiply_adds() const;
   /// Every access: the operands, the loads and the stores.
   std::vector<Access> accesses() const;
   /// Calls `visit` on each expression that may hold a loop's variable.

@@ -17,7 +17,16 @@ namespace vitrify::plan {
 namespace {
 
 /// Beyond the axes of its result, a product has a variable for each of these.
-enum ExtraVariable : uint8_t { Depth, Key, Panels, Tiles, ExtraVariables };
+enum ExtraVariable : uint8_t {
+  Depth,
+  Key,
+  Panels,
+  Tiles,
+  Patch,
+  Position,
+  Source,
+  ExtraVariables = Source + 3
+};
 
 /// Builds the kernel of one group.
 class StepBuilder {
@@ -48,6 +57,8 @@ class StepBuilder {
       case Skeleton::Loops: finish_loops(); break;
       case Skeleton::Tile: finish_tile(); break;
       case Skeleton::Attention: finish_attention(); break;
+      case Skeleton::WinogradInput: finish_winograd_input(); break;
+      case Skeleton::Winograd: finish_winograd(); break;
     }
     if (kernel_.task_count() == 0) return std::nullopt;
     return Step{std::move(kernel_), body_.buffers(), body_.origins(), group_.members};
@@ -87,10 +98,10 @@ class StepBuilder {
 
   const Node& product_node() const { return graph_[group_.members.front()]; }
 
-  void add_operand(const Shape& rest) {
+  void add_operand(const Shape& index) {
     const size_t position = kernel_.operands.size();
     const DType dtype = graph_.dtype(product_node().operands[position]);
-    kernel_.operands.push_back(body_.access(group_.operands[position], dtype, in_batch(rest)));
+    kernel_.operands.push_back(body_.access(group_.operands[position], dtype, index));
   }
 
   void finish_loops() {
@@ -114,8 +125,8 @@ class StepBuilder {
     const Extent row = add_loop(rank_ - 2, rows, Role::Row);
     add_loop(rank_ - 1, group_.domain.back(), Role::Column);
     const Extent depth = add_loop(rank_ + Depth, packed[rank_ - 1], Role::Depth);
-    add_operand({row, depth});
-    add_operand({panel, depth, 0});
+    add_operand(in_batch({row, depth}));
+    add_operand(in_batch({panel, depth, 0}));
     reshape_loops(kernel_);
     schedule_tile(kernel_, target_, graph_.hints());
   }
@@ -131,9 +142,9 @@ class StepBuilder {
     const Extent column = add_loop(rank_ - 1, group_.domain.back(), Role::Column);
     const Extent key = add_loop(rank_ + Key, keys[rank_ - 2], Role::Key);
     const Extent depth = add_loop(rank_ + Depth, keys.back(), Role::Depth);
-    add_operand({query, depth});
-    add_operand({key, depth});
-    add_operand({key, column});
+    add_operand(in_batch({query, depth}));
+    add_operand(in_batch({key, depth}));
+    add_operand(in_batch({key, column}));
 
     const auto& attention = std::get<op::Attention>(node.operation);
     const auto apply = [&](ElementOp function, int a, int b) {
@@ -149,6 +160,49 @@ class StepBuilder {
     kernel_.causal = attention.causal;
     reshape_loops(kernel_);
     schedule_attention(kernel_, target_);
+  }
+
+  /// Makes the padded images the first operand.
+  void add_source(const Extent& channel) {
+    const Shape images = graph_.shape(product_node().operands[0]);
+    Shape index;
+    for (int axis = 0; axis < 3; ++axis) {
+      index.push_back(add_loop(rank_ + Source + axis, images[axis], Role::Source));
+    }
+    index.push_back(channel);
+    add_operand(index);
+  }
+
+  void finish_winograd_input() {
+    const int patch = kernel_.patch = std::get<op::WinogradInput>(product_node().operation).patch;
+    const Shape images = graph_.shape(product_node().operands[0]);
+    add_loop(rank_ + Patch,
+             images[0] * ceil_div(images[1] - 2, patch) * ceil_div(images[2] - 2, patch),
+             Role::Patch);
+    add_source(add_loop(rank_ + Depth, images[3], Role::Depth));
+    kernel_.stores[0].access.offset = 0;
+    schedule_winograd_input(kernel_, graph_.hints());
+  }
+
+  void finish_winograd() {
+    const int patch = kernel_.patch = std::get<op::Winograd>(product_node().operation).patch;
+    const Shape& result = group_.domain;
+    const Shape packed = graph_.shape(product_node().operands[1]);
+    const Extent patches = result[0] * ceil_div(result[1], patch) * ceil_div(result[2], patch);
+    add_loop(rank_ + Tiles, ceil_div(patches, target_.isa.tile_rows), Role::Tiles);
+    const Extent panel = add_loop(rank_ + Panels, packed[0], Role::Panels);
+    const Extent position = add_loop(rank_ + Position, packed[1], Role::Position);
+    add_loop(rank_ + Patch, patches, Role::Patch);
+    for (int axis = 0; axis < 3; ++axis) add_loop(axis, result[axis], Role::Row);
+    add_loop(3, result[3], Role::Column);
+    const Extent channel = add_loop(rank_ + Depth, packed[2], Role::Depth);
+    if (graph_[product_node().operands[0]].is<op::WinogradInput>()) {
+      add_operand({0, 0});
+    } else {
+      add_source(channel);
+    }
+    add_operand({panel, position, channel, 0});
+    schedule_winograd(kernel_, target_, graph_.hints());
   }
 
   const Graph& graph_;

@@ -14,6 +14,8 @@ inline constexpr int64_t wanted_tasks = 64;
 
 void schedule_loops(Kernel& kernel, const Target& target, const Integers& hints);
 void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints);
+void schedule_winograd_input(Kernel& kernel, const Integers& hints);
+void schedule_winograd(Kernel& kernel, const Target& target, const Integers& hints);
 void schedule_attention(Kernel& kernel, const Target& target);
 
 /// The length of the pieces, if `total` is cut into as few equal pieces of at most `most` as it can

@@ -18,6 +18,10 @@ constexpr int accumulators = 4;
 /// Outputs along a row that a window computes together, sharing their loads. With the taps of one
 /// row of a filter, they fit in 16 registers.
 constexpr int window_outputs = 8;
+/// A wide window's task: enough channels for the prefetcher to follow, and enough rows of results
+/// for each row of taps that the halo adds little.
+constexpr int64_t window_channels = 128;
+constexpr int64_t rows_per_tap_row = 4;
 /// The longest innermost reduced loop that is unrolled whole, and the most taps that make a window.
 constexpr int64_t longest_unrolled = 7;
 constexpr int64_t most_taps = 256;
@@ -33,10 +37,10 @@ constexpr int64_t longest_kept_row = 1 << 14;
 class Scheduler {
  public:
   Scheduler(Kernel& kernel, const Target& target, const Integers& hints)
-      : kernel_(kernel), lanes_(target.loop_lanes()), hints_(hints) {}
+      : kernel_(kernel), lanes_(target.loop_lanes()), l2_bytes_(target.l2_bytes), hints_(hints) {}
 
   void run() {
-    vectorize();
+    if (!transpose()) vectorize();
     if (kernel_.loops.back().role == Role::Reduced) {
       unroll_reduction();
       shorten_runs();
@@ -107,6 +111,31 @@ class Scheduler {
     return cost * static_cast<double>(ceil_div(length(loop), lanes_)) / size + folding;
   }
 
+  /// If a map reads along one loop and writes along another, has it work in squares of the two.
+  bool transpose() {
+    std::vector<Loop>& loops = kernel_.loops;
+    const auto runs_along = [&](const Access& access, const Loop& loop) {
+      return length(loop) >= lanes_ && stride_along(access.offset, loop.variable) == 1;
+    };
+    const auto is_written = [&](const Store& store) {
+      return runs_along(store.access, loops.back());
+    };
+    if (loops.back().role != Role::Parallel || !std::ranges::all_of(kernel_.stores, is_written))
+      return false;
+    for (const Access& access : kernel_.accesses()) {
+      const auto read =
+          std::ranges::find_if(loops, [&](const Loop& loop) { return runs_along(access, loop); });
+      const std::optional<Extent> across = stride_along(access.offset, loops.back().variable);
+      if (read == loops.end() || !across || *across == 0 || *across == 1) continue;
+      read->transposed = true;
+      read->unroll = lanes_;
+      loops.back().vectorized = true;
+      std::rotate(read, read + 1, loops.end() - 1);
+      return true;
+    }
+    return false;
+  }
+
   /// Picks the vector loop, and makes it the innermost of its role.
   void vectorize() {
     const std::vector<std::set<int>> dependences = kernel_.dependences();
@@ -141,6 +170,7 @@ class Scheduler {
     if (along.vectorized) {
       along.unroll = vectors(along);
     } else if (is_window && length(along) <= longest_unrolled) {
+      is_window_ = true;
       along.unroll = static_cast<int>(length(along));
       Loop& row = loops[parallel - 2];
       row.unroll = static_cast<int>(even_piece(length(row), window_outputs));
@@ -207,11 +237,30 @@ class Scheduler {
     for (const Store& store : kernel_.stores) need(store.value, last);
   }
 
+  /// A window reads each row of its input once for each row of taps. If those rows would not stay
+  /// in the cache, a task takes a few channels of them.
+  bool cut_channels(int64_t work) {
+    std::vector<Loop>& loops = kernel_.loops;
+    const auto parallel = std::ranges::count(loops, Role::Parallel, &Loop::role);
+    if (parallel < 3) return false;
+    Loop& channels = loops[parallel - 1];
+    const int64_t row = length(loops[parallel - 2]);
+    const int64_t tap_rows = iterations(Role::Reduced) / length(loops.back());
+    if (tap_rows * row * length(channels) * int64_t{sizeof(float)} <= l2_bytes_ / 2) return false;
+    channels.chunk = window_channels;
+    for (int i = 0; i < parallel - 3; ++i) loops[i].chunk = 1;
+    loops[parallel - 3].chunk = even_piece(
+        length(loops[parallel - 3]),
+        std::max(rows_per_tap_row * tap_rows, task_work / (work * row * channels.chunk)));
+    return true;
+  }
+
   /// Inner loops stay whole while they fit in a task; the next is cut, and the outer ones are
   /// tasks.
   void distribute() {
     int64_t work = body_cost() * iterations(Role::Reduced);
     bool is_cut = false;
+    if (is_window_ && cut_channels(work)) return;
     for (Loop& loop : std::views::reverse(kernel_.loops)) {
       if (loop.role != Role::Parallel) continue;
       const bool is_outermost = &loop == kernel_.loops.data();
@@ -231,7 +280,9 @@ class Scheduler {
 
   Kernel& kernel_;
   int lanes_;
+  int64_t l2_bytes_;
   const Integers& hints_;
+  bool is_window_ = false;
 };
 
 }  // namespace

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/checked.h"
 #include "plan/schedule.h"
@@ -9,101 +8,111 @@ namespace {
 
 using checked::ceil_div;
 
-int64_t knob(const char* name, int64_t value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoll(text) : value;
-}
-
-/// Steps along the depth in one trip of the innermost loop.
+/// Steps along the depth in one trip of the innermost loop. More measures no faster.
 constexpr int depth_unroll = 4;
 /// With this many rows, computing a short tile at full height wastes under one percent.
 constexpr int64_t many_rows = 512;
 /// Multiply-adds in a task, at least: some microseconds.
 constexpr int64_t least_task_work = 1 << 18;
+/// A panel that serves this many tiles can stream from memory without holding them up.
+constexpr int64_t tiles_per_fetch = 8;
+/// Panels that share one chunk of the rows, where the depth is cut.
+constexpr int64_t panels_per_chunk = 4;
+/// Channels that a task of Winograd's input transform covers, over all its patches.
+constexpr int64_t transformed_channels = 512;
 /// Keys in one block of attention, in tiles. Their scores stay in the L1 cache.
 constexpr int key_tiles = 16;
 
-std::vector<int> tile_heights(const Extent& rows, int64_t typical, int most) {
-  if (const std::optional<int64_t> count = rows.constant()) {
-    const auto height = static_cast<int>(even_piece(*count, most));
-    if (*count % height == 0 || *count >= many_rows) return {height};
+int64_t length(const Loop& loop, const Integers& hints) {
+  return std::max<int64_t>(loop.extent.evaluate(hints), 1);
+}
+
+std::vector<int> tile_heights(const Loop& rows, const Target& target, const Integers& hints) {
+  const int most = target.isa.tile_rows;
+  const int64_t count = length(rows, hints);
+  if (rows.extent.is_constant()) {
+    const auto height = static_cast<int>(even_piece(count, most));
+    if (count % height == 0 || count >= many_rows) return {height};
     return {height, height - 1};
   }
-  std::vector<int> heights{most};
-  if (typical < many_rows) heights.push_back(most - 1);
-  if (rows.range().low <= 2 && typical < many_rows) heights.push_back(2);
-  return heights;
+  if (count >= many_rows) return {most};
+  if (rows.extent.range().low > 2) return {most, most - 1};
+  return {most, most - 1, 2};
 }
 
 }  // namespace
 
 void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) {
-  const auto length = [&](const Loop& loop) {
-    return std::max<int64_t>(loop.extent.evaluate(hints), 1);
-  };
   const DType dtype = kernel.operands[0].dtype;
   const int64_t bytes = size_in_bytes(dtype);
   const int64_t width = target.panel_width(dtype);
   const int64_t height = target.isa.tile_rows;
-  const int64_t rows = length(kernel.loop(Role::Row));
-  const int64_t columns = length(kernel.loop(Role::Column));
-  const int64_t tiles = length(kernel.loop(Role::Tiles));
-  const int64_t panels = length(kernel.loop(Role::Panels));
-  kernel.tile.heights = tile_heights(kernel.loop(Role::Row).extent, rows, target.isa.tile_rows);
+  const int64_t tiles = length(kernel.loop(Role::Tiles), hints);
+  const int64_t panels = length(kernel.loop(Role::Panels), hints);
+  kernel.tile.heights = tile_heights(kernel.loop(Role::Row), target, hints);
+  kernel.loops.back().unroll = depth_unroll;
 
   int64_t batch = 1;
   int64_t depth = 1;
   for (Loop& loop : kernel.loops) {
-    if (loop.role == Role::Depth) depth *= length(loop);
+    if (loop.role == Role::Depth) depth *= length(loop, hints);
     if (loop.role != Role::Parallel) continue;
-    batch *= length(loop);
+    batch *= length(loop, hints);
     loop.chunk = 1;
   }
-  kernel.loops.back().unroll = static_cast<int>(knob("K_UNROLL", depth_unroll));
 
-  // A panel is used by one tile after another, and so should stay near: cut a long depth.
-  const int64_t longest_depth = knob("K_DEPTH", target.l2_bytes / 8) / (width * bytes);
+  // One tile after another uses a panel, so cut a depth that would give it much of the L2 cache.
+  const int64_t longest_depth = target.l2_bytes / 8 / (width * bytes);
   Loop& outer_depth = kernel.loop(Role::Depth);
-  int64_t block_depth = depth;
-  if (depth > longest_depth && tiles > 1) {
-    const int64_t inner = depth / length(outer_depth);
-    outer_depth.chunk = checked::round_up(
-        even_piece(length(outer_depth), std::max<int64_t>(longest_depth / inner, 1)),
-        outer_depth.unroll);
-    block_depth = outer_depth.chunk * inner;
+  const int64_t inner_depth = depth / length(outer_depth, hints);
+  const bool is_cut = depth > longest_depth && tiles > 1;
+  if (is_cut) {
+    const int64_t most = std::max<int64_t>(longest_depth / inner_depth, 1);
+    outer_depth.chunk =
+        checked::round_up(even_piece(length(outer_depth, hints), most), outer_depth.unroll);
   }
 
-  // The rows of a block are read again for each panel, from the L2 cache.
   const int64_t tile_work = height * width * depth;
-  const int64_t row_bytes = knob("K_ABLOCK", target.l2_bytes * 3 / 4);
-  int64_t block_tiles =
-      even_piece(tiles, std::max<int64_t>(row_bytes / (height * block_depth * bytes), 1));
-  int64_t block_panels = outer_depth.chunk > 0 ? knob("K_PANELS", 4) : 1;
-  const auto tasks = [&] {
-    return batch * ceil_div(tiles, block_tiles) * ceil_div(panels, block_panels);
-  };
-
-  const int64_t weight_bytes = depth * panels * width * bytes;
-  kernel.tile.panels_inside = weight_bytes <= knob("K_INSIDE", target.l2_bytes / 2) &&
-                              rows >= columns && outer_depth.chunk == 0;
+  int64_t block_tiles = 1;
+  int64_t block_panels = panels;
+  // Small weights stay in the L2 cache while the rows stream past, and results come in sequence.
+  kernel.tile.panels_inside = !is_cut && tiles * height >= panels * width &&
+                              depth * panels * width * bytes <= target.l2_bytes / 2;
   if (kernel.tile.panels_inside) {
-    block_panels = panels;
     block_tiles =
         std::max(ceil_div(least_task_work, tile_work * panels), tiles * batch / (2 * wanted_tasks));
   } else {
-    while (tasks() < knob("K_TASKS", 16) && block_panels > 1) block_panels /= 2;
-    while (tasks() < knob("K_TASKS", 16) && block_tiles > 16)
+    // Otherwise a block of rows stays there while the panels stream past.
+    const int64_t tile_bytes = height * (is_cut ? outer_depth.chunk * inner_depth : depth) * bytes;
+    block_tiles = even_piece(tiles, std::max<int64_t>(target.l2_bytes * 3 / 4 / tile_bytes, 1));
+    block_panels = is_cut ? panels_per_chunk : 1;
+    const auto has_few_tasks = [&] {
+      return batch * ceil_div(tiles, block_tiles) * ceil_div(panels, block_panels) < wanted_tasks;
+    };
+    while (has_few_tasks() && block_panels > 1) block_panels /= 2;
+    while (has_few_tasks() && block_tiles > 2 * tiles_per_fetch)
       block_tiles = even_piece(tiles, ceil_div(block_tiles, 2));
     block_panels = std::max(block_panels, least_task_work / (tile_work * block_tiles));
   }
-  kernel.tile.prefetch = !kernel.tile.panels_inside && knob("K_PREFETCH", 1);
   kernel.loop(Role::Tiles).chunk = block_tiles;
   kernel.loop(Role::Panels).chunk = even_piece(panels, block_panels);
+}
 
-  // Each thread takes a run of tasks, and so should take its own share of the larger side.
-  if (columns > rows && ceil_div(tiles, block_tiles) > 1 && knob("K_SWAP", 0)) {
-    std::swap(kernel.loop(Role::Tiles), kernel.loop(Role::Panels));
-  }
+void schedule_winograd_input(Kernel& kernel, const Integers& hints) {
+  kernel.loop(Role::Patch).chunk =
+      ceil_div(transformed_channels, length(kernel.loop(Role::Depth), hints));
+}
+
+void schedule_winograd(Kernel& kernel, const Target& target, const Integers& hints) {
+  kernel.tile.heights = tile_heights(kernel.loop(Role::Patch), target, hints);
+  kernel.loop(Role::Depth).unroll = depth_unroll;
+  Loop& tiles = kernel.loop(Role::Tiles);
+  Loop& panels = kernel.loop(Role::Panels);
+  // A task that transforms its own patches takes every panel, so that none is transformed twice.
+  const bool transforms_input = !kernel.loops_with(Role::Source).empty();
+  tiles.chunk =
+      even_piece(length(tiles, hints), transforms_input ? tiles_per_fetch : 2 * tiles_per_fetch);
+  panels.chunk = transforms_input ? length(panels, hints) : 1;
 }
 
 void schedule_attention(Kernel& kernel, const Target& target) {

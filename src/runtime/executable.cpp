@@ -22,12 +22,16 @@ Executable::Executable(const Graph& graph, const plan::Plan& plan,
     : symbols_(graph.symbols()),
       checks_(graph.checks()),
       inputs_(graph.inputs().size()),
-      outputs_(graph.outputs().size()),
       buffers_(plan.buffers),
       lifetimes_(find_lifetimes(plan)) {
+  for (const Output& output : graph.outputs()) {
+    output_bytes_.push_back(product(graph.shape(output.value)) *
+                            size_in_bytes(graph.dtype(output.value)));
+  }
   for (size_t i = 0; i < plan.steps.size(); ++i) {
     const plan::Step& step = plan.steps[i];
-    steps_.push_back({routines.at(i), step.kernel.task_count(), step.buffers, step.origins});
+    steps_.push_back({routines.at(i), step.kernel.task_count(), step.kernel.multiply_adds(),
+                      step.buffers, step.origins});
   }
 }
 
@@ -72,13 +76,18 @@ int64_t Executable::arena_bytes(std::span<const int64_t> sizes) const {
 }
 
 void Executable::run(std::span<const int64_t> sizes, std::span<const void* const> inputs,
-                     std::span<void* const> outputs, int threads) const {
+                     std::span<void* const> outputs, int threads,
+                     std::vector<StepTime>* times) const {
   require(inputs.size() == inputs_, "{} inputs were given, not {}", inputs.size(), inputs_);
-  require(outputs.size() == outputs_, "{} outputs were given, not {}", outputs.size(), outputs_);
+  require(outputs.size() == output_bytes_.size(), "{} outputs were given, not {}", outputs.size(),
+          output_bytes_.size());
   const std::shared_ptr<const Binding> binding = bind(sizes);
   threads = static_cast<int>(std::clamp<int64_t>(threads, 1, binding->most_tasks));
   std::byte* arena = working_memory(
       checked::add(binding->arena_bytes, checked::multiply(binding->scratch_bytes, threads)));
+
+  for (size_t i = 0; i < outputs.size(); ++i)
+    prefer_huge_pages(outputs[i], output_bytes_[i].evaluate(sizes));
 
   const auto address = [&](int id) -> void* {
     const plan::Buffer& buffer = buffers_[id];
@@ -98,8 +107,15 @@ void Executable::run(std::span<const int64_t> sizes, std::span<const void* const
     launches.push_back({steps_[i].routine.code->function, &slots[first], binding->tasks[i]});
   }
 
-  const uint32_t faults = run_launches(
-      launches, sizes.data(), {arena + binding->arena_bytes, binding->scratch_bytes}, threads);
+  std::vector<double> seconds(times != nullptr ? steps_.size() : 0);
+  const uint32_t faults =
+      run_launches(launches, sizes.data(), {arena + binding->arena_bytes, binding->scratch_bytes},
+                   threads, seconds);
+  for (size_t i = 0; times != nullptr && i < steps_.size(); ++i) {
+    const Step& step = steps_[i];
+    times->push_back(
+        {step.routine.text, binding->tasks[i], step.multiply_adds.evaluate(sizes), seconds[i]});
+  }
   if ((faults & static_cast<uint32_t>(jit::Fault::IndexRange)) != 0) {
     fail(ErrorKind::IndexRange, "index out of range");
   }

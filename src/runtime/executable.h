@@ -16,6 +16,15 @@ namespace vitrify::runtime {
 struct Routine {
   std::shared_ptr<const jit::Code> code;
   Extent scratch_bytes;
+  std::shared_ptr<const std::string> text;  ///< The kernel, printed.
+};
+
+/// One step of one call, as it was timed.
+struct StepTime {
+  std::shared_ptr<const std::string> kernel;
+  int64_t tasks;
+  int64_t multiply_adds;
+  double seconds;
 };
 
 /// A plan with machine code for its kernels. Any number of threads may run it at once.
@@ -24,9 +33,10 @@ class Executable {
   /// `routines` has one entry for each of the plan's steps.
   Executable(const Graph& graph, const plan::Plan& plan, const std::vector<Routine>& routines);
 
-  /// Throws if the sizes fail a check, or a kernel reports a fault.
+  /// Throws if the sizes fail a check, or a kernel reports a fault. Adds to `times`, if given.
   void run(std::span<const int64_t> sizes, std::span<const void* const> inputs,
-           std::span<void* const> outputs, int threads) const;
+           std::span<void* const> outputs, int threads,
+           std::vector<StepTime>* times = nullptr) const;
 
   int64_t arena_bytes(std::span<const int64_t> sizes) const;
 
@@ -34,6 +44,7 @@ class Executable {
   struct Step {
     Routine routine;
     Extent tasks;
+    Extent multiply_adds;
     std::vector<int> buffers;
     std::vector<int64_t> origins;
   };
@@ -45,7 +56,7 @@ class Executable {
   std::vector<Symbol> symbols_;
   std::map<Extent, std::string> checks_;
   size_t inputs_;
-  size_t outputs_;
+  Shape output_bytes_;
   std::vector<plan::Buffer> buffers_;
   std::vector<plan::Lifetime> lifetimes_;
   std::vector<Step> steps_;

@@ -1,13 +1,17 @@
 #include "runtime/launch.h"
 
 #include <atomic>
+#include <chrono>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "runtime/parallel.h"
 
 namespace vitrify::runtime {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 /// A wait is usually shorter than this many pauses. A longer one means that cores are short.
 constexpr int pauses_before_yielding = 2000;
@@ -30,7 +34,8 @@ class Team {
         stride_(launches.size() + cache_line_bytes / sizeof(int64_t)),
         counters_(stride_ * (threads + 1)) {}
 
-  void work(int thread) {
+  void work(int thread, std::span<double> seconds) {
+    auto start = seconds.empty() ? Clock::time_point() : Clock::now();
     for (size_t step = 0; step < launches_.size(); ++step) {
       std::atomic<int64_t>& finished = counter(threads_, step);
       const int64_t tasks = launches_[step].tasks;
@@ -45,6 +50,10 @@ class Team {
         } else {
           std::this_thread::yield();
         }
+      }
+      if (!seconds.empty()) {
+        const Clock::time_point end = Clock::now();
+        seconds[step] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
       }
     }
   }
@@ -87,9 +96,10 @@ class Team {
 }  // namespace
 
 uint32_t run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
-                      int threads) {
+                      int threads, std::span<double> seconds) {
   Team team(launches, sizes, scratch, threads);
-  parallel(threads, [&](int thread) { team.work(thread); });
+  parallel(threads,
+           [&](int thread) { team.work(thread, thread == 0 ? seconds : std::span<double>()); });
   return team.faults();
 }
 

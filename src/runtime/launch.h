@@ -25,7 +25,8 @@ struct Scratch {
 /// Each thread starts on its own run of a launch's tasks, where its data is likely to be near, then
 /// takes from the others'. It waits for tasks to finish, never for a thread, so one that comes late
 /// or loses its core holds up only the task that it has in hand.
+/// If `seconds` has an entry for each launch, it gets how long each took.
 uint32_t run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
-                      int threads);
+                      int threads, std::span<double> seconds = {});
 
 }  // namespace vitrify::runtime

@@ -33,7 +33,7 @@ std::byte* map_aligned(size_t bytes) {
   const size_t lead = round_up(address, huge_page) - address;
   if (lead > 0) munmap(start, lead);
   munmap(start + lead + bytes, slack - lead);
-  madvise(start + lead, bytes, MADV_HUGEPAGE);
+  prefer_huge_pages(start + lead, bytes);
   return start + lead;
 }
 
@@ -50,6 +50,14 @@ Block::~Block() {
   } else {
     munmap(data_, size_);
   }
+}
+
+void prefer_huge_pages(void* data, size_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const size_t lead = round_up(address, huge_page) - address;
+  if (bytes < lead + huge_page) return;
+  madvise(static_cast<std::byte*>(data) + lead, (bytes - lead) / huge_page * huge_page,
+          MADV_HUGEPAGE);
 }
 
 std::byte* working_memory(size_t bytes) {

@@ -23,6 +23,10 @@ class Block {
   size_t size_;
 };
 
+/// Asks that memory which is about to be written whole comes in huge pages: a large fresh tensor
+/// otherwise takes longer to fault in than to compute.
+void prefer_huge_pages(void* data, size_t bytes);
+
 /// The calling thread's working memory, grown to `bytes`. It is kept between calls, and shared by
 /// all programs, so that it stays mapped and in the cache. It lasts until this thread asks again.
 std::byte* working_memory(size_t bytes);

@@ -66,7 +66,7 @@ std::vector<int> Program::run(const Call& call) const {
       }));
       inputs.push_back(weights.back()->data());
     }
-    main_->run(call.sizes, inputs, call.outputs, call.threads);
+    main_->run(call.sizes, inputs, call.outputs, call.threads, call.times);
   } catch (...) {
     // The caller will not hear of these, and so could never have them forgotten.
     for (const int source : prepared_from) forget_weights(inputs[source], 1);

@@ -21,6 +21,7 @@ struct Call {
   std::span<const Argument> inputs;
   std::span<void* const> outputs;  ///< Memory for each output, which overlaps nothing else.
   int threads = 1;
+  std::vector<StepTime>* times = nullptr;  ///< If set, gets an entry for each step.
 };
 
 /// How one prepared weight is made.

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "graph/graph.h"
+#include "target/target.h"
+
+/// Winograd's minimal filtering, F(m x m, 3 x 3). The result is cut into *patches* of m x m pixels.
+/// A patch's input and each filter are transformed to (m + 2)^2 *positions*; each position is one
+/// matrix product over the channels; and the products are transformed back.
+namespace vitrify::plan {
+
+/// The matrices of one patch size, by rows.
+struct WinogradForm {
+  int patch;
+  std::span<const double> input;   ///< B^T: side x side.
+  std::span<const double> filter;  ///< G: side x 3.
+  std::span<const double> output;  ///< A^T: patch x side.
+
+  int side() const { return patch + 2; }
+  int positions() const { return side() * side(); }
+};
+
+std::span<const WinogradForm> winograd_forms();
+const WinogradForm& winograd_form(int patch);
+
+/// The elements from one position of a transformed input to the next, if each holds `elements`: an
+/// odd number of cache lines, so that a patch's positions do not evict one another.
+Extent position_stride(const Extent& elements);
+
+/// Convolves `input`, a dense [batch, height, width, channels] that is padded to whole patches,
+/// with 3 x 3 `weights`, giving [batch, `height`, `width`, filters].
+Value winograd_convolve(Graph& graph, const Target& target, int patch, Value input, Value weights,
+                        const Extent& height, const Extent& width);
+
+}  // namespace vitrify::plan

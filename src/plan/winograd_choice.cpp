@@ -1,0 +1,112 @@
+#include "plan/winograd_choice.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/checked.h"
+#include "graph/analysis.h"
+#include "graph/views.h"
+#include "plan/winograd.h"
+
+namespace vitrify::plan {
+namespace {
+
+constexpr int64_t least_default_budget = int64_t{1} << 30;
+// Costs are in vector multiply-adds of one core.
+/// Streaming one byte of weights from memory.
+constexpr double byte_cost = 0.4;
+/// Transforming one vector at one position, in or out.
+constexpr double transform_cost = 8;
+/// A smaller gain is within the model's error, and not worth the memory and the rounding.
+constexpr double least_gain = 0.15;
+
+struct Option {
+  Value convolution;
+  int patch;
+  double saving;
+  int64_t extra_bytes;
+};
+
+bool is_eligible(const Graph& graph, const Node& node, const PerValue<bool>& frozen) {
+  const auto* convolution = node.as<op::Convolution>();
+  if (convolution == nullptr || node.type.dtype != DType::F32) return false;
+  const Value weights = node.operands[1];
+  const Shape filter = graph.shape(weights);
+  const Integers ones{1, 1};
+  return frozen[weights] && !is_widening_cast(graph, graph[weights]) && convolution->groups == 1 &&
+         convolution->strides == ones && convolution->dilations == ones && filter[2] == 3 &&
+         filter[3] == 3 && product(filter) != 0 && product(node.type.shape) != 0;
+}
+
+/// Arithmetic and streaming overlap, though never wholly.
+double overlapped(double arithmetic, double streaming) {
+  return std::max(arithmetic, streaming) + std::min(arithmetic, streaming) / 4;
+}
+
+void add_options(const Graph& graph, const Target& target, Value value,
+                 std::vector<Option>& options) {
+  const Shape result = graph.shape(value);
+  const auto size = [&](int axis) { return graph.estimate(result[axis]); };
+  const int64_t lanes = target.loop_lanes();
+  const int64_t channels = graph.estimate(graph.shape(graph[value].operands[1])[1]);
+  const int64_t filters = checked::round_up(size(1), target.panel_width(DType::F32));
+  const auto bytes = [&](int64_t taps) { return taps * channels * filters * 4; };
+  const auto product_cost = [&](int64_t rows, int64_t taps) {
+    const int64_t multiply_adds = rows * taps * channels * (filters / lanes);
+    return overlapped(static_cast<double>(multiply_adds),
+                      byte_cost * static_cast<double>(bytes(taps)));
+  };
+
+  const double direct = product_cost(size(0) * size(2) * size(3), 9);
+  for (const WinogradForm& form : winograd_forms()) {
+    const int64_t patches =
+        size(0) * checked::ceil_div(size(2), form.patch) * checked::ceil_div(size(3), form.patch);
+    const int64_t vectors =
+        patches * form.positions() * (checked::ceil_div(channels, lanes) + filters / lanes);
+    const double cost =
+        product_cost(patches, form.positions()) + transform_cost * static_cast<double>(vectors);
+    if (cost < direct * (1 - least_gain)) {
+      options.push_back({value, form.patch, direct - cost, bytes(form.positions()) - bytes(9)});
+    }
+  }
+}
+
+int64_t default_budget(const Graph& graph) {
+  int64_t bytes = 0;
+  for (const Input& input : graph.inputs()) {
+    const Type& type = graph[input.value].type;
+    if (input.is_weight) bytes += graph.estimate(product(type.shape)) * size_in_bytes(type.dtype);
+  }
+  return std::max(bytes, least_default_budget);
+}
+
+}  // namespace
+
+PerValue<std::optional<int>> choose_winograd(const Graph& graph, const Target& target,
+                                             std::optional<int64_t> extra_bytes) {
+  const PerValue<bool> frozen = find_frozen(graph);
+  std::vector<Option> options;
+  for (const Value value : graph.values()) {
+    if (is_eligible(graph, graph[value], frozen)) add_options(graph, target, value, options);
+  }
+  std::ranges::stable_sort(options, std::greater(), [](const Option& option) {
+    return option.saving / static_cast<double>(option.extra_bytes);
+  });
+
+  // A later option for the same layer replaces an earlier one, if it is worth the difference.
+  int64_t budget = extra_bytes.value_or(default_budget(graph));
+  std::map<Value, Option> taken;
+  for (const Option& option : options) {
+    const auto earlier = taken.find(option.convolution);
+    const Option before = earlier == taken.end() ? Option{} : earlier->second;
+    const int64_t growth = option.extra_bytes - before.extra_bytes;
+    if (option.saving <= before.saving * (1 + least_gain) || growth > budget) continue;
+    budget -= growth;
+    taken[option.convolution] = option;
+  }
+  PerValue<std::optional<int>> patches(graph);
+  for (const auto& [convolution, option] : taken) patches[convolution] = option.patch;
+  return patches;
+}
+
+}  // namespace vitrify::plan
