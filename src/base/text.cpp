@@ -31,4 +31,13 @@ std::string_view nearest(std::string_view word, std::span<const std::string_view
                           [&](std::string_view other) { return edit_distance(word, other); });
 }
 
+std::string indent(std::string_view text) {
+  std::string result;
+  for (const char letter : text) {
+    if (result.empty() || result.back() == '\n') result += "  ";
+    result += letter;
+  }
+  return result;
+}
+
 }  // namespace vitrify

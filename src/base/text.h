@@ -22,4 +22,7 @@ std::string join(const Items& items, std::string_view separator, Print print) {
 /// The candidate that takes the fewest edits to reach from `word`, for "did you mean".
 std::string_view nearest(std::string_view word, std::span<const std::string_view> candidates);
 
+/// Moves each line of `text` two spaces to the right.
+std::string indent(std::string_view text);
+
 }  // namespace vitrify

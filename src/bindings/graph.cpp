@@ -10,6 +10,7 @@
 #include "bindings.h"
 #include "graph/build.h"
 #include "graph/print.h"
+#include "graph/regions.h"
 
 namespace vitrify::bindings {
 namespace {
@@ -83,6 +84,13 @@ void bind_graph(nb::module_& module) {
              return graph.add_input({type.first, type.second}, strides, is_weight);
            })
       .def("add_output", &Graph::add_output)
+      .def("add_update", &Graph::add_update)
+      .def("parameter",
+           [](Graph& graph, const TypePair& type) {
+             return build::parameter(graph, {type.first, type.second});
+           })
+      .def("branch", &build::branch)
+      .def("loop", &build::loop)
       .def("cast", &build::cast)
       .def("lower", &lower)
       .def("__str__", [](const Graph& graph) { return to_string(graph); });

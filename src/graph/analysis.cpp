@@ -8,6 +8,7 @@ namespace {
 
 bool is_fixed(const Extent& extent) { return extent.is_constant(); }
 bool is_fixed(const Shape& shape) { return std::ranges::all_of(shape, &Extent::is_constant); }
+bool is_fixed(const Region& /*region*/) { return false; }
 bool is_fixed(const auto& /*attribute*/) { return true; }
 
 bool has_fixed_sizes(const Node& node) {
@@ -29,6 +30,12 @@ PerValue<Uses> find_uses(const Graph& graph) {
   }
   for (const Output& output : graph.outputs()) ++uses[output.value].outputs;
   return uses;
+}
+
+Values output_values(const Graph& graph) {
+  Values values;
+  for (const Output& output : graph.outputs()) values.push_back(output.value);
+  return values;
 }
 
 Values ancestors(const Graph& graph, const Values& roots,

@@ -14,13 +14,15 @@ struct Uses {
 
 PerValue<Uses> find_uses(const Graph& graph);
 
+Values output_values(const Graph& graph);
+
 /// The values that `roots` are computed from, themselves included, in the graph's order. The search
 /// does not go past a value for which `is_leaf` holds.
 Values ancestors(const Graph& graph, const Values& roots,
                  const std::function<bool(Value)>& is_leaf = {});
 
 /// The values that are the same in every call with the same weights: they come from weights and
-/// constants alone, and involve no symbol.
+/// constants alone, and involve no symbol and no control flow.
 PerValue<bool> find_frozen(const Graph& graph);
 
 }  // namespace vitrify

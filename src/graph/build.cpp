@@ -91,6 +91,24 @@ Value concat(Graph& graph, const Values& values, int axis) {
   return values.size() == 1 ? values.front() : graph.add(op::Concat{axis}, values);
 }
 
+Value update_slice(Graph& graph, Value value, Value part, int axis, const Extent& start,
+                   int64_t step) {
+  if (step == 1 && graph.shape(part) == graph.shape(value) && start == 0) return part;
+  const int rank = graph.rank(value);
+  op::Scatter update{all_axes(rank), Shape(rank, 0), Integers(rank, 1), std::nullopt};
+  update.starts.at(axis) = start;
+  update.steps.at(axis) = step;
+  return graph.add(update, {value, part});
+}
+
+Value scatter(Graph& graph, Value value, const Axes& from, const Values& operands,
+              std::optional<ElementOp> function) {
+  Values all{value};
+  all.insert(all.end(), operands.begin(), operands.end());
+  return graph.add(op::Scatter{from, Shape(from.size(), 0), Integers(from.size(), 1), function},
+                   all);
+}
+
 Value reduce(Graph& graph, ElementOp function, Value value, Axes axes) {
   std::ranges::sort(axes);
   return axes.empty() ? value : graph.add(op::Reduce{function, std::move(axes)}, {value});

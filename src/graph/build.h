@@ -27,6 +27,12 @@ Value slice(Graph& graph, Value value, int axis, const Extent& start, const Exte
             int64_t step = 1);
 Value pad(Graph& graph, Value value, const Shape& before, const Shape& after, Scalar fill);
 Value concat(Graph& graph, const Values& values, int axis);
+/// `value`, with `part` in place of what `slice` would give.
+Value update_slice(Graph& graph, Value value, Value part, int axis, const Extent& start,
+                   int64_t step = 1);
+/// A scatter whose axes start at 0 and step by 1. `operands` are the updates, then the indices.
+Value scatter(Graph& graph, Value value, const Axes& from, const Values& operands,
+              std::optional<ElementOp> function = std::nullopt);
 /// `axes` may come in any order. They stay in the result, with size 1.
 Value reduce(Graph& graph, ElementOp function, Value value, Axes axes);
 

@@ -1,5 +1,6 @@
 #include "graph/graph.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -31,6 +32,17 @@ void Graph::add_output(Value value, Shape strides) {
   require(value.index >= 0 && value.index < size(), "an output is not a value of this graph");
   require(strides.size() == shape(value).size(), "an output needs one stride for each axis");
   outputs_.push_back({value, std::move(strides)});
+}
+
+void Graph::add_update(Value value, int position) {
+  require(position >= 0 && position < std::ssize(inputs_), "there is no input {}", position);
+  const Input& input = inputs_[position];
+  require(!input.is_weight, "a weight cannot be overwritten");
+  require(std::ranges::count(outputs_, position, &Output::overwrites) == 0,
+          "input {} is overwritten twice", position);
+  require(value.index >= 0 && value.index < size(), "an output is not a value of this graph");
+  require_same_type(*this, (*this)[value].type, (*this)[input.value].type);
+  outputs_.push_back({value, input.strides, position});
 }
 
 Value Graph::add(Operation operation, Values operands) {

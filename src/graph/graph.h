@@ -47,6 +47,9 @@ struct Input {
 struct Output {
   Value value;
   Shape strides;  ///< In elements, as the caller wants it. No two elements share an address.
+  /// The position of the input in whose memory the caller wants it, if any. That input overlaps no
+  /// other, and is no weight.
+  std::optional<int> overwrites;
 };
 
 /// A pure computation. Nodes come after their operands, and no two are equal: adding a node that
@@ -56,6 +59,8 @@ class Graph {
   Extent add_symbol(Symbol symbol);
   Value add_input(Type type, Shape strides, bool is_weight = false);
   void add_output(Value value, Shape strides);
+  /// Adds an output that overwrites the input at `position`, which has its type.
+  void add_update(Value value, int position);
   /// Infers the result's type, and throws if the operands do not suit the operation.
   Value add(Operation operation, Values operands = {});
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <string_view>
 #include <tuple>
 #include <variant>
@@ -18,6 +20,11 @@ struct Type {
   int rank() const { return static_cast<int>(shape.size()); }
   auto operator<=>(const Type&) const = default;
 };
+
+class Graph;
+/// A graph within a node. It has the symbols of the graph around it, and row-major inputs and
+/// outputs.
+using Region = std::shared_ptr<const Graph>;
 
 using Axes = std::vector<int>;
 using Integers = std::vector<int64_t>;
@@ -138,6 +145,35 @@ struct Gather {
   VITRIFY_OPERATION(Gather, "gather", from);
 };
 
+/// Operand 0, updated with the elements of operand 1: the converse of `Gather`. Any further
+/// operands are int64 indices of the updates' shape. Along axis i, an update lands at `starts[i]`
+/// plus `steps[i]` times its own position along axis `from[i]`, which no other axis follows; or,
+/// where that is `Gather::indexed`, at the next index, which raises if it is outside `[0, size)`.
+/// It replaces what is there or, given a `function`, is folded into it. Updates of one element
+/// apply in row-major order.
+struct Scatter {
+  Axes from;
+  Shape starts;
+  Integers steps;
+  std::optional<ElementOp> function;
+  VITRIFY_OPERATION(Scatter, "scatter", from, starts, steps, function);
+};
+
+/// The int64 positions along `axis` of its `count` least elements, or greatest if `descending`. NaN
+/// is the greatest value.
+struct Sort {
+  enum class Order : uint8_t {
+    Stable,  ///< Sorted, and equal elements keep their order.
+    Sorted,  ///< Sorted, with ties broken as `torch.topk` breaks them.
+    Any,     ///< As `torch.topk` leaves them when it does not sort.
+  };
+  int axis;
+  Extent count;
+  bool descending = false;
+  Order order = Order::Stable;
+  VITRIFY_OPERATION(Sort, "sort", axis, count, descending, order);
+};
+
 // Sums and products.
 
 /// Folds `axes` (ascending) with `Add`, `Mul`, `Max` or `Min`. They stay, with size 1.
@@ -172,6 +208,35 @@ struct Attention {
   Scalar scale;
   bool causal = false;
   VITRIFY_OPERATION(Attention, "attention", scale, causal);
+};
+
+// Control flow, which regions.h builds. A branch or a loop has no value but its items.
+
+/// Stands for a carried value while a loop's body is being built.
+struct Parameter {
+  int id;
+  Type type;
+  VITRIFY_OPERATION(Parameter, "parameter", id);
+};
+
+/// Runs one side on all the operands but the first, which is a bool of rank 0.
+struct Branch {
+  Region then;
+  Region otherwise;
+  VITRIFY_OPERATION(Branch, "branch", then, otherwise);
+};
+
+/// Runs `body` on the operands for as long as the first, a bool of rank 0, is true. The leading
+/// operands are carried: output i of the body overwrites its input i, and ends as item i.
+struct Loop {
+  Region body;
+  VITRIFY_OPERATION(Loop, "loop", body);
+};
+
+/// One result of a branch or a loop.
+struct Item {
+  int position;
+  VITRIFY_OPERATION(Item, "item", position);
 };
 
 // What the planner adds for one processor. These are never saved.
@@ -211,7 +276,8 @@ struct Winograd {
 using Operation =
     std::variant<op::Input, op::Constant, op::Size, op::Iota, op::Map, op::Reshape, op::Permute,
                  op::Broadcast, op::Slice, op::Extend, op::Unfold, op::Pad, op::Concat, op::Gather,
-                 op::Reduce, op::Matmul, op::Convolution, op::Attention, op::Dense, op::PanelMatmul,
+                 op::Scatter, op::Sort, op::Reduce, op::Matmul, op::Convolution, op::Attention,
+                 op::Parameter, op::Branch, op::Loop, op::Item, op::Dense, op::PanelMatmul,
                  op::WinogradInput, op::Winograd>;
 
 std::string_view name(const Operation& operation);

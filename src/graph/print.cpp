@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <array>
+
 #include "base/text.h"
 
 namespace vitrify {
@@ -14,6 +16,16 @@ std::string print(const Extent& extent) { return extent.to_string(); }
 std::string print(const Scalar& scalar) { return scalar.to_string(); }
 std::string print(ElementOp function) { return std::string(info(function).name); }
 std::string print(Value value) { return fmt::format("%{}", value.index); }
+
+std::string print(std::optional<ElementOp> function) {
+  return function ? print(*function) : "replace";
+}
+
+std::string print(op::Sort::Order order) {
+  return std::array{"stable", "sorted", "any order"}.at(static_cast<size_t>(order));
+}
+
+std::string print(const Region& region) { return "{\n" + indent(to_string(*region)) + "}"; }
 
 template <typename T>
 std::string print(const std::vector<T>& items) {
@@ -57,7 +69,8 @@ std::string to_string(const Graph& graph) {
     text += '\n';
   }
   for (const Output& output : graph.outputs()) {
-    text += fmt::format("output {} strides {}\n", print(output.value), print(output.strides));
+    text += fmt::format("output {} strides {}", print(output.value), print(output.strides));
+    text += output.overwrites ? fmt::format(" overwrites input {}\n", *output.overwrites) : "\n";
   }
   return text;
 }

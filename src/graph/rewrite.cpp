@@ -27,11 +27,9 @@ Values Rewriter::operands(Value old) {
 
 Graph Rewriter::run_once(const Graph& old, const Rule& rule) {
   Rewriter rewriter(old, rule);
-  Values roots;
-  for (const Output& output : old.outputs()) roots.push_back(output.value);
-  for (const Value value : ancestors(old, roots)) rewriter(value);
+  for (const Value value : ancestors(old, output_values(old))) rewriter(value);
   for (const Output& output : old.outputs()) {
-    rewriter.graph_.add_output(rewriter(output.value), output.strides);
+    copy_output(rewriter.graph_, output, rewriter(output.value));
   }
   return std::move(rewriter.graph_);
 }
@@ -42,5 +40,26 @@ Graph Rewriter::run(const Graph& old, const Rule& rule) {
 }
 
 Graph prune(const Graph& graph) { return Rewriter::run(graph, {}); }
+
+void copy_output(Graph& graph, const Output& model, Value value) {
+  if (model.overwrites) {
+    graph.add_update(value, *model.overwrites);
+  } else {
+    graph.add_output(value, model.strides);
+  }
+}
+
+Values copy_nodes(Graph& graph, const Graph& source, const Values& roots,
+                  std::map<Value, Value> copies) {
+  for (const Value value : ancestors(source, roots, [&](Value v) { return copies.contains(v); })) {
+    if (copies.contains(value)) continue;
+    Values operands;
+    for (const Value operand : source[value].operands) operands.push_back(copies.at(operand));
+    copies[value] = graph.add(source[value].operation, operands);
+  }
+  Values results;
+  for (const Value root : roots) results.push_back(copies.at(root));
+  return results;
+}
 
 }  // namespace vitrify

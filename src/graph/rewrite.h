@@ -36,4 +36,12 @@ class Rewriter {
 /// The same graph without the nodes that no output needs.
 Graph prune(const Graph& graph);
 
+/// Makes `value` an output of `graph` that goes where `model` does.
+void copy_output(Graph& graph, const Output& model, Value value);
+
+/// Copies `roots` from `source` into `graph`, with all that they are computed from, as far back as
+/// the values that have `copies` already.
+Values copy_nodes(Graph& graph, const Graph& source, const Values& roots,
+                  std::map<Value, Value> copies);
+
 }  // namespace vitrify

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "graph/build.h"
 #include "graph/print.h"
+#include "graph/regions.h"
 
 namespace vitrify {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 /// One rule for each operation.
 class Rules {
  public:
-  Rules(Graph& graph, const Values& operands) : graph_(graph) {
+  Rules(Graph& graph, const Values& operands) : graph_(graph), operands_(operands) {
     for (const Value operand : operands) {
       require(operand.index >= 0 && operand.index < graph.size(), "an operand is not yet defined");
       in_.push_back(graph[operand].type);
@@ -88,12 +89,7 @@ class Rules {
     count(1);
     Extent& size = size_at(slice.axis);
     not_negative(slice.length);
-    // An empty slice reads nothing, wherever it starts.
-    const Extent reads = min(slice.length, 1);
-    for (const Extent& end : {slice.start, slice.start + (slice.length - 1) * slice.step}) {
-      graph_.require_less_equal(0, reads * end, "a slice's bounds");
-      graph_.require_less_equal(reads * (end + 1), size, "a slice's bounds");
-    }
+    within(size, slice.start, slice.length, slice.step);
     size = slice.length;
     return in_[0];
   }
@@ -143,30 +139,45 @@ class Rules {
   }
 
   Type operator()(const op::Gather& gather) {
-    const auto indices = static_cast<int>(std::ranges::count(gather.from, op::Gather::indexed));
-    require(indices > 0, "no axis is indexed");
-    count(1 + indices);
-    require(gather.from.size() == in_[0].shape.size(), "each axis needs its source");
+    require(std::ranges::count(gather.from, op::Gather::indexed) > 0, "no axis is indexed");
+    indices(gather.from, 1);
     const Shape& shape = in_[1].shape;
-    for (size_t i = 1; i < in_.size(); ++i) {
-      require(in_[i].dtype == DType::I64, "indices must be int64");
-      same_shape(in_[i].shape, shape);
-    }
     for (size_t axis = 0; axis < gather.from.size(); ++axis) {
-      const int from = gather.from[axis];
-      require(from >= op::Gather::indexed && from < in_[1].rank(), "there is no axis {}", from);
-      // An index is clamped before it is used, so there must be an element to clamp it to.
-      graph_.require_less_equal(from == op::Gather::indexed ? min(product(shape), 1) : shape[from],
-                                in_[0].shape[axis], "a gathered axis");
+      if (gather.from[axis] == op::Gather::indexed) continue;
+      graph_.require_less_equal(shape[gather.from[axis]], in_[0].shape[axis], "a gathered axis");
     }
     return {in_[0].dtype, shape};
   }
 
+  Type operator()(const op::Scatter& scatter) {
+    indices(scatter.from, 2);
+    const size_t rank = scatter.from.size();
+    require(in_[1].dtype == in_[0].dtype, "the dtypes do not match");
+    require(scatter.starts.size() == rank && scatter.steps.size() == rank,
+            "each axis needs its start and its step");
+    if (scatter.function) fold(*scatter.function);
+    for (size_t axis = 0; axis < rank; ++axis) {
+      const int from = scatter.from[axis];
+      if (from == op::Gather::indexed) continue;
+      require(std::ranges::count(scatter.from, from) == 1, "axis {} is followed twice", from);
+      require(scatter.steps[axis] != 0, "a step is zero");
+      within(in_[0].shape[axis], scatter.starts[axis], in_[1].shape[from], scatter.steps[axis]);
+    }
+    return in_[0];
+  }
+
+  Type operator()(const op::Sort& sort) {
+    count(1);
+    Extent& size = size_at(sort.axis);
+    not_negative(sort.count);
+    graph_.require_less_equal(sort.count, size, "the elements to select");
+    size = sort.count;
+    return {DType::I64, in_[0].shape};
+  }
+
   Type operator()(const op::Reduce& reduce) {
     count(1);
-    require(info(reduce.function).accepts(in_[0].dtype), "{} cannot be reduced with {}",
-            name(in_[0].dtype), info(reduce.function).name);
-    identity(reduce.function, in_[0].dtype);
+    fold(reduce.function);
     require(std::ranges::adjacent_find(reduce.axes, std::greater_equal()) == reduce.axes.end(),
             "the axes must ascend");
     for (const int axis : reduce.axes) size_at(axis) = 1;
@@ -229,6 +240,38 @@ class Rules {
     return batched_product(2, in_[2].shape.back());
   }
 
+  Type operator()(const op::Parameter& parameter) {
+    count(0);
+    return parameter.type;
+  }
+
+  Type operator()(const op::Branch& branch) {
+    Type nothing = control({branch.then, branch.otherwise}, 1);
+    const std::vector<Type> first = result_types(*branch.then);
+    const std::vector<Type> second = result_types(*branch.otherwise);
+    require(first.size() == second.size(), "the sides have different numbers of results");
+    for (size_t i = 0; i < first.size(); ++i) require_same_type(graph_, first[i], second[i]);
+    return nothing;
+  }
+
+  Type operator()(const op::Loop& loop) {
+    Type nothing = control({loop.body}, 0);
+    require(!loop.body->outputs().empty(), "the condition must be carried");
+    for (int position = 0; const Output& output : loop.body->outputs()) {
+      require(output.overwrites == position++, "each output must overwrite its input");
+    }
+    return nothing;
+  }
+
+  Type operator()(const op::Item& item) {
+    count(1);
+    const std::vector<Region> regions = regions_of(graph_[operands_[0]]);
+    require(!regions.empty(), "only a branch or a loop has items");
+    const std::vector<Type> results = result_types(*regions.front());
+    require(item.position >= 0 && item.position < std::ssize(results), "there is no such item");
+    return results[item.position];
+  }
+
   Type operator()(const op::WinogradInput& input) {
     count(1);
     require(in_[0].rank() == 4, "the input must be a batch of images");
@@ -254,6 +297,59 @@ class Rules {
   }
 
   void not_negative(const Extent& size) { graph_.require_less_equal(0, size, "a size"); }
+
+  void within(const Extent& size, const Extent& start, const Extent& length, int64_t step) {
+    // An empty slice touches nothing, wherever it starts.
+    const Extent touches = min(length, 1);
+    for (const Extent& end : {start, start + (length - 1) * step}) {
+      graph_.require_less_equal(0, touches * end, "a slice's bounds");
+      graph_.require_less_equal(touches * (end + 1), size, "a slice's bounds");
+    }
+  }
+
+  void fold(ElementOp function) const {
+    require(info(function).accepts(in_[0].dtype), "{} cannot be reduced with {}",
+            name(in_[0].dtype), info(function).name);
+    identity(function, in_[0].dtype);
+  }
+
+  /// The operands from `first` on index the first, and have the shape of the second.
+  void indices(const Axes& from, int first) {
+    count(first + static_cast<int>(std::ranges::count(from, op::Gather::indexed)));
+    require(from.size() == in_[0].shape.size(), "each axis needs its source");
+    for (size_t i = first; i < in_.size(); ++i) {
+      require(in_[i].dtype == DType::I64, "indices must be int64");
+      same_shape(in_[i].shape, in_[1].shape);
+    }
+    for (size_t axis = 0; axis < from.size(); ++axis) {
+      require(from[axis] >= op::Gather::indexed && from[axis] < in_[1].rank(),
+              "there is no axis {}", from[axis]);
+      if (from[axis] != op::Gather::indexed) continue;
+      // An index is clamped before it is used, so there must be an element to clamp it to.
+      graph_.require_less_equal(min(product(in_[1].shape), 1), in_[0].shape[axis],
+                                "an indexed axis");
+    }
+  }
+
+  /// The first operand is a condition, and each region takes those from `first` on.
+  Type control(const std::vector<Region>& regions, size_t first) {
+    Type condition{DType::Bool, {}};
+    require(!in_.empty() && in_[0] == condition, "the condition must be a bool of rank 0");
+    for (const Region& region : regions) {
+      require(region && region->inputs().size() + first == in_.size(),
+              "a region needs one input for each operand");
+      for (size_t i = first; const Input& input : region->inputs()) {
+        require_same_type(graph_, in_[i++], (*region)[input.value].type);
+      }
+    }
+    return condition;
+  }
+
+  static std::vector<Type> result_types(const Graph& region) {
+    std::vector<Type> types;
+    for (const Output& output : region.outputs()) types.push_back(region[output.value].type);
+    return types;
+  }
 
   void same_size(const Extent& a, const Extent& b) { graph_.require_equal(a, b, "matching sizes"); }
 
@@ -302,6 +398,7 @@ class Rules {
   }
 
   Graph& graph_;
+  const Values& operands_;
   std::vector<Type> in_;
 };
 
@@ -317,6 +414,13 @@ Type infer_type(Graph& graph, const Operation& operation, const Values& operands
   }
 }
 
+void require_same_type(Graph& graph, const Type& a, const Type& b) {
+  require(a.dtype == b.dtype && a.rank() == b.rank(), "{} is not {}", to_string(a), to_string(b));
+  for (int axis = 0; axis < a.rank(); ++axis) {
+    graph.require_equal(a.shape[axis], b.shape[axis], "matching sizes");
+  }
+}
+
 void verify(const Graph& graph) {
   Graph copy = graph.with_same_sizes();
   for (const Value value : graph.values()) {
@@ -324,6 +428,7 @@ void verify(const Graph& graph) {
     require(copy.add(node.operation, node.operands) == value, "%{} repeats an earlier node",
             value.index);
     require(copy[value].type == node.type, "%{} has the wrong type", value.index);
+    for (const Region& region : regions_of(node)) verify(*region);
     if (const auto* input = node.as<op::Input>()) {
       require(static_cast<size_t>(input->position) < graph.inputs().size() &&
                   graph.inputs()[input->position].value == value,

@@ -11,4 +11,7 @@ Type infer_type(Graph& graph, const Operation& operation, const Values& operands
 /// Throws unless every node follows its operands and has the type that they imply.
 void verify(const Graph& graph);
 
+/// Throws unless the types agree. Sizes that may yet differ are checked on entry to each call.
+void require_same_type(Graph& graph, const Type& a, const Type& b);
+
 }  // namespace vitrify
