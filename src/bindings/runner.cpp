@@ -34,7 +34,7 @@ class Runner {
       inputs_.push_back(std::move(slot));
     }
     for (const Output& output : graph.outputs()) {
-      outputs_.push_back(layout(output.value, output.strides));
+      outputs_.push_back({layout(output.value, output.strides), output.overwrites});
     }
   }
 
@@ -55,7 +55,12 @@ class Runner {
     nb::list results;
     std::vector<void*> outputs;
     outputs.reserve(outputs_.size());
-    for (const Layout& layout : outputs_) {
+    for (const auto& [layout, overwrites] : outputs_) {
+      if (overwrites) {
+        outputs.push_back(nullptr);
+        results.append(arguments[symbols_ + *overwrites]);
+        continue;
+      }
       const nb::object result =
           allocate_(to_tuple(layout.shape, sizes), to_tuple(layout.strides, sizes), layout.dtype);
       outputs.push_back(memory_of(result, layout, sizes));
@@ -69,6 +74,11 @@ class Runner {
       prepared = program_->run(call);
     }
     for (const int position : prepared) watch_(tensors.at(position));
+    for (const auto& [layout, overwrites] : outputs_) {
+      if (!overwrites) continue;
+      const nb::handle given = arguments[symbols_ + *overwrites];
+      if (!given.is(tensors[*overwrites])) given.attr("data").attr("copy_")(tensors[*overwrites]);
+    }
     completed_runs.fetch_add(1, std::memory_order_relaxed);
     return results;
   }
@@ -118,7 +128,7 @@ class Runner {
   std::shared_ptr<const runtime::Program> program_;
   size_t symbols_;
   std::vector<Slot> inputs_;
-  std::vector<Layout> outputs_;
+  std::vector<std::pair<Layout, std::optional<int>>> outputs_;
   nb::object allocate_;
   nb::object conform_;
   nb::object count_threads_;

@@ -15,6 +15,7 @@
 #include "passes/simplify.h"
 #include "plan/algorithms.h"
 #include "plan/hoist.h"
+#include "plan/regions.h"
 #include "plan/untangle.h"
 
 namespace vitrify {
@@ -22,6 +23,48 @@ namespace {
 
 constexpr std::array<std::string_view, 5> pass_names{"simplify", "fold_scales", "join_projections",
                                                      "winograd", "fuse"};
+
+bool is_enabled(const CompileOptions& options, std::string_view pass) {
+  return std::ranges::count(options.disabled_passes, pass) == 0;
+}
+
+/// Every rewrite of a graph, in order.
+plan::Hoisted optimize(const Graph& source, const Target& target, const CompileOptions& options,
+                       bool is_region) {
+  const auto enabled = [&](std::string_view pass) { return is_enabled(options, pass); };
+  Graph graph;
+  const auto advance = [&](std::string_view stage, Graph next) {
+    graph = std::move(next);
+    if (options.observer && !is_region) options.observer(stage, to_string(graph));
+    verify(graph);
+  };
+
+  advance("input", prune(source));
+  // First, so that the other passes find a layer's users behind one view at most.
+  if (enabled("simplify")) advance("simplify", passes::simplify(graph));
+  // Before anything composes the indices of views.
+  advance("untangle", plan::untangle(graph));
+  // These two move work to the weights, which pays only if it is then done once. Folding comes
+  // first: a layer with a scale after it would be kept apart for the sake of its epilogue.
+  if (options.freeze && enabled("fold_scales")) advance("fold_scales", passes::fold_scales(graph));
+  if (options.freeze && enabled("join_projections")) {
+    advance("join_projections", passes::join_projections(graph));
+  }
+  // From here on the graph belongs to one processor. Packing must exist before it can be hoisted.
+  const bool may_grow = options.freeze && enabled("winograd");
+  advance("algorithms",
+          plan::choose_algorithms(graph, target, may_grow ? options.extra_weight_memory : 0));
+  // Work on weights within a region moves out of it, to be hoisted with the rest.
+  const auto optimize_region = [&](const Graph& region) {
+    return optimize(region, target, options, true);
+  };
+  if (plan::has_regions(graph))
+    advance("regions", plan::optimize_regions(graph, options.freeze, optimize_region));
+  plan::Hoisted hoisted =
+      options.freeze || is_region ? plan::hoist(graph, is_region) : plan::Hoisted{graph, {}};
+  advance("hoist", hoisted.graph);
+  return hoisted;
+}
 
 /// A recipe's plan. Layers of one shape share it.
 struct PlannedRecipe {
@@ -57,7 +100,8 @@ Compiled assemble(const Graph& source, const plan::Hoisted& hoisted, const Targe
 
   routines.build(target, options);
   const auto link = [&](const Graph& graph, const plan::Plan& plan) {
-    return std::make_shared<const runtime::Executable>(graph, plan, routines.of(plan));
+    return std::make_shared<const runtime::Executable>(graph, plan,
+                                                       std::bind_front(&Routines::of, &routines));
   };
   for (auto& [key, recipe] : recipes) recipe.executable = link(*recipe.graph, recipe.plan);
   for (runtime::Preparation& each : preparations) each.executable = recipes[each.recipe].executable;
@@ -80,35 +124,8 @@ Compiled compile(const Graph& source, const Target& target, const CompileOptions
     require(std::ranges::count(pass_names, pass) > 0, "there is no pass '{}'; did you mean '{}'?",
             pass, nearest(pass, pass_names));
   }
-  const auto enabled = [&](std::string_view pass) {
-    return std::ranges::count(options.disabled_passes, pass) == 0;
-  };
-  Graph graph;
-  const auto advance = [&](std::string_view stage, Graph next) {
-    graph = std::move(next);
-    if (options.observer) options.observer(stage, to_string(graph));
-    verify(graph);
-  };
-
-  advance("input", prune(source));
-  // First, so that the other passes find a layer's users behind one view at most.
-  if (enabled("simplify")) advance("simplify", passes::simplify(graph));
-  // Before anything composes the indices of views.
-  advance("untangle", plan::untangle(graph));
-  // These two move work to the weights, which pays only if it is then done once. Folding comes
-  // first: a layer with a scale after it would be kept apart for the sake of its epilogue.
-  if (options.freeze && enabled("fold_scales")) advance("fold_scales", passes::fold_scales(graph));
-  if (options.freeze && enabled("join_projections")) {
-    advance("join_projections", passes::join_projections(graph));
-  }
-  // From here on the graph belongs to one processor. Packing must exist before it can be hoisted.
-  const bool may_grow = options.freeze && enabled("winograd");
-  advance("algorithms",
-          plan::choose_algorithms(graph, target, may_grow ? options.extra_weight_memory : 0));
-  const plan::Hoisted hoisted = options.freeze ? plan::hoist(graph) : plan::Hoisted{graph, {}};
-  advance("hoist", hoisted.graph);
-
-  Compiled compiled = assemble(source, hoisted, target, options, enabled("fuse"));
+  const plan::Hoisted hoisted = optimize(source, target, options, /*is_region=*/false);
+  Compiled compiled = assemble(source, hoisted, target, options, is_enabled(options, "fuse"));
   compiled.report.seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return compiled;

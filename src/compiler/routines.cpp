@@ -23,10 +23,9 @@ int usable_cores() {
 }  // namespace
 
 void Routines::request(const plan::Plan& plan) {
-  for (const plan::Step& step : plan.steps) {
-    const auto entry = entries_.try_emplace(to_string(step.kernel), Entry{&step.kernel}).first;
-    entry_of_[&step.kernel] = &entry->second;
-  }
+  for_each_kernel(plan, [&](const plan::Kernel& kernel) {
+    entry_of_[&kernel] = &entries_.try_emplace(to_string(kernel), Entry{&kernel}).first->second;
+  });
 }
 
 void Routines::build(const Target& target, const CompileOptions& options) {
@@ -61,10 +60,8 @@ void Routines::build(const Target& target, const CompileOptions& options) {
   options.observer("assembly", listing);
 }
 
-std::vector<runtime::Routine> Routines::of(const plan::Plan& plan) const {
-  std::vector<runtime::Routine> routines;
-  for (const plan::Step& step : plan.steps) routines.push_back(entry_of_.at(&step.kernel)->routine);
-  return routines;
+runtime::Routine Routines::of(const plan::Kernel& kernel) const {
+  return entry_of_.at(&kernel)->routine;
 }
 
 int Routines::compiled() const {

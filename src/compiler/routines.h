@@ -16,8 +16,8 @@ class Routines {
   void request(const plan::Plan& plan);
   /// Generates and loads each distinct kernel, on all the cores that this process may use.
   void build(const Target& target, const CompileOptions& options);
-  /// One routine for each step of a plan that was requested.
-  std::vector<runtime::Routine> of(const plan::Plan& plan) const;
+  /// The code for a kernel of a plan that was requested.
+  runtime::Routine of(const plan::Kernel& kernel) const;
 
   int distinct() const { return static_cast<int>(entries_.size()); }
   /// How many no cache held.

@@ -9,6 +9,7 @@
 #include "jit/arithmetic.h"
 #include "jit/backend.h"
 #include "jit/state.h"
+#include "jit/symbols.h"
 
 namespace vitrify::jit {
 namespace {
@@ -178,6 +179,17 @@ void Builder::raise_if(const Value& condition, Fault fault) {
                                llvm::AtomicOrdering::Monotonic);
   };
   when(any(condition), raise, Odds::Rare);
+}
+
+void Builder::call(std::string_view routine, const Pointer& memory, const Values& numbers) {
+  expect(find_symbol(routine) != nullptr, "kernels call only what the library has");
+  llvm::SmallVector<llvm::Value*> arguments{memory.raw};
+  for (const Value& number : numbers) arguments.push_back(number.raw);
+  llvm::SmallVector<llvm::Type*> types;
+  for (llvm::Value* argument : arguments) types.push_back(argument->getType());
+  llvm::FunctionType* type = llvm::FunctionType::get(state_->ir.getVoidTy(), types, false);
+  state_->ir.CreateCall(state_->product->module.getOrInsertFunction(routine, type), arguments)
+      ->setDoesNotThrow();
 }
 
 Value Builder::constant(Scalar value, int lanes) {

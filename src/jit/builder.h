@@ -100,6 +100,9 @@ class Builder {
   /// Asks for a line to be brought into the cache of `level` 1 or 2. Any address is safe.
   void prefetch(const Pointer& address, int level);
 
+  /// Calls a routine of the library, whose parameters are a pointer and int64s.
+  void call(std::string_view routine, const Pointer& memory, const Values& numbers);
+
   /// Runs `body` for `begin`, `begin + step`, ... below `end`, perhaps never. The body gets the
   /// counter and the carried values, and returns their next values; so does the loop, their last.
   /// With constant bounds and no more than one trip, no loop is emitted.

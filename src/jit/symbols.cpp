@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "jit/sorting.h"
+
 namespace vitrify::jit {
 namespace {
 
@@ -24,16 +26,16 @@ void* find_symbol(std::string_view name) {
 #define VITRIFY_UNARY(fn) symbol<double(double)>(#fn, ::fn), symbol<float(float)>(#fn "f", ::fn##f)
 #define VITRIFY_BINARY(fn) \
   symbol<double(double, double)>(#fn, ::fn), symbol<float(float, float)>(#fn "f", ::fn##f)
-  static const std::array table{VITRIFY_UNARY(exp), VITRIFY_UNARY(expm1), VITRIFY_UNARY(log),
-                                VITRIFY_UNARY(log1p), VITRIFY_UNARY(sin), VITRIFY_UNARY(cos),
-                                VITRIFY_UNARY(tan), VITRIFY_UNARY(asin), VITRIFY_UNARY(acos),
-                                VITRIFY_UNARY(atan), VITRIFY_UNARY(sinh), VITRIFY_UNARY(cosh),
-                                VITRIFY_UNARY(tanh), VITRIFY_UNARY(asinh), VITRIFY_UNARY(acosh),
-                                VITRIFY_UNARY(atanh), VITRIFY_UNARY(erf), VITRIFY_UNARY(erfc),
-                                VITRIFY_BINARY(atan2), VITRIFY_BINARY(fmod), VITRIFY_BINARY(pow),
-                                // LLVM may call these of its own accord.
-                                symbol("memcpy", std::memcpy), symbol("memmove", std::memmove),
-                                symbol("memset", std::memset)};
+  static const std::array table{
+      VITRIFY_UNARY(exp), VITRIFY_UNARY(expm1), VITRIFY_UNARY(log), VITRIFY_UNARY(log1p),
+      VITRIFY_UNARY(sin), VITRIFY_UNARY(cos), VITRIFY_UNARY(tan), VITRIFY_UNARY(asin),
+      VITRIFY_UNARY(acos), VITRIFY_UNARY(atan), VITRIFY_UNARY(sinh), VITRIFY_UNARY(cosh),
+      VITRIFY_UNARY(tanh), VITRIFY_UNARY(asinh), VITRIFY_UNARY(acosh), VITRIFY_UNARY(atanh),
+      VITRIFY_UNARY(erf), VITRIFY_UNARY(erfc), VITRIFY_BINARY(atan2), VITRIFY_BINARY(fmod),
+      VITRIFY_BINARY(pow), symbol("sort_stably", sort_stably), symbol("select_least", select_least),
+      // LLVM may call these of its own accord.
+      symbol("memcpy", std::memcpy), symbol("memmove", std::memmove),
+      symbol("memset", std::memset)};
 #undef VITRIFY_UNARY
 #undef VITRIFY_BINARY
   const auto* found = std::ranges::find(table, name, &Symbol::name);

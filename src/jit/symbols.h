@@ -4,7 +4,7 @@
 
 namespace vitrify::jit {
 
-/// The address of one of the few functions of the C library that kernels may call, or null.
+/// The address of one of the few functions that kernels may call, or null.
 void* find_symbol(std::string_view name);
 
 }  // namespace vitrify::jit

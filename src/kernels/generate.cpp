@@ -10,6 +10,7 @@ Generated generate(const plan::Kernel& kernel, const Target& target) {
   Extent scratch_bytes;
   switch (kernel.skeleton) {
     case plan::Skeleton::Loops: scratch_bytes = emit_loops(scope); break;
+    case plan::Skeleton::Sort: scratch_bytes = emit_sort(scope); break;
     case plan::Skeleton::Tile: scratch_bytes = emit_product(scope); break;
     case plan::Skeleton::Attention: scratch_bytes = emit_attention(scope); break;
     case plan::Skeleton::WinogradInput: scratch_bytes = emit_winograd_input(scope); break;

@@ -8,7 +8,8 @@
 //     store what belongs to the point
 //     last pass: store what belongs to each element of the row
 //
-// A map is the case with no reduced loop, and so with no pass.
+// A map is the case with no reduced loop, and so with no pass. A scatter is a map whose
+// outermost loops may be serial.
 
 #include <algorithm>
 
@@ -35,11 +36,13 @@ class LoopEmitter {
       : builder_(scope.builder()),
         kernel_(scope.kernel()),
         lanes_(builder_.target().loop_lanes()),
-        parallel_(kernel_.loops_with(Role::Parallel)),
+        parallel_(kernel_.loops),
         reduced_(kernel_.loops_with(Role::Reduced)),
         passes_(kernel_.passes_before()),
         intervals_(task_intervals(scope)),
-        folds_lanes_(!reduced_.empty() && reduced_.back().vectorized) {}
+        folds_lanes_(!reduced_.empty() && reduced_.back().vectorized) {
+    parallel_.resize(parallel_.size() - reduced_.size());
+  }
 
   void run_parallel(Scope& scope, size_t depth, const std::vector<Shift>& points) {
     if (depth == parallel_.size()) return finish_points(scope, points);
@@ -223,7 +226,7 @@ class LoopEmitter {
   jit::Builder& builder_;
   const plan::Kernel& kernel_;
   int lanes_;
-  std::vector<Loop> parallel_;
+  std::vector<Loop> parallel_;  ///< And the serial ones.
   std::vector<Loop> reduced_;
   std::vector<int> passes_;
   std::map<int, Interval> intervals_;

@@ -185,7 +185,9 @@ void Scope::load_squares(int variable) {
 
 void Scope::store(const plan::Store& store, const Shift& shift) {
   const Value result = value(store.value, shift);
-  const Walk path = walk(store.access, shifted(store.access.offset, shift));
+  const Extent offset = shifted(store.access.offset, shift);
+  const Walk path = store.binds.empty() ? walk(store.access, offset)
+                                        : with_binds(store.binds, shift).walk(store.access, offset);
   if (!path.stride) {
     builder_->scatter(path.base, path.offsets, splat(result, lanes_), active_);
   } else if (*path.stride == 0) {
@@ -255,12 +257,17 @@ Value Scope::emit(const plan::Instruction& step, const Shift& shift) {
     return scope.evaluate(shifted(step.as<instruction::Index>()->value, shift), true);
   };
   if (operands.empty()) return read(*this);
-  // Variables from data differ from one copy of the body to the next, so they are bound apart.
-  Scope indexed = *this;
-  for (size_t i = 0; i < operands.size(); ++i) {
-    indexed.bind(kernel_->body[step.operands[i]].as<instruction::Bind>()->variable, operands[i]);
-  }
+  Scope indexed = with_binds(step.operands, shift);
   return read(indexed);
+}
+
+Scope Scope::with_binds(const std::vector<int>& binds, const Shift& shift) {
+  for (const int position : binds) value(position, shift);
+  Scope indexed = *this;
+  for (const int position : binds) {
+    indexed.bind(kernel_->body[position].as<instruction::Bind>()->variable, value(position, shift));
+  }
+  return indexed;
 }
 
 }  // namespace vitrify::kernels

@@ -68,6 +68,8 @@ class Scope {
   jit::Value evaluate(const Atom& atom, bool across_lanes);
   Walk walk(const plan::Access& access, const Extent& offset);
   jit::Value emit(const plan::Instruction& instruction, const Shift& shift);
+  /// Variables from data differ from one copy of the body to the next, so they are bound apart.
+  Scope with_binds(const std::vector<int>& binds, const Shift& shift);
   jit::Value checked_index(const jit::Value& position, const Extent& bound);
 
   jit::Builder* builder_;

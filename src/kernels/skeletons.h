@@ -6,6 +6,7 @@
 namespace vitrify::kernels {
 
 Extent emit_loops(Scope& scope);
+Extent emit_sort(Scope& scope);
 Extent emit_product(Scope& scope);
 Extent emit_attention(Scope& scope);
 Extent emit_winograd_input(Scope& scope);

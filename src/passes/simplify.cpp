@@ -6,6 +6,7 @@
 #include "graph/build.h"
 #include "graph/rewrite.h"
 #include "graph/views.h"
+#include "passes/merge_updates.h"
 
 namespace vitrify::passes {
 namespace {
@@ -107,6 +108,10 @@ Result simplified(Graph& graph, op::Reduce reduce, const Values& operands) {
   if (reduce.function == ElementOp::Add && is_float(graph.dtype(operands[0]))) return std::nullopt;
   std::erase_if(reduce.axes, [&](int axis) { return graph.shape(operands[0])[axis] == 1; });
   return build::reduce(graph, reduce.function, operands[0], reduce.axes);
+}
+
+Result simplified(Graph& graph, const op::Scatter& scatter, const Values& operands) {
+  return merge_updates(graph, scatter, operands);
 }
 
 Result simplified(Graph& /*graph*/, const auto& /*operation*/, const Values& /*operands*/) {

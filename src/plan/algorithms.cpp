@@ -89,6 +89,7 @@ Graph choose_algorithms(const Graph& graph, const Target& target,
     };
     // With empty values gone, no index is ever divided by a size of zero.
     if (product(node.type.shape) == 0) return zeros();
+    if (node.is<op::Scatter>() && product(out.shape(operands[1])) == 0) return operands[0];
     if (const auto* reduce = node.as<op::Reduce>())
       return reduce_in_parts(out, *reduce, operands[0]);
 

@@ -27,6 +27,16 @@ Access BodyBuilder::access(const Placement& placement, DType dtype, const Shape&
   return {static_cast<int>(slot), dtype, offset - origins_[slot] / size_in_bytes(dtype)};
 }
 
+std::pair<int, Extent> BodyBuilder::bind(int position, const Extent& bound) {
+  const int variable = next_variable_++;
+  binds_[variable] = add({instruction::Bind{variable, bound}, DType::I64, {position}});
+  return {binds_[variable], Extent::variable(variable, bound)};
+}
+
+int BodyBuilder::load(const Access& from) {
+  return add({instruction::Load{from}, from.dtype, binds_of(from.offset)});
+}
+
 int BodyBuilder::compute(Value value, const Shape& index) {
   auto key = std::make_pair(value, index);
   if (const auto known = computed_.find(key); known != computed_.end()) return known->second;
@@ -42,10 +52,7 @@ int BodyBuilder::compute_once(Value value, const Shape& index) {
   const bool is_member = fate.group != no_group && fate.group == group_;
   expect(!is_member || index == fate.index, "a member is read where its kernel computes it");
 
-  if (fate.placement && !is_member) {
-    const Access from = access(*fate.placement, dtype, index);
-    return add({instruction::Load{from}, dtype, binds_of(from.offset)});
-  }
+  if (fate.placement && !is_member) return load(access(*fate.placement, dtype, index));
   if (is_view(node)) return compute(node.operands[0], source_index(graph_, node, index));
   if (node.is<op::Dense>()) return compute(node.operands[0], index);
   if (node.is<op::Gather>()) return gather(node, index);
@@ -79,12 +86,9 @@ int BodyBuilder::gather(const Node& node, const Shape& index) {
       source.push_back(index[from]);
       continue;
     }
-    const Extent& bound = shape[source.size()];
-    const int position = compute(*next++, index);
-    const int variable = next_variable_++;
-    checks.push_back(add({instruction::Bind{variable, bound}, DType::I64, {position}}));
-    binds_[variable] = checks.back();
-    source.push_back(Extent::variable(variable, bound));
+    const auto [check, variable] = bind(compute(*next++, index), shape[source.size()]);
+    checks.push_back(check);
+    source.push_back(variable);
   }
   // An index must be checked even if the element does not depend on it, as in an axis of size 1.
   int element = compute(node.operands[0], source);

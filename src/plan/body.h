@@ -24,11 +24,15 @@ class BodyBuilder {
   int add(Instruction instruction);
   Access access(const Placement& placement, DType dtype, const Shape& index);
 
+  /// Checks the int64 instruction `position` against `bound`. Gives the `Bind` and its variable.
+  std::pair<int, Extent> bind(int position, const Extent& bound);
+  int load(const Access& from);
+  /// The `Bind`s of the variables in `expression`.
+  std::vector<int> binds_of(const Extent& expression) const;
+
  private:
   int compute_once(Value value, const Shape& index);
   int gather(const Node& node, const Shape& index);
-  /// The `Bind`s of the variables in `expression`.
-  std::vector<int> binds_of(const Extent& expression) const;
 
   const Graph& graph_;
   const Groups& groups_;

@@ -12,12 +12,19 @@ namespace vitrify::plan {
 struct Placement {
   int buffer;
   Extent offset;
+  bool operator==(const Placement&) const = default;
+};
+
+/// Elements in memory that are no value's own.
+struct Stored {
+  Placement placement;
+  DType dtype;
 };
 
 /// A value that a group writes to memory that something else has laid out: an output, or its part
 /// of a concatenation or of a padded tensor.
 struct Write {
-  std::variant<Value, Scalar> source;
+  std::variant<Value, Scalar, Stored> source;
   Shape index;  ///< Over the group's domain.
   Placement to;
 };
@@ -30,8 +37,11 @@ struct Group {
   Axes reduced;
   /// Values computed here. A product comes first. Each is stored only if another group reads it.
   Values members;
-  std::vector<Placement> operands;  ///< Of the product.
+  std::vector<Placement> operands;  ///< Of the product, or of the anchor.
   std::vector<Write> writes;
+  /// The scatter, branch or loop that is this group's only work. A scatter's operand is the memory
+  /// that it updates; a branch's results follow its operands.
+  std::optional<Value> anchor;
   int rank = 0;  ///< Groups run in the order of their ranks.
 };
 

@@ -16,14 +16,21 @@ bool is_enlarged(const Graph& graph, const Node& node) {
          });
 }
 
+bool may_raise(const Node& node) {
+  const bool divides = node.is(ElementOp::Div) || node.is(ElementOp::Rem);
+  return node.is<op::Gather, op::Scatter>() || (divides && !is_float(node.type.dtype));
+}
+
 /// The values that could be prepared: real work, on at least one weight and nothing that changes.
-PerValue<bool> find_preparable(const Graph& graph) {
-  const PerValue<bool> frozen = find_frozen(graph);
+PerValue<bool> find_preparable(const Graph& graph, bool may_not_run) {
+  PerValue<bool> frozen = find_frozen(graph);
   PerValue<bool> from_weight(graph);
   PerValue<bool> preparable(graph);
   for (const Value value : graph.values()) {
-    if (!frozen[value]) continue;
     const Node& node = graph[value];
+    frozen[value] = frozen[value] && !(may_not_run && may_raise(node)) &&
+                    std::ranges::all_of(node.operands, [&](Value v) -> bool { return frozen[v]; });
+    if (!frozen[value]) continue;
     from_weight[value] =
         node.is<op::Input>() || std::ranges::any_of(node.operands, [&](Value operand) -> bool {
           return from_weight[operand];
@@ -42,25 +49,20 @@ Recipe extract_recipe(const Graph& graph, Value root) {
     if (const auto* source = node.as<op::Input>()) {
       recipe.sources.push_back(source->position);
       copies[value] = recipe.graph.add_input(node.type, graph.inputs()[source->position].strides);
-      continue;
     }
-    Values operands;
-    for (const Value operand : node.operands) operands.push_back(copies.at(operand));
-    copies[value] = recipe.graph.add(node.operation, operands);
   }
-  recipe.graph.add_output(copies.at(root), row_major_strides(graph.shape(root)));
+  recipe.graph.add_output(copy_nodes(recipe.graph, graph, {root}, copies).front(),
+                          row_major_strides(graph.shape(root)));
   return recipe;
 }
 
 }  // namespace
 
-Hoisted hoist(const Graph& graph) {
-  const PerValue<bool> preparable = find_preparable(graph);
-  Values roots;
-  for (const Output& output : graph.outputs()) roots.push_back(output.value);
+Hoisted hoist(const Graph& graph, bool may_not_run) {
+  const PerValue<bool> preparable = find_preparable(graph, may_not_run);
   PerValue<bool> needed(graph);
   for (const Value value :
-       ancestors(graph, roots, [&](Value v) -> bool { return preparable[v]; })) {
+       ancestors(graph, output_values(graph), [&](Value v) -> bool { return preparable[v]; })) {
     needed[value] = true;
   }
 

@@ -22,6 +22,7 @@ struct Hoisted {
 
 /// Moves the work on weights alone out of the calls. Views, widening casts and whatever a broadcast
 /// has enlarged stay, as they are cheaper to redo than to keep.
-Hoisted hoist(const Graph& graph);
+/// If the graph `may_not_run`, so does whatever could raise.
+Hoisted hoist(const Graph& graph, bool may_not_run = false);
 
 }  // namespace vitrify::plan

@@ -42,8 +42,8 @@ std::string print(const instruction::Reduce& reduce) {
 }
 
 std::string print(const Loop& loop) {
-  constexpr std::array roles{"parallel", "reduced", "row",    "column", "depth",   "key",
-                             "tiles",    "panels",  "source", "patch",  "position"};
+  constexpr std::array roles{"parallel", "reduced", "row",    "column", "depth",    "key",
+                             "tiles",    "panels",  "source", "patch",  "position", "serial"};
   std::string text = fmt::format("{} i{} < {}", roles.at(static_cast<size_t>(loop.role)),
                                  loop.variable, loop.extent.to_string());
   if (loop.chunk > 0) text += fmt::format(", chunks of {}", loop.chunk);
@@ -170,7 +170,8 @@ std::optional<Extent> stride_along(const Extent& offset, int variable) {
 }
 
 std::string to_string(const Kernel& kernel) {
-  constexpr std::array skeletons{"loops", "tile", "attention", "winograd input", "winograd"};
+  constexpr std::array skeletons{"loops",          "tile",     "attention",
+                                 "winograd input", "winograd", "sort"};
   const auto number = [](int value) { return std::to_string(value); };
   std::string text = skeletons.at(static_cast<size_t>(kernel.skeleton));
   if (!kernel.tile.heights.empty())
@@ -178,6 +179,10 @@ std::string to_string(const Kernel& kernel) {
   if (kernel.tile.panels_inside) text += ", panels inside";
   if (kernel.score >= 0) text += fmt::format(", scores %{}", kernel.score);
   if (kernel.patch > 0) text += fmt::format(", patches of {}", kernel.patch);
+  if (kernel.skeleton == Skeleton::Sort) {
+    text += fmt::format(", {}, order {}", kernel.descending ? "descending" : "ascending",
+                        static_cast<int>(kernel.order));
+  }
   if (kernel.causal) text += ", causal";
   if (!kernel.kept.empty()) text += ", keeping %" + join(kernel.kept, " %", number);
   text += '\n';

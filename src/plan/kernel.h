@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/extent.h"
-#include "graph/elementwise.h"
+#include "graph/operation.h"
 
 namespace vitrify::plan {
 
@@ -19,6 +19,7 @@ enum class Skeleton : uint8_t {
   Attention,      ///< The body adjusts each score, and is the epilogue of the result.
   WinogradInput,  ///< It has no body, and fills the buffer of its one store.
   Winograd,       ///< The body is its epilogue.
+  Sort,           ///< The body gives each key, and is the epilogue of the positions.
 };
 
 enum class Role : uint8_t {
@@ -27,12 +28,13 @@ enum class Role : uint8_t {
   Row,       ///< Of a product's result. Attention's queries.
   Column,    ///< Of a product's result.
   Depth,     ///< Summed by a product. In attention, by that of queries and keys.
-  Key,       ///< Attention's keys.
+  Key,       ///< Attention's keys, or those of a sort.
   Tiles,     ///< Counts the register tiles that the rows are dealt into.
   Panels,    ///< Counts packed panels: of columns in a product, of queries in attention.
   Source,    ///< The images, rows and columns of Winograd's padded input.
   Patch,     ///< Winograd's patches, which are the rows of its products.
   Position,  ///< Winograd's positions.
+  Serial,    ///< Updates that may meet in one element, and so run in order within each task.
 };
 
 struct Loop {
@@ -129,6 +131,7 @@ struct Instruction {
 struct Store {
   Access access;
   int value;
+  std::vector<int> binds;  ///< The `Bind`s of the variables in its offset.
 };
 
 struct TileSchedule {
@@ -150,10 +153,12 @@ struct Kernel {
   /// Instructions that a row keeps in scratch memory between its passes, instead of redoing them.
   std::vector<int> kept;
   TileSchedule tile;
-  /// In attention, the instruction that gives the adjusted score.
+  /// In attention, the instruction that gives the adjusted score. In a sort, the key.
   int score = -1;
   bool causal = false;
   int patch = 0;  ///< The side of a Winograd patch.
+  bool descending = false;
+  op::Sort::Order order = op::Sort::Order::Stable;
 
   /// The first loop with this role.
   const Loop& loop(Role role) const;

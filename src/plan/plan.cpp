@@ -7,214 +7,36 @@
 
 #include "base/text.h"
 #include "graph/build.h"
-#include "graph/views.h"
-#include "plan/body.h"
+#include "graph/regions.h"
 #include "plan/fuse.h"
-#include "plan/loops.h"
-#include "plan/schedule.h"
+#include "plan/step.h"
 
 namespace vitrify::plan {
 namespace {
 
-/// Beyond the axes of its result, a product has a variable for each of these.
-enum ExtraVariable : uint8_t {
-  Depth,
-  Key,
-  Panels,
-  Tiles,
-  Patch,
-  Position,
-  Source,
-  ExtraVariables = Source + 3
-};
-
-/// Builds the kernel of one group.
-class StepBuilder {
- public:
-  StepBuilder(const Graph& graph, const Target& target, const Groups& groups, int group)
-      : graph_(graph),
-        target_(target),
-        groups_(groups),
-        group_(groups.groups[group]),
-        rank_(static_cast<int>(group_.domain.size())),
-        body_(graph, groups, group, rank_ + ExtraVariables),
-        kernel_(body_.kernel()) {
-    kernel_.skeleton = group_.skeleton;
+Step control_step(const Graph& graph, const Target& target, const Group& group, bool fusion) {
+  const Node& node = graph[*group.anchor];
+  Step step{.values = {*group.anchor}};
+  for (const Region& region : regions_of(node)) {
+    step.regions.push_back({region, make_plan(*region, target, fusion)});
   }
-
-  /// Stores those members whose buffers are `needed`. Gives nothing if there is nothing to store.
-  std::optional<Step> build(const std::vector<bool>& needed) {
-    for (const Value member : group_.members) {
-      const Fate& fate = groups_.fates[member];
-      if (needed[fate.placement->buffer]) store({member, fate.index, *fate.placement});
-    }
-    for (const Write& write : group_.writes) {
-      if (needed[write.to.buffer]) store(write);
-    }
-    if (kernel_.stores.empty()) return std::nullopt;
-
-    switch (group_.skeleton) {
-      case Skeleton::Loops: finish_loops(); break;
-      case Skeleton::Tile: finish_tile(); break;
-      case Skeleton::Attention: finish_attention(); break;
-      case Skeleton::WinogradInput: finish_winograd_input(); break;
-      case Skeleton::Winograd: finish_winograd(); break;
-    }
-    if (kernel_.task_count() == 0) return std::nullopt;
-    return Step{std::move(kernel_), body_.buffers(), body_.origins(), group_.members};
+  for (size_t i = 0; i < group.operands.size(); ++i) {
+    const int64_t bytes =
+        i < node.operands.size() ? size_in_bytes(graph.dtype(node.operands[i])) : 0;
+    step.buffers.push_back(group.operands[i].buffer);
+    step.origins.push_back(group.operands[i].offset.constant_term() * bytes);
   }
-
- private:
-  void store(const Write& write) {
-    const Value* value = std::get_if<Value>(&write.source);
-    if (value && product(graph_.shape(*value)) == 0) return;
-    const Scalar* fill = std::get_if<Scalar>(&write.source);
-    const int result = value ? body_.compute(*value, write.index)
-                             : body_.add({instruction::Constant{*fill}, fill->dtype(), {}});
-    kernel_.stores.push_back(
-        {body_.access(write.to, kernel_.body[result].dtype, write.index), result});
-  }
-
-  Extent add_loop(int variable, const Extent& extent, Role role) {
-    return kernel_.loops.emplace_back(Loop{variable, extent, role}).index();
-  }
-
-  /// The domain's first `axes` axes that are not reduced, in the order of memory.
-  void add_parallel_loops(int axes) {
-    for (const int axis : group_.order) {
-      if (axis < axes && std::ranges::count(group_.reduced, axis) == 0) {
-        add_loop(axis, group_.domain[axis], Role::Parallel);
-      }
-    }
-  }
-
-  /// The batch's part of a product's index, followed by `rest`.
-  Shape in_batch(const Shape& rest) const {
-    Shape index = generic_index(group_.domain);
-    index.resize(rank_ - 2);
-    index.insert(index.end(), rest.begin(), rest.end());
-    return index;
-  }
-
-  const Node& product_node() const { return graph_[group_.members.front()]; }
-
-  void add_operand(const Shape& index) {
-    const size_t position = kernel_.operands.size();
-    const DType dtype = graph_.dtype(product_node().operands[position]);
-    kernel_.operands.push_back(body_.access(group_.operands[position], dtype, index));
-  }
-
-  void finish_loops() {
-    add_parallel_loops(rank_);
-    if (kernel_.loops.empty()) add_loop(rank_, 1, Role::Parallel);
-    for (const int axis : group_.order) {
-      if (std::ranges::count(group_.reduced, axis) > 0) {
-        add_loop(axis, group_.domain[axis], Role::Reduced);
-      }
-    }
-    reshape_loops(kernel_);
-    schedule_loops(kernel_, target_, graph_.hints());
-  }
-
-  void finish_tile() {
-    const Shape packed = graph_.shape(product_node().operands[1]);
-    const Extent& rows = group_.domain[rank_ - 2];
-    add_parallel_loops(rank_ - 2);
-    add_loop(rank_ + Tiles, ceil_div(rows, target_.isa.tile_rows), Role::Tiles);
-    const Extent panel = add_loop(rank_ + Panels, packed[rank_ - 2], Role::Panels);
-    const Extent row = add_loop(rank_ - 2, rows, Role::Row);
-    add_loop(rank_ - 1, group_.domain.back(), Role::Column);
-    const Extent depth = add_loop(rank_ + Depth, packed[rank_ - 1], Role::Depth);
-    add_operand(in_batch({row, depth}));
-    add_operand(in_batch({panel, depth, 0}));
-    reshape_loops(kernel_);
-    schedule_tile(kernel_, target_, graph_.hints());
-  }
-
-  void finish_attention() {
-    const Node& node = product_node();
-    const DType dtype = node.type.dtype;
-    const Shape keys = graph_.shape(node.operands[1]);
-    const Extent& queries = group_.domain[rank_ - 2];
-    add_parallel_loops(rank_ - 2);
-    add_loop(rank_ + Panels, ceil_div(queries, target_.panel_width(dtype)), Role::Panels);
-    const Extent query = add_loop(rank_ - 2, queries, Role::Row);
-    const Extent column = add_loop(rank_ - 1, group_.domain.back(), Role::Column);
-    const Extent key = add_loop(rank_ + Key, keys[rank_ - 2], Role::Key);
-    const Extent depth = add_loop(rank_ + Depth, keys.back(), Role::Depth);
-    add_operand(in_batch({query, depth}));
-    add_operand(in_batch({key, depth}));
-    add_operand(in_batch({key, column}));
-
-    const auto& attention = std::get<op::Attention>(node.operation);
-    const auto apply = [&](ElementOp function, int a, int b) {
-      return body_.add({instruction::Apply{function}, dtype, {a, b}});
-    };
-    const int score = body_.add({instruction::Score{}, dtype, {}});
-    kernel_.score = apply(ElementOp::Mul, score,
-                          body_.add({instruction::Constant{attention.scale}, dtype, {}}));
-    if (node.operands.size() == 4) {
-      const int bias = body_.compute(node.operands[3], in_batch({query, key}));
-      kernel_.score = apply(ElementOp::Add, kernel_.score, bias);
-    }
-    kernel_.causal = attention.causal;
-    reshape_loops(kernel_);
-    schedule_attention(kernel_, target_);
-  }
-
-  /// Makes the padded images the first operand.
-  void add_source(const Extent& channel) {
-    const Shape images = graph_.shape(product_node().operands[0]);
-    Shape index;
-    for (int axis = 0; axis < 3; ++axis) {
-      index.push_back(add_loop(rank_ + Source + axis, images[axis], Role::Source));
-    }
-    index.push_back(channel);
-    add_operand(index);
-  }
-
-  void finish_winograd_input() {
-    const int patch = kernel_.patch = std::get<op::WinogradInput>(product_node().operation).patch;
-    const Shape images = graph_.shape(product_node().operands[0]);
-    add_loop(rank_ + Patch,
-             images[0] * ceil_div(images[1] - 2, patch) * ceil_div(images[2] - 2, patch),
-             Role::Patch);
-    add_source(add_loop(rank_ + Depth, images[3], Role::Depth));
-    kernel_.stores[0].access.offset = 0;
-    schedule_winograd_input(kernel_, graph_.hints());
-  }
-
-  void finish_winograd() {
-    const int patch = kernel_.patch = std::get<op::Winograd>(product_node().operation).patch;
-    const Shape& result = group_.domain;
-    const Shape packed = graph_.shape(product_node().operands[1]);
-    const Extent patches = result[0] * ceil_div(result[1], patch) * ceil_div(result[2], patch);
-    add_loop(rank_ + Tiles, ceil_div(patches, target_.isa.tile_rows), Role::Tiles);
-    const Extent panel = add_loop(rank_ + Panels, packed[0], Role::Panels);
-    const Extent position = add_loop(rank_ + Position, packed[1], Role::Position);
-    add_loop(rank_ + Patch, patches, Role::Patch);
-    for (int axis = 0; axis < 3; ++axis) add_loop(axis, result[axis], Role::Row);
-    add_loop(3, result[3], Role::Column);
-    const Extent channel = add_loop(rank_ + Depth, packed[2], Role::Depth);
-    if (graph_[product_node().operands[0]].is<op::WinogradInput>()) {
-      add_operand({0, 0});
-    } else {
-      add_source(channel);
-    }
-    add_operand({panel, position, channel, 0});
-    schedule_winograd(kernel_, target_, graph_.hints());
-  }
-
-  const Graph& graph_;
-  const Target& target_;
-  const Groups& groups_;
-  const Group& group_;
-  int rank_;
-  BodyBuilder body_;
-  Kernel& kernel_;
-};
+  return step;
+}
 
 }  // namespace
+
+void for_each_kernel(const Plan& plan, const std::function<void(const Kernel&)>& visit) {
+  for (const Step& step : plan.steps) {
+    if (step.regions.empty()) visit(step.kernel);
+    for (const PlannedRegion& region : step.regions) for_each_kernel(region.plan, visit);
+  }
+}
 
 Plan make_plan(const Graph& graph, const Target& target, bool fusion) {
   const Groups groups = fuse(graph, fusion);
@@ -224,12 +46,17 @@ Plan make_plan(const Graph& graph, const Target& target, bool fusion) {
   // Last step first, so that each knows which of its values a later one reads.
   Plan plan{groups.buffers, {}, groups.refusals};
   std::vector<bool> needed;
-  for (const Buffer& buffer : plan.buffers) needed.push_back(buffer.kind == Buffer::Kind::Output);
+  for (const Buffer& buffer : plan.buffers) {
+    needed.push_back(buffer.kind == Buffer::Kind::Output || buffer.kind == Buffer::Kind::Updated);
+  }
   for (const int group : order) {
-    if (std::optional<Step> step = StepBuilder(graph, target, groups, group).build(needed)) {
-      for (const int buffer : step->buffers) needed[buffer] = true;
-      plan.steps.push_back(std::move(*step));
-    }
+    const std::optional<Value> anchor = groups.groups[group].anchor;
+    std::optional<Step> step = anchor && graph[*anchor].is<op::Branch, op::Loop>()
+                                   ? control_step(graph, target, groups.groups[group], fusion)
+                                   : make_step(graph, target, groups, group, needed);
+    if (!step) continue;
+    for (const int buffer : step->buffers) needed[buffer] = true;
+    plan.steps.push_back(std::move(*step));
   }
   std::ranges::reverse(plan.steps);
   return plan;
@@ -240,7 +67,7 @@ std::string to_string(const Plan& plan) {
   const auto print_buffer = [&](int id) {
     const Buffer& buffer = plan.buffers[id];
     if (buffer.kind == Buffer::Kind::Arena) return fmt::format("temporary {}", id);
-    return fmt::format("{} {}", buffer.kind == Buffer::Kind::Input ? "input" : "output",
+    return fmt::format("{} {}", buffer.kind == Buffer::Kind::Output ? "output" : "input",
                        buffer.position);
   };
   const auto print_slots = [&](const Step& step) {
@@ -252,9 +79,16 @@ std::string to_string(const Plan& plan) {
   };
   std::string text;
   for (int position = 0; const Step& step : plan.steps) {
-    text += fmt::format("step {} computes [{}] on [{}] in {} tasks\n{}", position++,
-                        join(step.values, ", ", print_value), print_slots(step),
-                        step.kernel.task_count().to_string(), to_string(step.kernel));
+    text += fmt::format("step {} computes [{}] on [{}]", position++,
+                        join(step.values, ", ", print_value), print_slots(step));
+    if (step.regions.empty()) {
+      text += fmt::format(" in {} tasks\n{}", step.kernel.task_count().to_string(),
+                          to_string(step.kernel));
+      continue;
+    }
+    text += step.regions.size() == 1 ? " by repeating\n" : " by either\n";
+    text += join(step.regions, "or\n",
+                 [](const PlannedRegion& region) { return indent(to_string(region.plan)); });
   }
   for (const Refusal& refusal : plan.refusals) {
     text += fmt::format("{} is not fused with its producer: {}\n", print_value(refusal.value),

@@ -10,14 +10,17 @@
 namespace vitrify::plan {
 
 struct Buffer {
-  enum class Kind : uint8_t { Input, Output, Arena };
+  enum class Kind : uint8_t { Input, Updated, Output, Arena };
 
   Kind kind;
-  int position = 0;  ///< Of an input or output.
+  int position = 0;  ///< Of an output, or of an input, updated or not.
   Extent bytes;      ///< Of an arena buffer.
 };
 
-/// One launch of a kernel.
+struct PlannedRegion;
+
+/// One launch of a kernel; or a branch or a loop, whose buffers are its operands, then a branch's
+/// results.
 struct Step {
   Kernel kernel;
   std::vector<int> buffers;  ///< The buffer in each of the kernel's slots.
@@ -25,6 +28,7 @@ struct Step {
   /// the code, work on different parts of a tensor shares one kernel.
   Integers origins;
   Values values;  ///< What was fused into it, besides views and cheap operands.
+  std::vector<PlannedRegion> regions;  ///< A loop's body, or a branch's two sides.
 };
 
 /// Why a value got a kernel of its own, though one that it reads could have been a host.
@@ -39,6 +43,14 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<Refusal> refusals;
 };
+
+struct PlannedRegion {
+  Region graph;
+  Plan plan;
+};
+
+/// Calls `visit` on the kernel of each step, within regions too.
+void for_each_kernel(const Plan& plan, const std::function<void(const Kernel&)>& visit);
 
 /// Fuses, lays out and schedules a graph whose algorithms have been chosen. Without `fusion`, each
 /// operation but a view gets its own kernel.

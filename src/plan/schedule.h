@@ -13,6 +13,7 @@ namespace vitrify::plan {
 inline constexpr int64_t wanted_tasks = 64;
 
 void schedule_loops(Kernel& kernel, const Target& target, const Integers& hints);
+void schedule_sort(Kernel& kernel, const Integers& hints);
 void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints);
 void schedule_winograd_input(Kernel& kernel, const Integers& hints);
 void schedule_winograd(Kernel& kernel, const Target& target, const Integers& hints);

@@ -123,8 +123,9 @@ class Scheduler {
     if (loops.back().role != Role::Parallel || !std::ranges::all_of(kernel_.stores, is_written))
       return false;
     for (const Access& access : kernel_.accesses()) {
-      const auto read =
-          std::ranges::find_if(loops, [&](const Loop& loop) { return runs_along(access, loop); });
+      const auto read = std::ranges::find_if(loops, [&](const Loop& loop) {
+        return loop.role == Role::Parallel && runs_along(access, loop);
+      });
       const std::optional<Extent> across = stride_along(access.offset, loops.back().variable);
       if (read == loops.end() || !across || *across == 0 || *across == 1) continue;
       read->transposed = true;
@@ -140,8 +141,8 @@ class Scheduler {
   void vectorize() {
     const std::vector<std::set<int>> dependences = kernel_.dependences();
     std::vector<Loop>& loops = kernel_.loops;
-    auto best = loops.begin();
-    for (auto loop = loops.begin(); loop != loops.end(); ++loop) {
+    auto best = std::ranges::find(loops, Role::Parallel, &Loop::role);
+    for (auto loop = best; loop != loops.end(); ++loop) {
       if (cost_along(*loop, dependences) <= cost_along(*best, dependences)) best = loop;
     }
     if (best->extent == 1) return;
@@ -258,12 +259,12 @@ class Scheduler {
   /// Inner loops stay whole while they fit in a task; the next is cut, and the outer ones are
   /// tasks.
   void distribute() {
-    int64_t work = body_cost() * iterations(Role::Reduced);
+    int64_t work = body_cost() * iterations(Role::Reduced) * iterations(Role::Serial);
     bool is_cut = false;
     if (is_window_ && cut_channels(work)) return;
     for (Loop& loop : std::views::reverse(kernel_.loops)) {
       if (loop.role != Role::Parallel) continue;
-      const bool is_outermost = &loop == kernel_.loops.data();
+      const bool is_outermost = &loop == &kernel_.loop(Role::Parallel);
       if (is_cut) {
         loop.chunk = loop.unroll;
       } else if (is_outermost || work * length(loop) > task_work) {
@@ -289,6 +290,17 @@ class Scheduler {
 
 void schedule_loops(Kernel& kernel, const Target& target, const Integers& hints) {
   Scheduler(kernel, target, hints).run();
+}
+
+void schedule_sort(Kernel& kernel, const Integers& hints) {
+  constexpr int64_t work_for_each_key = 64;
+  const int64_t keys = std::max<int64_t>(kernel.loop(Role::Key).extent.evaluate(hints), 1);
+  int64_t rows = ceil_div(task_work, work_for_each_key * keys);
+  for (Loop& loop : std::views::reverse(kernel.loops)) {
+    if (loop.role != Role::Parallel) continue;
+    loop.chunk = rows;
+    rows = ceil_div(rows, std::max<int64_t>(loop.extent.evaluate(hints), 1));
+  }
 }
 
 }  // namespace vitrify::plan

@@ -10,15 +10,96 @@ namespace vitrify::runtime {
 
 struct Executable::Binding {
   std::vector<int64_t> sizes;
-  std::vector<int64_t> offsets;  ///< In the arena, by buffer.
-  std::vector<int64_t> tasks;    ///< By step.
+  std::vector<int64_t> offsets;                                      ///< In the arena, by buffer.
+  std::vector<int64_t> tasks;                                        ///< By step.
+  std::vector<std::vector<std::shared_ptr<const Binding>>> regions;  ///< By step.
+  int64_t regions_offset = 0;  ///< Where in the arena that of a running region starts.
+  // These three cover the regions too.
   int64_t most_tasks = 1;
   int64_t arena_bytes = 0;
   int64_t scratch_bytes = 0;
 };
 
-Executable::Executable(const Graph& graph, const plan::Plan& plan,
-                       const std::vector<Routine>& routines)
+class Executable::Frame {
+ public:
+  Frame(const Executable& owner, const Binding& binding, std::span<const void* const> inputs,
+        std::span<void* const> outputs, std::byte* arena)
+      : steps_(owner.steps_), binding_(binding), arena_(arena) {
+    const auto address = [&](int id) -> void* {
+      const plan::Buffer& buffer = owner.buffers_[id];
+      if (buffer.kind == plan::Buffer::Kind::Arena) return arena + binding.offsets[id];
+      if (buffer.kind == plan::Buffer::Kind::Output) return outputs[buffer.position];
+      // NOLINTNEXTLINE(*-const-cast): it is written only if the graph says that it overwrites it
+      return const_cast<void*>(inputs[buffer.position]);
+    };
+    for (const Step& step : steps_) {
+      for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
+        slots_.push_back(static_cast<std::byte*>(address(step.buffers[slot])) + step.origins[slot]);
+      }
+    }
+    launches_.reserve(steps_.size());
+    for (size_t i = 0, first = 0; i < steps_.size(); first += steps_[i++].buffers.size()) {
+      const auto& code = steps_[i].routine.code;
+      launches_.push_back({code ? code->function : nullptr, &slots_[first], binding.tasks[i]});
+    }
+  }
+
+  /// The kernels between two branches or loops share one parallel region.
+  void run(Scratch scratch, int threads, std::vector<StepTime>* times) const {
+    for (size_t begin = 0; begin < steps_.size();) {
+      size_t end = begin;
+      while (end < steps_.size() && steps_[end].regions.empty()) ++end;
+      if (end > begin) run_kernels(begin, end, scratch, threads, times);
+      if (end < steps_.size()) run_regions(end, scratch, threads, times);
+      begin = end + 1;
+    }
+  }
+
+ private:
+  void run_kernels(size_t begin, size_t end, Scratch scratch, int threads,
+                   std::vector<StepTime>* times) const {
+    const std::span launches = std::span(launches_).subspan(begin, end - begin);
+    threads = static_cast<int>(
+        std::clamp<int64_t>(std::ranges::max(launches, {}, &Launch::tasks).tasks, 1, threads));
+    std::vector<double> seconds(times != nullptr ? launches.size() : 0);
+    const uint32_t faults =
+        run_launches(launches, binding_.sizes.data(), scratch, threads, seconds);
+    for (size_t i = begin; times != nullptr && i < end; ++i) {
+      times->push_back({steps_[i].routine.text, binding_.tasks[i],
+                        steps_[i].multiply_adds.evaluate(binding_.sizes), seconds[i - begin]});
+    }
+    if ((faults & static_cast<uint32_t>(jit::Fault::IndexRange)) != 0) {
+      fail(ErrorKind::IndexRange, "index out of range");
+    }
+    if ((faults & static_cast<uint32_t>(jit::Fault::DivisionByZero)) != 0) {
+      fail(ErrorKind::DivisionByZero, "ZeroDivisionError: an integer was divided by zero");
+    }
+  }
+
+  void run_regions(size_t step, Scratch scratch, int threads, std::vector<StepTime>* times) const {
+    const std::span<void* const> slots(launches_[step].buffers, steps_[step].buffers.size());
+    const auto holds = [&] { return *static_cast<const uint8_t*>(slots[0]) != 0; };
+    const auto frame = [&](size_t side, std::span<void* const> tensors) {
+      const Executable& region = *steps_[step].regions[side];
+      return Frame(region, *binding_.regions[step][side], tensors.first(region.inputs_),
+                   tensors.subspan(region.inputs_), arena_ + binding_.regions_offset);
+    };
+    if (steps_[step].regions.size() == 2) {
+      frame(holds() ? 0 : 1, slots.subspan(1)).run(scratch, threads, times);
+      return;
+    }
+    const Frame body = frame(0, slots);
+    while (holds()) body.run(scratch, threads, times);
+  }
+
+  const std::vector<Step>& steps_;
+  const Binding& binding_;
+  std::byte* arena_;
+  std::vector<void*> slots_;
+  std::vector<Launch> launches_;
+};
+
+Executable::Executable(const Graph& graph, const plan::Plan& plan, const Linker& link)
     : symbols_(graph.symbols()),
       checks_(graph.checks()),
       inputs_(graph.inputs().size()),
@@ -28,10 +109,14 @@ Executable::Executable(const Graph& graph, const plan::Plan& plan,
     output_bytes_.push_back(product(graph.shape(output.value)) *
                             size_in_bytes(graph.dtype(output.value)));
   }
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    const plan::Step& step = plan.steps[i];
-    steps_.push_back({routines.at(i), step.kernel.task_count(), step.kernel.multiply_adds(),
-                      step.buffers, step.origins});
+  for (const plan::Step& step : plan.steps) {
+    steps_.push_back({step.regions.empty() ? link(step.kernel) : Routine(),
+                      step.kernel.task_count(), step.kernel.multiply_adds(), step.buffers,
+                      step.origins});
+    for (const plan::PlannedRegion& region : step.regions) {
+      steps_.back().regions.push_back(
+          std::make_shared<Executable>(*region.graph, region.plan, link));
+    }
   }
 }
 
@@ -56,7 +141,7 @@ std::shared_ptr<const Executable::Binding> Executable::bind(std::span<const int6
   auto binding = std::make_shared<Binding>();
   binding->sizes.assign(sizes.begin(), sizes.end());
   const plan::ArenaLayout layout = lay_out_arena(lifetimes_, sizes);
-  binding->arena_bytes = layout.bytes;
+  binding->arena_bytes = binding->regions_offset = layout.bytes;
   binding->offsets.resize(buffers_.size());
   for (size_t i = 0; i < lifetimes_.size(); ++i)
     binding->offsets[lifetimes_[i].buffer] = layout.offsets[i];
@@ -66,6 +151,14 @@ std::shared_ptr<const Executable::Binding> Executable::bind(std::span<const int6
     const int64_t scratch =
         checked::round_up(step.routine.scratch_bytes.evaluate(sizes), cache_line_bytes);
     binding->scratch_bytes = std::max(binding->scratch_bytes, scratch);
+    binding->regions.emplace_back();
+    for (const auto& region : step.regions) {
+      const Binding& inner = *binding->regions.back().emplace_back(region->bind(sizes));
+      binding->most_tasks = std::max(binding->most_tasks, inner.most_tasks);
+      binding->scratch_bytes = std::max(binding->scratch_bytes, inner.scratch_bytes);
+      binding->arena_bytes =
+          std::max(binding->arena_bytes, checked::add(layout.bytes, inner.arena_bytes));
+    }
   }
   last_binding_.store(binding);
   return binding;
@@ -85,43 +178,11 @@ void Executable::run(std::span<const int64_t> sizes, std::span<const void* const
   threads = static_cast<int>(std::clamp<int64_t>(threads, 1, binding->most_tasks));
   std::byte* arena = working_memory(
       checked::add(binding->arena_bytes, checked::multiply(binding->scratch_bytes, threads)));
-
-  for (size_t i = 0; i < outputs.size(); ++i)
-    prefer_huge_pages(outputs[i], output_bytes_[i].evaluate(sizes));
-
-  const auto address = [&](int id) -> void* {
-    const plan::Buffer& buffer = buffers_[id];
-    if (buffer.kind == plan::Buffer::Kind::Arena) return arena + binding->offsets[id];
-    if (buffer.kind == plan::Buffer::Kind::Output) return outputs[buffer.position];
-    return const_cast<void*>(inputs[buffer.position]);  // NOLINT(*-const-cast): it is only read
-  };
-  std::vector<void*> slots;
-  for (const Step& step : steps_) {
-    for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
-      slots.push_back(static_cast<std::byte*>(address(step.buffers[slot])) + step.origins[slot]);
-    }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i] != nullptr) prefer_huge_pages(outputs[i], output_bytes_[i].evaluate(sizes));
   }
-  std::vector<Launch> launches;
-  launches.reserve(steps_.size());
-  for (size_t i = 0, first = 0; i < steps_.size(); first += steps_[i++].buffers.size()) {
-    launches.push_back({steps_[i].routine.code->function, &slots[first], binding->tasks[i]});
-  }
-
-  std::vector<double> seconds(times != nullptr ? steps_.size() : 0);
-  const uint32_t faults =
-      run_launches(launches, sizes.data(), {arena + binding->arena_bytes, binding->scratch_bytes},
-                   threads, seconds);
-  for (size_t i = 0; times != nullptr && i < steps_.size(); ++i) {
-    const Step& step = steps_[i];
-    times->push_back(
-        {step.routine.text, binding->tasks[i], step.multiply_adds.evaluate(sizes), seconds[i]});
-  }
-  if ((faults & static_cast<uint32_t>(jit::Fault::IndexRange)) != 0) {
-    fail(ErrorKind::IndexRange, "index out of range");
-  }
-  if ((faults & static_cast<uint32_t>(jit::Fault::DivisionByZero)) != 0) {
-    fail(ErrorKind::DivisionByZero, "ZeroDivisionError: an integer was divided by zero");
-  }
+  const Scratch scratch{arena + binding->arena_bytes, binding->scratch_bytes};
+  Frame(*this, *binding, inputs, outputs, arena).run(scratch, threads, times);
 }
 
 }  // namespace vitrify::runtime

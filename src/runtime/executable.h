@@ -30,8 +30,9 @@ struct StepTime {
 /// A plan with machine code for its kernels. Any number of threads may run it at once.
 class Executable {
  public:
-  /// `routines` has one entry for each of the plan's steps.
-  Executable(const Graph& graph, const plan::Plan& plan, const std::vector<Routine>& routines);
+  using Linker = std::function<Routine(const plan::Kernel&)>;
+
+  Executable(const Graph& graph, const plan::Plan& plan, const Linker& link);
 
   /// Throws if the sizes fail a check, or a kernel reports a fault. Adds to `times`, if given.
   void run(std::span<const int64_t> sizes, std::span<const void* const> inputs,
@@ -47,9 +48,12 @@ class Executable {
     Extent multiply_adds;
     std::vector<int> buffers;
     std::vector<int64_t> origins;
+    std::vector<std::shared_ptr<const Executable>> regions;
   };
   /// All that follows from the sizes. Calls mostly repeat them, so the last one is kept.
   struct Binding;
+  /// The steps of one call, with their addresses.
+  class Frame;
 
   std::shared_ptr<const Binding> bind(std::span<const int64_t> sizes) const;
 

@@ -37,6 +37,8 @@ class Team {
   void work(int thread, std::span<double> seconds) {
     auto start = seconds.empty() ? Clock::time_point() : Clock::now();
     for (size_t step = 0; step < launches_.size(); ++step) {
+      // What follows a fault would work on made-up values, and might write them to an input.
+      if (std::atomic_ref(faults_).load(std::memory_order_relaxed) != 0) return;
       std::atomic<int64_t>& finished = counter(threads_, step);
       const int64_t tasks = launches_[step].tasks;
       const auto is_done = [&] { return finished.load(std::memory_order_acquire) == tasks; };

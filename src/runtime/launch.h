@@ -21,6 +21,7 @@ struct Scratch {
 };
 
 /// Runs the launches one after another in a single parallel region, and returns the error word.
+/// None starts after a fault.
 ///
 /// Each thread starts on its own run of a launch's tasks, where its data is likely to be near, then
 /// takes from the others'. It waits for tasks to finish, never for a thread, so one that comes late

@@ -19,7 +19,8 @@ struct Argument {
 struct Call {
   std::span<const int64_t> sizes;  ///< A value for each of the graph's symbols.
   std::span<const Argument> inputs;
-  std::span<void* const> outputs;  ///< Memory for each output, which overlaps nothing else.
+  /// Memory for each output, which overlaps nothing else. One that overwrites an input needs none.
+  std::span<void* const> outputs;
   int threads = 1;
   std::vector<StepTime>* times = nullptr;  ///< If set, gets an entry for each step.
 };

@@ -43,6 +43,16 @@ TEST_P(Kernels, MatmulAtOddSizes) {
   check();
 }
 
+TEST_P(Kernels, WinogradWithFewPatchesAndWithMany) {
+  const Extent side = g.symbol(13, 1);
+  g.output(g.relu(g.convolve(g.input({2, 35, side, 19}), {37, 3, 1, 1})));
+  g.output(g.convolve(g.input({1, 32, 91, 97}), {32, 3, 1, 0}));
+  const Graph chosen = plan::choose_algorithms(g, GetParam().target, std::nullopt);
+  ASSERT_EQ(count(chosen, "winograd"), 2);
+  ASSERT_EQ(count(chosen, "winograd_input"), 1);
+  check({{13}, {1}, {6}});
+}
+
 TEST_P(Kernels, MatmulOfOtherTypes) {
   g.output(g.linear(g.input({13, 9}, DType::F64), 35));
   g.output(g.matmul(g.input({7, 9}, DType::I64), g.input({9, 11}, DType::I64)));

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <random>
+#include <ranges>
 
 #include "../graph/sketch.h"
 #include "base/error.h"
@@ -47,6 +48,14 @@ class Generator {
     }
     for (const Value value : values_) {
       if (value == values_.back() || chance(15)) g_.add_output(value, strides(g_.shape(value), 0));
+    }
+    for (int position = 0; position < std::ssize(g_.inputs()); ++position) {
+      const Input& input = g_.inputs()[position];
+      for (const Value value : std::views::reverse(values_)) {
+        if (input.is_weight || g_[value].type != g_[input.value].type || !chance(30)) continue;
+        g_.add_update(value, position);
+        break;
+      }
     }
     graph = prune(g_);
   }
@@ -131,7 +140,7 @@ class Generator {
   }
 
   Value extend(Value x) {
-    switch (below(10)) {
+    switch (below(14)) {
       case 0:
       case 1:
       case 2: return view(x);
@@ -141,6 +150,10 @@ class Generator {
       case 6: return assembly(x);
       case 7: return chance(50) ? gather(x) : attention(x);
       case 8: return matmul(x);
+      case 9: return scatter(x);
+      case 10: return chance(70) ? assign(x) : sort(x);
+      case 11: return branch(x);
+      case 12: return loop(x);
       default: return convolution(x);
     }
   }
@@ -226,6 +239,84 @@ class Generator {
       operands.push_back(broadcast_operand(shape, DType::I64));
     }
     return g_.add(op::Gather{from}, operands);
+  }
+
+  Value scatter(Value x) {
+    Shape shape = g_.shape(x);
+    Axes from = build::all_axes(g_.rank(x));
+    const Axes indexed = some_axes(g_.rank(x));
+    for (const int axis : indexed) {
+      g_.require_less_equal(3, shape[axis], "the indices of a trial");
+      if (chance(70)) shape[axis] = extent();
+      from[axis] = op::Gather::indexed;
+    }
+    Values operands{broadcast_operand(shape, g_.dtype(x))};
+    while (operands.size() <= indexed.size())
+      operands.push_back(broadcast_operand(shape, DType::I64));
+    return build::scatter(
+        g_, x, from, operands,
+        pick<std::optional<ElementOp>>({std::nullopt, ElementOp::Add, ElementOp::Max}));
+  }
+
+  /// Replaces a slice, with something new or with a function of what is there.
+  Value assign(Value x) {
+    const int axis = below(g_.rank(x));
+    const int64_t step = pick({1, 1, 2});
+    const int start = below(3);
+    const Extent length = chance(30) ? 1 : ceil_div(g_.shape(x)[axis] - 2, step);
+    Value part = build::slice(g_, x, axis, chance(70) ? start : below(3), length, step);
+    const Shape shape = g_.shape(part);
+    if (length == 1 && shape.size() > 1) {
+      Shape without_axis = shape;
+      without_axis.erase(without_axis.begin() + axis);
+      part = g_.reshape(part, without_axis);
+    }
+    switch (below(5)) {
+      case 0: part = operand(g_.shape(part), g_.dtype(x)); break;
+      case 1: part = g_.tanh(part); break;
+      case 2: part = scatter(part); break;
+      case 3: part = assign(part); break;
+      default: break;
+    }
+    return build::update_slice(g_, x, g_.reshape(part, shape), axis, start, step);
+  }
+
+  /// The sorted values, which rounding cannot change by much, as it can their positions.
+  Value sort(Value x) {
+    const int axis = below(g_.rank(x));
+    const auto order = pick({op::Sort::Order::Stable, op::Sort::Order::Sorted});
+    const Extent count = chance(50) ? g_.shape(x)[axis] : 1 + below(3);
+    Axes from = build::all_axes(g_.rank(x));
+    from[axis] = op::Gather::indexed;
+    return g_.add(op::Gather{from}, {x, g_.add(op::Sort{axis, count, chance(50), order}, {x})});
+  }
+
+  /// Something of the type of `x`, whose magnitude is kept within what the trial can see.
+  Value alike(Value x) {
+    const Value made = g_.tanh(extend(x));
+    const Value sum =
+        g_.cast(g_.reshape(g_.sum(made, build::all_axes(g_.rank(made))), {}), g_.dtype(x));
+    if (g_[made].type == g_[x].type) return made;
+    return chance(50) ? assign(x)
+                      : g_.plus(x, g_.times(sum, build::constant(g_, g_.dtype(x), 1.0 / 1024)));
+  }
+
+  Value branch(Value x) {
+    const Value condition = g_.map(ElementOp::Less, {source({}, DType::I64), g_.integer(1)});
+    const Values then{alike(x), x};
+    const Values items =
+        build::branch(g_, condition, values_, then, {chance(30) ? x : alike(x), alike(x)});
+    return chance(50) ? items[0] : g_.plus(items[0], items[1]);
+  }
+
+  Value loop(Value x) {
+    const Values items =
+        g_.repeat(source({}, DType::I64), {x, operand(g_.shape(x), g_.dtype(x))}, values_,
+                  [&](Value /*counter*/, const Values& now) -> Values {
+                    const Value next = chance(30) ? assign(now[0]) : alike(now[0]);
+                    return chance(50) ? Values{now[1], next} : Values{next, now[below(2)]};
+                  });
+    return chance(50) ? items[0] : g_.plus(items[0], items[1]);
   }
 
   /// The shape of `x` with other sizes for its last two axes.

@@ -69,6 +69,9 @@ struct Evaluator {
   void operator()(const op::Constant& constant) const {
     out.elements[0] = constant.value.as_real();
   }
+  void operator()(const op::Size& size) const {
+    out.elements[0] = static_cast<double>(number(size.value));
+  }
   void operator()(const op::Iota& /*iota*/) const {
     fill([](Integers& index) { return static_cast<double>(index[0]); });
   }
@@ -149,6 +152,68 @@ struct Evaluator {
       }
       return at(*in[0], source);
     });
+  }
+
+  void operator()(const op::Scatter& scatter) const {
+    out = *in[0];
+    const Integers starts = evaluate(scatter.starts, sizes);
+    Integers to(starts.size());
+    for_each_index(in[1]->shape, [&](const Integers& index) {
+      for (size_t axis = 0, next = 2; axis < to.size(); ++axis) {
+        const int from = scatter.from[axis];
+        to[axis] = from == op::Gather::indexed ? std::llround(at(*in[next++], index))
+                                               : starts[axis] + index[from] * scatter.steps[axis];
+      }
+      double& element = out.elements[position(out, to)];
+      element = scatter.function ? apply(*scatter.function, element, at(*in[1], index))
+                                 : at(*in[1], index);
+    });
+  }
+
+  void operator()(const op::Sort& sort) const {
+    Integers rows = out.shape;
+    rows[sort.axis] = 1;
+    for_each_index(rows, [&](Integers index) {
+      std::vector<std::tuple<bool, double, int64_t>> row;
+      for (int64_t& i = index[sort.axis]; i < in[0]->shape[sort.axis]; ++i) {
+        const double key = at(*in[0], index);
+        row.emplace_back(std::isnan(key) != sort.descending,
+                         std::isnan(key)   ? 0
+                         : sort.descending ? -key
+                                           : key,
+                         i);
+      }
+      std::ranges::sort(row);
+      for (int64_t& i = index[sort.axis] = 0; i < out.shape[sort.axis]; ++i) {
+        out.elements[position(out, index)] = static_cast<double>(std::get<2>(row[i]));
+      }
+    });
+  }
+
+  std::vector<Array> operands_from(size_t first) const {
+    std::vector<Array> arrays;
+    for (const Array* array : std::span(in).subspan(first)) arrays.push_back(*array);
+    return arrays;
+  }
+
+  std::vector<Array> results(const Region& region, const std::vector<Array>& operands) const {
+    const std::vector<Array> values = interpret(*region, sizes, operands);
+    std::vector<Array> arrays;
+    for (const Output& output : region->outputs()) arrays.push_back(values[output.value.index]);
+    return arrays;
+  }
+
+  void operator()(const op::Parameter& /*parameter*/) const {}
+  void operator()(const op::Item& item) const { out = in[0]->items[item.position]; }
+
+  void operator()(const op::Branch& branch) const {
+    out.items = results(in[0]->elements[0] != 0 ? branch.then : branch.otherwise, operands_from(1));
+  }
+
+  void operator()(const op::Loop& loop) const {
+    out.items = operands_from(0);
+    while (out.items[0].elements[0] != 0)
+      std::ranges::copy(results(loop.body, out.items), out.items.begin());
   }
 
   void operator()(const op::Reduce& reduce) const {

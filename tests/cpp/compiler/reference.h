@@ -11,6 +11,7 @@ namespace vitrify::reference {
 struct Array {
   Integers shape;
   std::vector<double> elements;  ///< In row-major order.
+  std::vector<Array> items;      ///< Of a branch or a loop.
 };
 
 Integers evaluate(const Shape& shape, const Integers& sizes);

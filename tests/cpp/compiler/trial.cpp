@@ -152,7 +152,15 @@ std::vector<std::vector<double>> Trial::run(const runtime::Program& program, int
   program.run({sizes_, inputs, outputs, threads});
 
   std::vector<std::vector<double>> results;
-  for (size_t i = 0; i < outputs.size(); ++i) results.push_back(tensors[i].read());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::optional<int> input = graph_.outputs()[i].overwrites;
+    results.push_back(tensors[input ? outputs.size() + *input : i].read());
+  }
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    if (std::ranges::count(graph_.outputs(), i, &Output::overwrites) > 0) continue;
+    const Array& given = values_[graph_.inputs()[i].value.index];
+    expect(same_bits(tensors[outputs.size() + i].read(), given.elements), "an input is left alone");
+  }
   return results;
 }
 

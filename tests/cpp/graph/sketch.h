@@ -4,6 +4,7 @@
 
 #include "graph/build.h"
 #include "graph/print.h"
+#include "graph/regions.h"
 
 namespace vitrify {
 
@@ -37,6 +38,23 @@ struct Sketch : Graph {
   Value linear(Value x, const Extent& columns) {
     return add(op::Matmul{},
                {x, weight({shape(x).back(), columns}, dtype(x)), weight({columns}, dtype(x))});
+  }
+
+  Value integer(double value) { return build::constant(*this, DType::I64, value); }
+
+  /// Applies `body` to a counter and to `carried`, `trips` times.
+  Values repeat(Value trips, const Values& carried, const Values& operands,
+                const std::function<Values(Value, const Values&)>& body) {
+    Values initial{map(ElementOp::Less, {integer(0), trips}), integer(0)};
+    initial.insert(initial.end(), carried.begin(), carried.end());
+    Values parameters;
+    for (const Value value : initial)
+      parameters.push_back(build::parameter(*this, (*this)[value].type));
+    Values next = body(parameters[1], {parameters.begin() + 2, parameters.end()});
+    const Value count = plus(parameters[1], integer(1));
+    next.insert(next.begin(), {map(ElementOp::Less, {count, trips}), count});
+    const Values last = build::loop(*this, parameters, initial, operands, next);
+    return {last.begin() + 2, last.end()};
   }
 
   Value softmax(Value x, int axis) {

@@ -39,8 +39,9 @@ std::shared_ptr<const Executable> single_step(Sketch graph, jit::KernelFunction 
   const plan::Plan plan{{{plan::Buffer::Kind::Input, last, 0}, {plan::Buffer::Kind::Output, 0, 0}},
                         {{{}, {0, 1}, {0, 0}, {}}},
                         {}};
-  const std::vector<Routine> routines{{std::make_shared<jit::Code>(function), 0}};
-  return std::make_shared<Executable>(graph, plan, routines);
+  return std::make_shared<Executable>(graph, plan, [&](const plan::Kernel&) {
+    return Routine{std::make_shared<jit::Code>(function), 0};
+  });
 }
 
 class PreparedWeights : public testing::Test {
