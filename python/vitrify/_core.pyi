@@ -47,6 +47,26 @@ class Graph:
     def add_symbol(self, low: int, high: int, hint: int, /) -> Extent: ...
     def add_input(self, type: Type, strides: Shape, is_weight: bool, /) -> Value: ...
     def add_output(self, value: Value, strides: Shape, /) -> None: ...
+    def add_update(self, value: Value, position: int, /) -> None:
+        """Adds an output that overwrites an input. A call returns that input in its place."""
+    def parameter(self, type: Type, /) -> Value: ...
+    def branch(
+        self,
+        condition: Value,
+        operands: Sequence[Value],
+        then: Sequence[Value],
+        otherwise: Sequence[Value],
+        /,
+    ) -> list[Value]:
+        """As src/graph/regions.h describes it, like `parameter` and `loop`."""
+    def loop(
+        self,
+        parameters: Sequence[Value],
+        initial: Sequence[Value],
+        operands: Sequence[Value],
+        next: Sequence[Value],
+        /,
+    ) -> list[Value]: ...
     def cast(self, value: Value, dtype: DType, /) -> Value: ...
     def lower(
         self, name: str, arguments: list[Argument], results: Sequence[Type | None], /

@@ -1,6 +1,5 @@
 """The backend that `torch.compile(model, backend="vitrify")` finds through its entry point."""
 
-import functools
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +8,9 @@ from typing import Any, NoReturn
 from torch import Tensor, fx
 
 from vitrify import _core, gradients, internals, nodes, records, recurrent, weights
-from vitrify.errors import CompilationError, Declined
+from vitrify.errors import CompilationError, Declined, Fault
 from vitrify.options import parse
+from vitrify.overlaps import Overlaps
 from vitrify.pipeline import compile_capture
 from vitrify.reporting import Reporter
 
@@ -61,6 +61,9 @@ def _compile_or_decline(
         raise
     except Declined as declined:
         reporter.decline(f"{declined}; for inference, call the model under torch.no_grad()")
+    except Fault as fault:
+        reporter.log.note(traceback.format_exc())
+        reporter.decline(str(fault), cause=fault, location=fault.location)
     except Exception as fault:
         reporter.log.note(traceback.format_exc())
         reporter.decline(f"compiling it failed with {type(fault).__name__}: {fault}", cause=fault)
@@ -78,23 +81,30 @@ def _compile(
     if gradients.are_expected(module):
         recomputing = gradients.Recomputing(module)
         inputs = internals.detached_examples(inputs)
-    compile_inference = functools.partial(
-        compile_capture, reporter=reporter, repeatable=recomputing is not None
-    )
+    written: list[int] = []
+
+    def compile_inference(capture: internals.Capture) -> internals.Inference:
+        written.extend(capture.written_inputs)
+        return compile_capture(capture, reporter, repeatable=recomputing is not None)
+
     compiled = internals.capture(module, inputs, compile_inference, _refuse_training)
     if recomputing:
         compiled = recomputing.wrap(compiled)
     may_decline = not reporter.options.require_full_compilation
+    overlaps = Overlaps(module, inputs, written) if written else None
 
     def call(*arguments: Any) -> Any:
         try:
-            if not (recomputing and recomputing.has_run_backward and may_decline):
+            if recomputing and recomputing.has_run_backward and may_decline:
+                reporter.decline("the model is being trained")
+            elif overlaps and not overlaps.are_as_traced(arguments):
+                reporter.decline("it writes to an input that overlaps others in a new way")
+            else:
                 return compiled(*arguments)
-            reporter.decline("the model is being trained")
         except (_core.IndexOutOfRange, _core.DivisionByZero):
             raise
         except _core.Error as fault:
-            # Inputs are written only after the last segment, so the call can start again.
+            # A segment refuses a call before it writes to any input, so the call can start again.
             reporter.decline(f"a call failed with {type(fault).__name__}: {fault}", cause=fault)
         return module.forward(*arguments)
 

@@ -1,6 +1,8 @@
 """Builds one of the core's graphs from traced ATen calls."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -8,13 +10,42 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import _core, internals, nodes
+from vitrify import _core, control, internals, nodes
 from vitrify._core import DType, Unsupported, Value
 from vitrify.options import Options
 from vitrify.sizes import Sizes
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+_ARITHMETIC: dict[Any, tuple[Any, ...]] = {
+    operator.add: ("add.Tensor", 1),
+    operator.sub: ("sub.Tensor", 1),
+    operator.mul: ("mul.Tensor",),
+    operator.floordiv: ("floor_divide.default",),
+    operator.mod: ("remainder.Tensor",),
+    operator.neg: ("neg.default",),
+    operator.abs: ("abs.default",),
+    operator.and_: ("bitwise_and.Tensor",),
+    operator.or_: ("bitwise_or.Tensor",),
+    operator.eq: ("eq.Tensor",),
+    operator.ne: ("ne.Tensor",),
+    operator.lt: ("lt.Tensor",),
+    operator.le: ("le.Tensor",),
+    operator.gt: ("gt.Tensor",),
+    operator.ge: ("ge.Tensor",),
+    torch.sym_not: ("logical_not.default",),
+    torch.sym_max: ("maximum.default",),
+    torch.sym_min: ("minimum.default",),
+    torch.sym_ite: ("where.self",),
+}
+"""For Python's operations on integers and bools: ATen's, and its further arguments."""
+
+_ASSERTIONS = (
+    "aten._assert_scalar.default",
+    "aten._assert_async.default",
+    "aten._assert_async.msg",
+)
 
 
 def _dtype(dtype: torch.dtype) -> DType:
@@ -34,17 +65,36 @@ def check_tensor(tensor: object) -> None:
     _dtype(tensor.dtype)
 
 
-class Builder:
-    """Lowers calls one by one. A call with an entry in `expansions` is replaced by that graph."""
+@dataclass(frozen=True)
+class Number:
+    """A float or a bool that each call computes from its sizes, and passes as a tensor."""
 
-    def __init__(self, options: Options, expansions: Mapping[Node, fx.Graph]) -> None:
+    expr: sympy.Expr
+    dtype: torch.dtype
+
+
+class Builder:
+    """Lowers calls one by one. A call with an entry in `expansions` is replaced by that graph.
+
+    `admit` hears of each call within a branch or a loop, before it is lowered.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        expansions: Mapping[Node, fx.Graph],
+        admit: Callable[[Node], None] = lambda _: None,
+    ) -> None:
         self.graph = _core.Graph()
         self.sizes = Sizes(self.graph)
         self.values: dict[Node, Value] = {}
-        self.floats: dict[sympy.Expr, Value] = {}
-        """Floats that change from call to call. Each is a further input, a float64 of rank 0."""
+        """Of tensors, and of the numbers that a branch or a loop computes as it runs."""
+        self.further_inputs: dict[Number | Node, Value] = {}
+        """What the lowering found that it needs: numbers, and the constants of subgraphs."""
+        self._computed_symbols: set[sympy.Symbol] = set()
         self._truncate_double = options.truncate_double
         self._expansions = expansions
+        self._admit = admit
 
     def add_input(self, node: Node, is_weight: bool = False) -> None:
         tensor = nodes.traced(node)
@@ -54,9 +104,10 @@ class Builder:
         self.values[node] = self.graph.cast(value, self._working_dtype(tensor.dtype))
 
     def add_output(self, node: Node) -> None:
-        tensor = nodes.traced(node)
-        value = self.graph.cast(self.values[node], _dtype(tensor.dtype))
-        self.graph.add_output(value, self.sizes.shape(tensor.stride()))
+        self.graph.add_output(self._stored(node), self.sizes.shape(nodes.traced(node).stride()))
+
+    def add_update(self, node: Node, position: int) -> None:
+        self.graph.add_update(self._stored(node), position)
 
     def add_call(self, node: Node) -> None:
         """Gives values to the nodes that stand for a call's results. Its operands have theirs."""
@@ -64,15 +115,18 @@ class Builder:
 
     def lower(self, node: Node) -> dict[Node, Value]:
         results = nodes.results(node)
+        values: Sequence[Value | None]
         if node in self._expansions:
-            values = self._inline(node, self._expansions[node])
+            values = self._expand(node)
+        elif control.is_control(node):
+            values = control.lower(self, node)
         else:
             operation: Any = node.target
             arguments = internals.all_arguments(operation, node.args, node.kwargs)
             values = self.graph.lower(
                 internals.operation_name(operation),
                 [self._argument(argument, node) for argument in arguments],
-                [self._type(tensor) if holders else None for tensor, holders in results],
+                [self._tensor_type(tensor) if holders else None for tensor, holders in results],
             )
         return {
             holder: value
@@ -81,23 +135,134 @@ class Builder:
             if value is not None
         }
 
-    def _inline(self, call: Node, expansion: fx.Graph) -> list[Value | None]:
-        placeholders = expansion.find_nodes(op="placeholder")
-        for placeholder, operand in zip(placeholders, call.all_input_nodes, strict=True):
-            if nodes.is_tensor(operand):
-                self.values[placeholder] = self.values[operand]
-        for node in expansion.nodes:
-            if internals.is_operation(node.target) and not nodes.is_size(node):
+    # Subgraphs
+
+    def inline(
+        self, graph: fx.Graph, operands: Sequence[Value | None], is_region: bool = True
+    ) -> tuple[list[tuple[Value | None, Any]], list[Value]]:
+        """Lowers a subgraph. Gives its results, each with what was traced, and what it asserts.
+
+        An operand is None if it is a number that follows from the sizes.
+        """
+        for node in graph.nodes:
+            if node not in self.further_inputs:
+                self.values.pop(node, None)
+        for placeholder, value in zip(graph.find_nodes(op="placeholder"), operands, strict=True):
+            if value is not None:
+                self.values[placeholder] = value
+        assertions = []
+        for node in graph.nodes:
+            if node.op == "get_attr" and nodes.is_tensor(node) and node not in self.values:
+                self.add_input(node, is_weight=True)
+                self.further_inputs[node] = self.values[node]
+            elif internals.operation_name(node.target) in _ASSERTIONS:
+                claim = node.args[0]
+                traced = nodes.traced(claim) if isinstance(claim, Node) else claim
+                assertions.append(self.truth(self.value(claim), traced))
+            elif node.target is internals.READ_NUMBER or nodes.is_size(node):
+                self._add_arithmetic(node)
+            elif nodes.is_call(node):
+                if is_region:
+                    self._admit(node)
                 self.add_call(node)
-        (output,) = expansion.find_nodes(op="output")
-        return [result and self.values[result] for result in output.args[0]]
+            if node in self.values and not nodes.is_tensor(node):
+                self._note_computed(node)
+        (output,) = graph.find_nodes(op="output")
+        results = output.args[0] if isinstance(output.args[0], list | tuple) else output.args
+        return [
+            (None if x is None else self.value(x), nodes.traced(x) if isinstance(x, Node) else x)
+            for x in results
+        ], assertions
+
+    def _expand(self, call: Node) -> list[Value | None]:
+        operands = list(map(self.value_if_computed, call.all_input_nodes))
+        results, assertions = self.inline(self._expansions[call], operands, is_region=False)
+        return [value and self.checked(value, traced, assertions) for value, traced in results]
+
+    def _note_computed(self, number: Node) -> None:
+        traced = nodes.traced(number)
+        if isinstance(traced, internals.Symbolic) and internals.is_from_data(traced):
+            self._computed_symbols |= nodes.symbols(traced) & {internals.expression(traced)}
+
+    def _add_arithmetic(self, node: Node) -> None:
+        """Follows the graph's own steps: its expressions are simplified by what it asserts."""
+        operands = [self.value_if_computed(operand) for operand in node.all_input_nodes]
+        if node.target is internals.READ_NUMBER:
+            source = nodes.first_operand(node)
+            scalar = self._scalar(self.values[source], nodes.traced(source))
+            self.values[node] = self.graph.cast(scalar, self.type_of(nodes.traced(node))[0])
+        elif any(operands) and not internals.is_operation(node.target):
+            if node.target not in _ARITHMETIC:
+                name = internals.operation_name(node.target)
+                raise Unsupported(f"{name} is not supported on a number that comes from data")
+            name, *further = _ARITHMETIC[node.target]
+            arguments = [*map(self.value, node.args), *further]
+            self.values[node] = self._apply(f"aten.{name}", arguments, nodes.traced(node))
+
+    def value_if_computed(self, operand: object) -> Value | None:
+        return self.values.get(operand) if isinstance(operand, Node) else None
+
+    def value(self, operand: object) -> Value:
+        """The value of a tensor, or of an integer or a bool as a tensor of rank 0."""
+        if (computed := self.value_if_computed(operand)) is not None:
+            return computed
+        number = nodes.traced(operand) if isinstance(operand, Node) else operand
+        self.type_of(number)
+        self._require_known(number)
+        if isinstance(number, torch.SymBool):
+            return self._number(Number(internals.expression(number), torch.bool))
+        extent = self.sizes.extent(number) if isinstance(number, torch.SymInt) else number
+        return self._apply("aten.scalar_tensor.default", [extent], number)
+
+    def truth(self, value: Value, traced: object) -> Value:
+        """Whether a number, or the one element of a tensor, is not zero."""
+        return self.graph.cast(self._scalar(value, traced), DType.bool)
+
+    def checked(self, value: Value, traced: object, assertions: Sequence[Value]) -> Value:
+        """The same value, which raises as it is computed unless the assertions hold."""
+        for holds in assertions:
+            value = self._apply("vitrify.checked.default", [value, holds], traced)
+        return value
+
+    def _scalar(self, value: Value, traced: object) -> Value:
+        (scalar,) = self.graph.lower("aten.view.default", [value], [(self.type_of(traced)[0], [])])
+        assert scalar is not None
+        return scalar
+
+    def _apply(self, name: str, arguments: list[Any], traced: object) -> Value:
+        (result,) = self.graph.lower(name, arguments, [self.type_of(traced)])
+        assert result is not None
+        return result
+
+    # Types and arguments
+
+    def type_of(self, traced: object) -> "_core.Type":
+        if isinstance(traced, Tensor):
+            return self._tensor_type(traced)
+        if (dtype := nodes.number_dtype(traced)) is None:
+            raise Unsupported(f"a branch or a loop cannot compute a {type(traced).__name__}")
+        return _dtype(dtype), []
+
+    def _tensor_type(self, tensor: Tensor) -> "_core.Type":
+        check_tensor(tensor)
+        self._require_known(tuple(tensor.shape))
+        return self._working_dtype(tensor.dtype), self.sizes.shape(tensor.shape)
+
+    def _require_known(self, sizes: object) -> None:
+        if self._computed_symbols and self._computed_symbols & nodes.symbols(sizes):
+            raise Unsupported("a size depends on a number that a branch or a loop computes")
 
     def _working_dtype(self, dtype: torch.dtype) -> DType:
         return _dtype(torch.float32 if self._truncate_double and dtype == torch.float64 else dtype)
 
-    def _type(self, tensor: Tensor) -> "_core.Type":
-        check_tensor(tensor)
-        return self._working_dtype(tensor.dtype), self.sizes.shape(tensor.shape)
+    def _stored(self, node: Node) -> Value:
+        return self.graph.cast(self.values[node], _dtype(nodes.traced(node).dtype))
+
+    def _number(self, number: Number) -> Value:
+        if number not in self.further_inputs:
+            stored: _core.Type = _dtype(number.dtype), []
+            self.further_inputs[number] = self.graph.add_input(stored, [], False)
+        return self.further_inputs[number]
 
     def _float(self, expr: sympy.Expr, call: Node) -> Value | float:
         """A tensor that promotes as the Python number would in this call."""
@@ -107,13 +272,13 @@ class Builder:
         tensors = [value for value in values if isinstance(value, Tensor)]
         if any(t.dim() == 0 and t.dtype in (torch.float16, torch.bfloat16) for t in tensors):
             raise Unsupported("a float that changes from call to call meets a 16-bit scalar")
-        if expr not in self.floats:
-            self.floats[expr] = self.graph.add_input((DType.float64, []), [], False)
         is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
         dtype = self._working_dtype(torch.float64 if is_double else torch.float32)
-        return self.graph.cast(self.floats[expr], dtype)
+        return self.graph.cast(self._number(Number(expr, torch.float64)), dtype)
 
     def _argument(self, argument: object, call: Node) -> "_core.Argument":
+        if isinstance(argument, internals.Symbolic):
+            self._require_known(argument)
         match argument:
             case Node() if argument in self.values:
                 return self.values[argument]

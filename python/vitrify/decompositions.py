@@ -24,9 +24,6 @@ _BETTER_IN_TORCH = frozenset(
         "aten.logcumsumexp",
         # These unroll a loop.
         "aten.mkldnn_rnn_layer",
-        # These read what lies between a tensor's elements.
-        "aten.as_strided_copy",
-        "aten.as_strided_scatter",
     }
 )
 

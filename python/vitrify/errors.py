@@ -15,3 +15,11 @@ class FallbackWarning(UserWarning):
 
 class Declined(Exception):
     """A whole graph is better left to PyTorch, for the reason given. Never reaches the user."""
+
+
+class Fault(Exception):
+    """The core failed to compile an operation. Never reaches the user."""
+
+    def __init__(self, message: str, location: str) -> None:
+        super().__init__(message)
+        self.location = location

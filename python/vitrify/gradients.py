@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from vitrify import layouts
 from vitrify.errors import Declined
 
 
@@ -16,10 +17,6 @@ def _examples(nodes: Sequence[Any]) -> list[Any]:
 
 def _needs_gradient(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
-
-
-def _memory(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor)
 
 
 def _outputs(module: fx.GraphModule) -> list[Any]:
@@ -39,8 +36,8 @@ class Recomputing:
         outputs = _outputs(module)
         inputs = _examples(module.graph.find_nodes(op="placeholder"))
         self.differentiable = [i for i, value in enumerate(outputs) if _needs_gradient(value)]
-        memories = [_memory(outputs[position]) for position in self.differentiable]
-        if any(isinstance(value, Tensor) and _memory(value) in memories for value in inputs):
+        memories = [layouts.memory(outputs[position]) for position in self.differentiable]
+        if any(isinstance(value, Tensor) and layouts.memory(value) in memories for value in inputs):
             raise Declined("it needs gradients and returns a view of an input")
         sharers = Counter(memories)
         self.aliased = [i for i, memory in enumerate(memories) if sharers[memory] > 1]

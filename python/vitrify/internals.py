@@ -18,6 +18,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -33,6 +34,9 @@ allocate: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = (
     torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 )
 """`torch.empty_strided` on the CPU, without the cost of the dispatcher."""
+
+READ_NUMBER = torch.ops.aten._local_scalar_dense.default
+"""What `Tensor.item` is traced as."""
 
 _COMPOSITE_KEYS = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
 """Where the Python kernels lie that take an operation apart while it is traced."""
@@ -116,6 +120,8 @@ class Capture:
     static_inputs: frozenset[int]
     """The positions of the inputs that are attributes of modules."""
     has_side_effects: bool
+    written_inputs: Sequence[int]
+    """Positions among the inputs of Dynamo's graph. All that are written to are among them."""
 
 
 @dataclass(frozen=True)
@@ -142,8 +148,11 @@ def capture(
         assert facts is not None
         mutates = any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
         has_side_effects = mutates or bool(facts.tokens)
+        written = [i for i, info in enumerate(facts.input_info) if info.mutates_data]
+        if written and (len(facts.input_info) != len(inputs) or _has_subclasses(module)):
+            written = list(range(len(inputs)))
         inference = compile_inference(
-            Capture(traced, frozenset(facts.static_input_indices), has_side_effects)
+            Capture(traced, frozenset(facts.static_input_indices), has_side_effects, written)
         )
         function = inference.function
         # AOTAutograd's wrapper is a third of a small call's time, even with nothing to do.
@@ -351,6 +360,10 @@ def hint(expr: sympy.Expr, among: torch.SymInt) -> int | None:
     known = sizes.backed_var_to_val if hasattr(sizes, "backed_var_to_val") else sizes.var_to_val
     value = expr.xreplace(known)
     return int(value) if value.is_number else None
+
+
+def is_from_data(number: Symbolic) -> bool:
+    return bool(free_unbacked_symbols(expression(number)))
 
 
 def python_source(expr: sympy.Expr) -> str:

@@ -1,6 +1,7 @@
 """Where a tensor's elements lie: as it was traced, and as it really is."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,31 @@ def fills_its_memory(tensor: Tensor) -> bool:
             return False
         span *= size
     return typical(tensor.storage_offset()) == 0
+
+
+def memory(tensor: Tensor) -> int:
+    """The same for the traced tensors that share memory."""
+    return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor)
+
+
+def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return list(map(internals.expression, first)) == list(map(internals.expression, second))
+
+
+def is_writable_as(old: Tensor, new: Tensor) -> bool:
+    """Whether each element of one traced tensor has a place of its own for that of another."""
+    return old.dtype == new.dtype and _are_equal(old.shape, new.shape) and not may_overlap(old)
+
+
+def lies_as(one: Tensor, other: Tensor) -> bool:
+    """Whether traced tensors of one shape have the same strides, wherever those matter."""
+    axes = [axis for axis, size in enumerate(one.shape) if internals.expression(size) != 1]
+    return _are_equal(*([tensor.stride(axis) for axis in axes] for tensor in (one, other)))
+
+
+def is_all_of(view: Tensor, base: Tensor) -> bool:
+    """Whether a traced view without overlap holds every element of its base."""
+    return _are_equal(*([t.numel(), t.storage_offset()] for t in (view, base)))
 
 
 def conform(

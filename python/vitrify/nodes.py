@@ -20,6 +20,9 @@ _MEASURES = (
     _aten.sym_storage_offset.default,
 )
 
+_IGNORED = (_aten._assert_tensor_metadata.default,)
+"""Tracing has checked what these assert."""
+
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 
@@ -43,6 +46,22 @@ def is_tensor(node: Node) -> bool:
 def is_item(node: Node) -> bool:
     """Whether a node picks one of the several results of another."""
     return node.target is operator.getitem
+
+
+def is_ignored(node: Node) -> bool:
+    return node.target in _IGNORED
+
+
+def is_call(node: Node) -> bool:
+    """Whether a node does work on tensors."""
+    return node.op == "call_function" and not (is_item(node) or is_size(node) or is_ignored(node))
+
+
+def number_dtype(traced: object) -> torch.dtype | None:
+    """The dtype that holds a traced integer or bool."""
+    if isinstance(traced, bool | torch.SymBool):
+        return torch.bool
+    return torch.int64 if isinstance(traced, int | torch.SymInt) else None
 
 
 def is_size(node: Node) -> bool:

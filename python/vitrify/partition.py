@@ -6,13 +6,24 @@ Every node goes in the first stage that its operands allow, which gives the fewe
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sympy
 from torch.fx import Node
 
-from vitrify import internals, nodes
+from vitrify import control, internals, nodes
 from vitrify.roles import Role, Roles
+
+
+@dataclass(frozen=True)
+class Update:
+    """The call `write`, which copies `value` over the input `target`, done by a segment."""
+
+    write: Node
+    target: Node
+    value: Node
+    base: Node | None
+    """The base of `value`, if later steps read it and will find it in the input's memory."""
 
 
 @dataclass
@@ -22,6 +33,7 @@ class Segment:
     inputs: list[Node]
     calls: list[Node]
     outputs: list[Node]
+    updates: list[Update] = field(default_factory=list)
 
 
 Step = Segment | Node
@@ -38,7 +50,12 @@ def partition(
             for step in steps
             if isinstance(step, Segment)
         ]
-        small = [call for block in blocks if len(block) < min_block_size for call in block]
+        small = [
+            call
+            for block in blocks
+            if len(block) < min_block_size and not any(map(control.is_control, block))
+            for call in block
+        ]
         if not small or not roles.reasons:
             return steps
         for call in small:
@@ -85,6 +102,8 @@ class _Schedule:
         role = self._roles.of[node]
         for operand in node.all_input_nodes if role is not Role.SIZE else ():
             is_number = isinstance(nodes.traced(operand), int | float | internals.Symbolic)
+            if operand.op == "get_attr" and not nodes.is_tensor(operand):
+                continue
             if not is_number or role is self._roles.of[operand] is Role.TORCH:
                 yield operand
 

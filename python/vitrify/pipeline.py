@@ -1,10 +1,12 @@
 """From a captured graph to the function that runs it."""
 
+import time
+
 import torch
 from torch import fx
 from torch.fx import Node
 
-from vitrify import internals, nodes, roles, weights
+from vitrify import internals, nodes, roles, updates, weights
 from vitrify.errors import Declined
 from vitrify.partition import Segment, partition
 from vitrify.records import Fallback, SegmentRecord
@@ -20,6 +22,7 @@ def compile_capture(
     """If `repeatable`, declines a graph that would not do the same when it is run again."""
     if repeatable and capture.has_side_effects:
         raise Declined("it needs gradients and has side effects")
+    start = time.perf_counter()
     module, options, log = capture.module, reporter.options, reporter.log
     log.save("captured", lambda: module.print_readable(print_output=False, include_stride=True))
 
@@ -30,6 +33,7 @@ def compile_capture(
     if repeatable and any(map(_is_random, assigned.reasons)):
         raise Declined("it needs gradients and draws random numbers")
     steps = partition(assigned, output.all_input_nodes, weight_nodes, options.min_block_size)
+    steps = updates.move_into_segments(assigned, steps, output.all_input_nodes)
 
     fallbacks = []
     for call in module.graph.nodes:
@@ -51,6 +55,7 @@ def compile_capture(
             script.add_torch_call(step)
     function, source = script.finish(output.args[0])
     log.save("calls", lambda: source)
+    reporter.record.own_seconds = time.perf_counter() - start
     return internals.Inference(function, any(isinstance(step, Node) for step in steps))
 
 

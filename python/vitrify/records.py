@@ -35,6 +35,8 @@ class GraphRecord:
     """Why none of the graph runs in Vitrify's code, if that is so."""
     seconds: float = 0.0
     """The time spent in the backend, AOTAutograd's included."""
+    own_seconds: float = 0.0
+    """The part of that time which follows capture."""
 
 
 @dataclass(frozen=True)

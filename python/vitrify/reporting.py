@@ -31,9 +31,15 @@ class Reporter:
         self._told = set() if model is None else _told.setdefault(model, set())
         self.log.note(f"compiling the graph at {location}")
 
-    def decline(self, reason: str, heir: str = "PyTorch", cause: Exception | None = None) -> None:
+    def decline(
+        self,
+        reason: str,
+        heir: str = "PyTorch",
+        cause: Exception | None = None,
+        location: str | None = None,
+    ) -> None:
         """Notes that the whole graph is left to `heir`."""
-        message = f"a graph to {heir}, because {reason}\n  at {self.record.location}"
+        message = f"a graph to {heir}, because {reason}\n  at {location or self.record.location}"
         if self.options.require_full_compilation:
             raise CompilationError(
                 f"require_full_compilation is set, but Vitrify would leave {message}"

@@ -7,11 +7,8 @@ from typing import Any
 from torch import fx
 from torch.fx import Node
 
-from vitrify import internals, layouts, nodes
+from vitrify import control, internals, layouts, nodes
 from vitrify.support import Support
-
-_IGNORED = frozenset({"aten._assert_tensor_metadata.default"})
-"""Tracing has checked what these assert."""
 
 _BOOKKEEPING = frozenset(
     {
@@ -69,7 +66,7 @@ def assign(graph: fx.Graph, support: Support) -> Roles:
     for node in graph.nodes:
         if node.op in ("placeholder", "get_attr"):
             roles.of[node] = Role.INPUT
-        elif node.op == "call_function" and internals.operation_name(node.target) not in _IGNORED:
+        elif node.op == "call_function" and not nodes.is_ignored(node):
             roles.of[node] = _role(node, roles, support)
 
     if any(
@@ -95,6 +92,11 @@ def _role(node: Node, roles: Roles, support: Support) -> Role:
         return Role.TORCH
 
     reason = support.refusal(node)
+    if reason is None and control.is_control(node):
+        control.return_numbers_as_tensors(node)
+        return Role.COMPILED
+    if reason is None and _reads_at_an_unknown_offset(node, roles):
+        reason = "it depends on where in its memory an input starts"
     if reason is None:
         tensors = [tensor for tensor, holders in nodes.results(node) if holders]
         if operation.is_view or name == "aten._unsafe_view.default":
@@ -108,3 +110,13 @@ def _role(node: Node, roles: Roles, support: Support) -> Role:
             return Role.COMPILED
     roles.reasons[node] = reason
     return Role.TORCH
+
+
+def _reads_at_an_unknown_offset(call: Node, roles: Roles) -> bool:
+    """Dynamo checks an input's strides on each call, and not its offset."""
+    operation: Any = call.target
+    return (
+        internals.operation_name(operation).startswith("aten.as_strided")
+        and internals.all_arguments(operation, call.args, call.kwargs)[-1] is not None
+        and roles.of[roles.base(nodes.first_operand(call))] is not Role.COMPILED
+    )

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vitrify import internals, layouts, nodes
+from vitrify import _core, internals, layouts, nodes
+from vitrify.builder import Number
 from vitrify.partition import Segment
 from vitrify.roles import Role, Roles
 from vitrify.segments import CompiledSegment
@@ -26,6 +27,20 @@ def _tuple(items: Iterable[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items).removesuffix(' ')})"
 
 
+def _without_restart(run: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Keeps a fault from starting the call again in PyTorch, which would repeat a write."""
+
+    def call(*arguments: Any) -> list[Tensor]:
+        try:
+            return run(*arguments)
+        except (_core.IndexOutOfRange, _core.DivisionByZero):
+            raise
+        except _core.Error as fault:
+            raise RuntimeError(f"Vitrify failed after it had updated an input: {fault}") from fault
+
+    return call
+
+
 class Script:
     """Each node that holds a value has a variable, and so has each symbol."""
 
@@ -36,6 +51,7 @@ class Script:
         self._views: set[Node] = set()
         self._inputs = list(map(_variable, placeholders))
         self._lines: list[str] = []
+        self._has_written = False
         # A symbol that is an argument of its own is cheaper to read than a tensor's size.
         for node in sorted(placeholders, key=nodes.is_tensor):
             self._bind_symbols(node)
@@ -43,12 +59,23 @@ class Script:
     def add_segment(self, segment: Segment, compiled: CompiledSegment) -> None:
         self._constant(compiled.program, "program")
         arguments = [*map(self._number, compiled.sizes), *map(self._value, segment.inputs)]
-        arguments += (
-            f"torch.scalar_tensor({self._number(expr)}, dtype=torch.float64, device='cpu')"
-            for expr in compiled.floats
+        arguments += map(self._further_input, compiled.further_inputs)
+        run = _without_restart(compiled.run) if self._has_written else compiled.run
+        results = [*segment.outputs, *(update.write for update in segment.updates)]
+        call = f"{self._constant(run, 'segment')}({', '.join(arguments)})"
+        self._lines.append(f"{_tuple(map(_variable, results))} = {call}")
+        for update in segment.updates:
+            self._has_written = True
+            if update.base is not None:
+                base, layout = _variable(update.base), self._layout(nodes.traced(update.base))
+                self._lines.append(f"{base} = {_variable(update.target)}.as_strided({layout})")
+
+    def _further_input(self, needed: Number | Node) -> str:
+        if isinstance(needed, Node):
+            return self._constant(nodes.attribute(needed), "attribute")
+        return (
+            f"torch.scalar_tensor({self._number(needed.expr)}, dtype={needed.dtype}, device='cpu')"
         )
-        call = f"{self._constant(compiled.run, 'segment')}({', '.join(arguments)})"
-        self._lines.append(f"{_tuple(map(_variable, segment.outputs))} = {call}")
 
     def add_torch_call(self, node: Node) -> None:
         arguments = [

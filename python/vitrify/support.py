@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 from torch.fx import Node
 
-from vitrify import _core, decompositions, internals, nodes
+from vitrify import _core, control, decompositions, internals, nodes
 from vitrify._core import Unsupported
 from vitrify.builder import Builder, check_tensor
 from vitrify.options import Options
@@ -25,7 +25,7 @@ class Support:
         self.expansions: dict[Node, fx.Graph] = {}
         """What stands for each call that compiles only when decomposed."""
         self._options = options
-        self._scratch = Builder(options, self.expansions)
+        self._scratch = Builder(options, self.expansions, self._admit)
         self._outcomes: dict[Hashable, fx.Graph | str] = {}
 
     def refusal(self, call: Node, depth: int = 0) -> str | None:
@@ -33,7 +33,7 @@ class Support:
         operation: Any = call.target
         if self._options.leaves_to_torch(internals.operation_name(operation)):
             return "it is listed in torch_executed_ops"
-        if not internals.is_operation(operation):
+        if not (internals.is_operation(operation) or control.is_control(call)):
             return "it is not an ATen operation"
         if internals.mutates(operation):
             return "it writes to its operand"
@@ -42,6 +42,8 @@ class Support:
         except _core.Error as error:
             return str(error)
 
+        if control.is_control(call):
+            return self._lower(call)
         if (custom := decompositions.registered(operation)) is not None:
             failure = self._decompose(call, custom, depth)
             return failure and self._lower(call) and failure
@@ -50,9 +52,14 @@ class Support:
             return self._decompose(call, builtin, depth) and failure
         return failure
 
+    def _admit(self, call: Node) -> None:
+        """A branch or a loop compiles whole, or not at all."""
+        if reason := self.refusal(call):
+            raise Unsupported(f"it holds {internals.operation_name(call.target)}, and {reason}")
+
     def _declare_operands(self, call: Node) -> None:
         for tensor, holders in nodes.results(call):
-            if holders:
+            if holders and not control.is_control(call):
                 check_tensor(tensor)
         for operand in call.all_input_nodes:
             if nodes.is_tensor(operand) and operand not in self._scratch.values:
@@ -96,10 +103,7 @@ class Support:
         for node in graph.nodes:
             if node.op == "get_attr":
                 return "its decomposition holds a tensor of its own"
-            is_call = node.op == "call_function" and not (
-                nodes.is_item(node) or nodes.is_size(node)
-            )
-            if is_call and (reason := self.refusal(node, depth + 1)):
+            if nodes.is_call(node) and (reason := self.refusal(node, depth + 1)):
                 name = internals.operation_name(node.target)
                 return f"its decomposition uses {name}, and {reason}"
         return graph

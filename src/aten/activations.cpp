@@ -10,8 +10,6 @@ namespace {
 using std::numbers::inv_sqrtpi;
 using std::numbers::sqrt2;
 
-Tensor sigmoid(const Tensor& x) { return 1 / (1 + exp(-x)); }
-
 Tensor gelu(Promoted x, const std::string& approximation) {
   if (approximation == "none") return x * 0.5 * (1 + map(ElementOp::Erf, {x * (sqrt2 / 2)}));
   require(approximation == "tanh", "there is no approximation called {}", approximation);

@@ -1,15 +1,49 @@
-// Reads at indices that come from tensors.
+// Reads at indices that come from tensors, and the forms of indexing that writes share with them.
+
+#include "aten/indexing.h"
 
 #include <algorithm>
 
 #include "aten/table.h"
+#include "graph/build.h"
 
 namespace vitrify::aten {
 namespace {
 
-using Indices = std::vector<std::optional<Tensor>>;
+Tensor index(Tensor x, const Indices& indices) {
+  const Selection selection = select_advanced(x, indices);
+  return x.gather(selection.from, selection.indices, selection.shape);
+}
 
-/// Lets an index count from the end. One that is still negative is out of range.
+Tensor masked_index(Tensor x, Tensor mask, Indices indices, Stored fill) {
+  for (int axis = 0; axis < std::ssize(indices); ++axis) {
+    if (indices[axis]) indices[axis] = clamp(*indices[axis], -x.size(axis), x.size(axis) - 1);
+  }
+  return where(mask, index(x, indices), fill);
+}
+
+Axes indexed_along(const Tensor& x, int64_t dim) {
+  Axes from = x.axes_from(0);
+  from[x.axis(dim)] = op::Gather::indexed;
+  return from;
+}
+
+Tensor gather(Tensor source, int64_t dim, Tensor positions) {
+  const Tensor x = at_least_vector(source);
+  return x.gather(indexed_along(x, dim), {positions}, at_least_vector(positions).shape())
+      .reshape(positions.shape());
+}
+
+Tensor index_select(Tensor x, int64_t dim, Tensor positions) {
+  const Tensor taken = at_least_vector(x).take(dim, positions.flatten());
+  return x.rank() == 0 ? taken.reshape({}) : taken;
+}
+
+/// `x`, which raises as it is computed unless `holds`, a bool of rank 0, is true.
+Tensor checked(Tensor x, Tensor holds) { return x.unsqueeze(0).take(0, (~holds).to(DType::I64)); }
+
+}  // namespace
+
 Tensor wrap(const Tensor& index, const Extent& size) {
   support_only(index.dtype() == DType::I64 || index.dtype() == DType::I32,
                "a {} index is a mask, which gives sizes that depend on data", name(index.dtype()));
@@ -17,11 +51,7 @@ Tensor wrap(const Tensor& index, const Extent& size) {
   return where(wide < 0, wide + size, wide);
 }
 
-Tensor at_least_vector(const Tensor& x) { return x.rank() == 0 ? x.unsqueeze(0) : x; }
-
-/// NumPy's advanced indexing. The indices broadcast together, and their axes take the place of
-/// the indexed ones if those are neighbours, or else come first.
-Tensor index(Tensor x, Indices indices) {
+Selection select_advanced(const Tensor& x, Indices indices) {
   require(std::ssize(indices) <= x.rank(), "there are too many indices");
   indices.resize(x.rank());
   Tensors given;
@@ -48,29 +78,37 @@ Tensor index(Tensor x, Indices indices) {
     laid.insert(laid.end(), shape.size() - place - common.size(), 1);
     each = each.reshape(laid);
   }
-  return x.gather(from, given, shape);
+  return {from, given, shape};
 }
 
-Tensor masked_index(Tensor x, Tensor mask, Indices indices, Stored fill) {
-  for (int axis = 0; axis < std::ssize(indices); ++axis) {
-    if (indices[axis]) indices[axis] = clamp(*indices[axis], -x.size(axis), x.size(axis) - 1);
+Selection select_along(const Tensor& x, int64_t dim, const Tensor& index) {
+  const int at = x.axis(dim);
+  Shape laid = index.shape();
+  Shape shape = x.shape();
+  shape.insert(shape.erase(shape.begin() + at), laid.begin(), laid.end());
+  laid.insert(laid.end(), x.rank() - at - 1, 1);
+  Axes from = indexed_along(x, at);
+  for (int i = at + 1; i < x.rank(); ++i) from[i] += index.rank() - 1;
+  return {from, {index.reshape(laid)}, shape};
+}
+
+Tensor scatter(const Tensor& x, const Selection& selection, const Tensor& updates,
+               std::optional<ElementOp> function) {
+  if (product(selection.shape) == 0) return x;
+  if (function && x.dtype() == DType::Bool) function = on_bools(*function);
+  const Tensor target = function ? x.widen() : x;
+  Values operands{updates.to(target.dtype()).broadcast(selection.shape).value()};
+  for (const Tensor& each : selection.indices) {
+    operands.push_back(as_index(each).broadcast(selection.shape).value());
   }
-  return where(mask, index(x, indices), fill);
+  return {x.graph(), build::scatter(x.graph(), target.value(), selection.from, operands, function)};
 }
 
-Tensor gather(Tensor source, int64_t dim, Tensor positions) {
-  const Tensor x = at_least_vector(source);
-  Axes from = x.axes_from(0);
-  from[x.axis(dim)] = op::Gather::indexed;
-  return x.gather(from, {positions}, at_least_vector(positions).shape()).reshape(positions.shape());
+Tensor scatter_along(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& updates,
+                     std::optional<ElementOp> function) {
+  return scatter(x, {indexed_along(x, dim), {index}, common_shape({index, updates})}, updates,
+                 function);
 }
-
-Tensor index_select(Tensor x, int64_t dim, Tensor positions) {
-  const Tensor taken = at_least_vector(x).take(dim, positions.flatten());
-  return x.rank() == 0 ? taken.reshape({}) : taken;
-}
-
-}  // namespace
 
 void add_indexing(Table& table) {
   table.add("index.Tensor _unsafe_index.Tensor", index);
@@ -81,6 +119,7 @@ void add_indexing(Table& table) {
   table.add("take", [](Tensor x, Tensor positions) {
     return x.flatten().take(0, wrap(positions, product(x.shape())));
   });
+  table.add("vitrify::checked", checked);
 }
 
 }  // namespace vitrify::aten

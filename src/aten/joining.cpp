@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
+#include "aten/indexing.h"
 #include "aten/slicing.h"
 #include "aten/table.h"
 #include "graph/build.h"
 
 namespace vitrify::aten {
 namespace {
-
-using std::optional;
 
 Tensor cat(const std::vector<Stored>& tensors, int64_t dim) {
   Tensors parts;
@@ -95,19 +94,19 @@ Tensor reflection_pad(Tensor x, const Shape& amounts) {
   return margins.cut(x);
 }
 
-/// `x` with `part` in the place of the elements `start`, `start + step`, ... of an axis.
 Tensor replace_slice(const Tensor& x, const Tensor& part, int64_t dim, const Extent& start,
                      int64_t step) {
   if (part.size(dim) == 0) return x;
-  if (part.size(dim) == 1) step = 1;
-  Tensor middle = part.spread(dim, step);
-  const Extent length = middle.size(dim);
-  if (step > 1) {
-    const Tensor is_replaced = equal(fmod(iota(x.graph(), length), step), 0);
-    middle = where(is_replaced.along(x.axis(dim), x.rank()), middle, x.slice(dim, start, length));
+  return {x.graph(), build::update_slice(x.graph(), x.value(), part.value(), x.axis(dim), start,
+                                         part.size(dim) == 1 ? 1 : step)};
+}
+
+/// The index is a tensor if it is a number that a loop carries.
+Tensor select_scatter(Tensor x, Stored part, int64_t dim, const Operand& index) {
+  if (const Tensor* computed = index.tensor()) {
+    return scatter(x, select_along(x, dim, wrap(*computed, x.size(dim))), part);
   }
-  const Extent end = start + length;
-  return concat({x.slice(dim, 0, start), middle, x.slice(dim, end, x.size(dim) - end)}, dim);
+  return replace_slice(x, part.unsqueeze(dim), dim, position(index.extent(), x.size(dim)), 1);
 }
 
 /// `x` with `entries`, whose last axis runs along a diagonal, in the place of that diagonal.
@@ -135,14 +134,11 @@ void add_joining(Table& table) {
   table.add("replication_pad1d replication_pad2d replication_pad3d", replication_pad);
   table.add("reflection_pad1d reflection_pad2d reflection_pad3d", reflection_pad);
 
-  table.add("slice_scatter", [](Tensor x, Stored part, int64_t dim, const optional<Extent>& start,
-                                Ignored /*end*/, int64_t step) {
-    const Extent first = min(slice_start(start, x.size(dim)), x.size(dim));
-    return replace_slice(x, part, dim, first, step);
+  table.add("slice_scatter", [](Tensor x, Stored part, int64_t dim,
+                                const std::optional<Extent>& start, Ignored /*end*/, int64_t step) {
+    return replace_slice(x, part, dim, slice_start(start, x.size(dim)), step);
   });
-  table.add("select_scatter", [](Tensor x, Stored part, int64_t dim, const Extent& index) {
-    return replace_slice(x, part.unsqueeze(dim), dim, position(index, x.size(dim)), 1);
-  });
+  table.add("select_scatter", select_scatter);
   table.add("diagonal_scatter",
             [](Tensor x, Stored entries, int64_t offset, int64_t rows, int64_t columns) {
               return replace_diagonal(x, entries, offset, rows, columns);

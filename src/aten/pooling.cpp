@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "aten/indexing.h"
 #include "aten/table.h"
 
 namespace vitrify::aten {
@@ -39,7 +40,7 @@ struct Sliding {
   }
 };
 
-std::vector<Sliding> sliding(const Site& site, const Tensor& x, int spatial, const Shape& kernel,
+std::vector<Sliding> sliding(const Shape& pooled, const Tensor& x, int spatial, const Shape& kernel,
                              const Shape& strides, const Integers& padding,
                              const Integers& dilations, bool ceil_mode) {
   const auto entry = [](const Shape& list, int i) { return list.at(list.size() == 1 ? 0 : i); };
@@ -48,7 +49,7 @@ std::vector<Sliding> sliding(const Site& site, const Tensor& x, int spatial, con
     const int axis = x.axis(i - spatial);
     axes.push_back({axis, entry(kernel, i), entry(strides.empty() ? kernel : strides, i),
                     for_each_axis(padding, spatial)[i], for_each_axis(dilations, spatial)[i],
-                    ceil_mode, site.traced().shape.at(axis)});
+                    ceil_mode, pooled.at(axis)});
   }
   return axes;
 }
@@ -83,10 +84,10 @@ struct Adaptive {
   }
 };
 
-std::vector<Adaptive> adaptive(const Site& site, const Tensor& x, int spatial) {
+std::vector<Adaptive> adaptive(const Shape& pooled, const Tensor& x, int spatial) {
   std::vector<Adaptive> axes;
   for (const int axis : x.axes_from(x.rank() - spatial)) {
-    axes.push_back({axis, x.size(axis), site.traced().shape.at(axis)});
+    axes.push_back({axis, x.size(axis), pooled.at(axis)});
   }
   return axes;
 }
@@ -118,12 +119,10 @@ Results maxima(const Site& site, const Tensor& x, const std::vector<Axis>& axes)
   return {largest.squeeze(within), where(is_nan(largest), last_nan, first).squeeze(within)};
 }
 
+/// Divides each window's entry of `sums` by its number of elements.
 template <typename Axis>
-Tensor averages(const Tensor& x, const std::vector<Axis>& axes, bool with_padding,
-                optional<int64_t> divisor) {
-  const Tensor values = windows(x, axes, Scalar::integer(x.dtype(), 0));
-  const Axes within = values.axes_from(x.rank());
-  const Tensor sums = values.sum(within).squeeze(within);
+Tensor per_element(const Tensor& sums, const Tensor& x, const std::vector<Axis>& axes,
+                   bool with_padding, optional<int64_t> divisor) {
   if (divisor) return sums / *divisor;
   Tensor elements = Operand(1).to(x.graph(), x.dtype());
   for (const Axis& axis : axes) {
@@ -132,28 +131,73 @@ Tensor averages(const Tensor& x, const std::vector<Axis>& axes, bool with_paddin
   return sums / elements;
 }
 
+template <typename Axis>
+Tensor averages(const Tensor& x, const std::vector<Axis>& axes, bool with_padding,
+                optional<int64_t> divisor) {
+  const Tensor values = windows(x, axes, Scalar::integer(x.dtype(), 0));
+  const Axes within = values.axes_from(x.rank());
+  return per_element(values.sum(within).squeeze(within), x, axes, with_padding, divisor);
+}
+
+/// A tensor like `x`, in which each window's entry of `shares` is added to all of its elements.
+template <typename Axis>
+Tensor share_out(Tensor shares, const Tensor& x, const std::vector<Axis>& axes) {
+  const int first = axes.front().axis;
+  Shape plane = x.shape();
+  std::fill_n(plane.begin(), first, 1);
+  // Places count from 1, which leaves place 0 for the padding.
+  const Extent area = product(plane);
+  const Tensor places =
+      windows(iota(x.graph(), area).reshape(plane) + 1, axes, Scalar::integer(DType::I64, 0));
+  while (shares.rank() < places.rank()) shares = shares.unsqueeze(-1);
+  Shape flat = x.shape();
+  flat.resize(first);
+  flat.push_back(area + 1);
+  const Tensor zeros = Operand(0).to(x.graph(), x.dtype()).broadcast(flat);
+  return scatter_along(zeros, first, places, shares, ElementOp::Add)
+      .slice(first, 1, area)
+      .reshape(x.shape());
+}
+
 template <int spatial>
 Results max_pool(const Site& site, Wide x, const Shape& kernel, const Shape& strides,
                  const Integers& padding, const Integers& dilations, bool ceil_mode) {
-  return maxima(site, x, sliding(site, x, spatial, kernel, strides, padding, dilations, ceil_mode));
+  return maxima(
+      site, x,
+      sliding(site.traced().shape, x, spatial, kernel, strides, padding, dilations, ceil_mode));
 }
 
 template <int spatial>
 Tensor average_pool(const Site& site, Wide x, const Shape& kernel, const Shape& strides,
                     const Integers& padding, bool ceil_mode, bool with_padding,
                     optional<int64_t> divisor) {
-  return averages(x, sliding(site, x, spatial, kernel, strides, padding, {1}, ceil_mode),
-                  with_padding, divisor);
+  return averages(
+      x, sliding(site.traced().shape, x, spatial, kernel, strides, padding, {1}, ceil_mode),
+      with_padding, divisor);
 }
 
 template <int spatial>
 Results adaptive_max_pool(const Site& site, Wide x) {
-  return maxima(site, x, adaptive(site, x, spatial));
+  return maxima(site, x, adaptive(site.traced().shape, x, spatial));
 }
 
 template <int spatial>
 Tensor adaptive_average_pool(const Site& site, Wide x) {
-  return averages(x, adaptive(site, x, spatial), false, std::nullopt);
+  return averages(x, adaptive(site.traced().shape, x, spatial), false, std::nullopt);
+}
+
+template <int spatial>
+Tensor average_pool_backward(Wide gradient, Wide x, const Shape& kernel, const Shape& strides,
+                             const Integers& padding, bool ceil_mode, bool with_padding,
+                             optional<int64_t> divisor) {
+  const auto axes = sliding(gradient.shape(), x, spatial, kernel, strides, padding, {1}, ceil_mode);
+  return share_out(per_element(gradient, x, axes, with_padding, divisor), x, axes);
+}
+
+template <int spatial>
+Tensor adaptive_average_pool_backward(Wide gradient, Wide x) {
+  const auto axes = adaptive(gradient.shape(), x, spatial);
+  return share_out(per_element(gradient, x, axes, false, std::nullopt), x, axes);
 }
 
 }  // namespace
@@ -168,6 +212,11 @@ void add_pooling(Table& table) {
   table.add("adaptive_max_pool3d", adaptive_max_pool<3>);
   table.add("_adaptive_avg_pool2d", adaptive_average_pool<2>);
   table.add("_adaptive_avg_pool3d", adaptive_average_pool<3>);
+
+  table.add("avg_pool2d_backward", average_pool_backward<2>);
+  table.add("avg_pool3d_backward", average_pool_backward<3>);
+  table.add("_adaptive_avg_pool2d_backward", adaptive_average_pool_backward<2>);
+  table.add("_adaptive_avg_pool3d_backward", adaptive_average_pool_backward<3>);
 }
 
 }  // namespace vitrify::aten

@@ -1,5 +1,7 @@
 // Running sums, products and extremes.
 
+#include "aten/scans.h"
+
 #include "aten/table.h"
 
 namespace vitrify::aten {
@@ -58,6 +60,8 @@ Tensors running_extreme(Wide x, int64_t dim) {
 }
 
 }  // namespace
+
+Tensor running_sum(const Tensor& x) { return scan(Add, x, 0); }
 
 void add_scans(Table& table) {
   table.add("cumsum", running_total<Add>);

@@ -75,10 +75,13 @@ void add_logic(Table& table);
 void add_normalization(Table& table);
 void add_pooling(Table& table);
 void add_products(Table& table);
+void add_recurrent(Table& table);
 void add_reductions(Table& table);
 void add_resampling(Table& table);
 void add_scans(Table& table);
+void add_scatters(Table& table);
 void add_searches(Table& table);
+void add_sorting(Table& table);
 void add_views(Table& table);
 
 }  // namespace vitrify::aten

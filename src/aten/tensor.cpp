@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "aten/indexing.h"
 #include "base/error.h"
 #include "graph/build.h"
 
@@ -160,30 +161,18 @@ Tensor Tensor::spread(int64_t dim, int64_t step) const {
 }
 
 Tensor Tensor::take(int64_t dim, const Tensor& index) const {
-  const int at = axis(dim);
-  Shape laid = index.shape();
-  Shape result = shape();
-  result.insert(result.erase(result.begin() + at), laid.begin(), laid.end());
-  laid.insert(laid.end(), rank() - at - 1, 1);
-  Axes from = axes_from(0);
-  for (int i = at + 1; i < rank(); ++i) from[i] += index.rank() - 1;
-  from[at] = op::Gather::indexed;
-  return gather(from, {index.reshape(laid)}, result);
+  const Selection selection = select_along(*this, dim, index);
+  return gather(selection.from, selection.indices, selection.shape);
 }
 
 Tensor Tensor::gather(const Axes& from, const Tensors& indices, const Shape& shape) const {
   Tensors operands;
-  for (const Tensor& index : indices) {
-    require(index.dtype() == DType::I64 || index.dtype() == DType::I32,
-            "indices must be int64 or int32, not {}", name(index.dtype()));
-    operands.push_back(index.to(DType::I64).broadcast(shape));
-  }
+  for (const Tensor& index : indices) operands.push_back(as_index(index).broadcast(shape));
   return apply(op::Gather{from}, operands);
 }
 
 Tensor Tensor::reduce(ElementOp function, const Axes& axes) const {
-  if (dtype() == DType::Bool && function == Add) function = Max;
-  if (dtype() == DType::Bool && function == Mul) function = Min;
+  if (dtype() == DType::Bool) function = on_bools(function);
   return with(build::reduce(*graph_, function, value_, axes));
 }
 
@@ -193,6 +182,11 @@ Tensor Tensor::apply(Operation operation, const Tensors& others) const {
   Values operands{value_};
   for (const Tensor& other : others) operands.push_back(other.value());
   return with(graph_->add(std::move(operation), std::move(operands)));
+}
+
+Extent Operand::extent() const {
+  require(std::holds_alternative<Extent>(held_), "an argument is not an integer");
+  return std::get<Extent>(held_);
 }
 
 std::optional<Scalar> Operand::scalar(DType dtype) const {
@@ -206,6 +200,12 @@ Tensor Operand::to(Graph& graph, DType dtype) const {
   if (const Tensor* held = tensor()) return held->to(dtype);
   if (const auto number = scalar(dtype)) return {graph, graph.add(op::Constant{*number})};
   return Tensor(graph, graph.add(op::Size{std::get<Extent>(held_)})).to(dtype);
+}
+
+Tensor as_index(const Tensor& index) {
+  require(index.dtype() == DType::I64 || index.dtype() == DType::I32,
+          "indices must be int64 or int32, not {}", name(index.dtype()));
+  return index.to(DType::I64);
 }
 
 Tensor iota(Graph& graph, const Extent& length) { return {graph, graph.add(op::Iota{length})}; }

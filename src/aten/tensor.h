@@ -91,6 +91,8 @@ class Operand {
   // NOLINTEND(*-explicit-*)
 
   const Tensor* tensor() const { return std::get_if<Tensor>(&held_); }
+  /// The number, which must be an integer.
+  Extent extent() const;
   /// The number as a `dtype`, to which integers wrap. Empty for a tensor or a symbolic integer.
   std::optional<Scalar> scalar(DType dtype) const;
   /// A number becomes a tensor of rank 0.
@@ -103,6 +105,14 @@ class Operand {
 /// The dtype in which arithmetic on `dtype` is done.
 constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
 
+/// What stands for `Add` or `Mul` among bools. Other functions stay.
+constexpr ElementOp on_bools(ElementOp function) {
+  if (function == ElementOp::Add) return ElementOp::Max;
+  return function == ElementOp::Mul ? ElementOp::Min : function;
+}
+
+/// An int64 or int32 tensor as int64.
+Tensor as_index(const Tensor& index);
 Tensor iota(Graph& graph, const Extent& length);
 /// Leaves out the parts that are known to be empty.
 Tensor concat(const Tensors& parts, int64_t dim);
@@ -146,6 +156,7 @@ Tensor log(const Tensor& x);
 Tensor log1p(const Tensor& x);
 Tensor tanh(const Tensor& x);
 inline Tensor square(const Tensor& x) { return x * x; }
+inline Tensor sigmoid(const Tensor& x) { return 1 / (1 + exp(-x)); }
 inline Tensor rsqrt(const Tensor& x) { return 1 / sqrt(x); }
 
 }  // namespace vitrify::aten

@@ -1,5 +1,6 @@
 // Operations that only choose and rearrange the elements of one tensor.
 
+#include "aten/indexing.h"
 #include "aten/slicing.h"
 #include "aten/table.h"
 #include "graph/build.h"
@@ -22,8 +23,10 @@ Tensor slice(const Site& site, Tensor x, int64_t dim, const optional<Extent>& st
   return x.slice(dim, slice_start(start, x.size(dim)), length, length == 1 ? 1 : step);
 }
 
-Tensor select(Tensor x, int64_t dim, const Extent& index) {
-  return x.slice(dim, position(index, x.size(dim)), 1).squeeze({x.axis(dim)});
+/// The index is a tensor if it is a number that a loop carries.
+Tensor select(Tensor x, int64_t dim, const Operand& index) {
+  if (const Tensor* computed = index.tensor()) return x.take(dim, wrap(*computed, x.size(dim)));
+  return x.slice(dim, position(index.extent(), x.size(dim)), 1).squeeze({x.axis(dim)});
 }
 
 Tensors split_with_sizes(Tensor x, const Shape& lengths, int64_t dim) {

@@ -144,16 +144,6 @@ def test_a_result_of_another_type_than_traced_is_an_error(how):
         compile_partly(lambda x: misdescribed(x, how) + 1)(torch.randn(3, 4))
 
 
-def test_control_flow_gives_eagers_answer():
-    def model(x):
-        y = x * 2
-        return torch.cond(y.sum() > 0, torch.cos, torch.sin, (y,)) + 1
-
-    compiled = compile_partly(model)
-    for sign in (1, -1):
-        assert_runs_like_eager(compiled, model, torch.rand(4) * sign)
-
-
 def test_small_blocks_stay_in_torch():
     def model(x):
         return opaque(opaque(x.exp()).neg().view(-1)).abs().sqrt() + 1
@@ -220,6 +210,26 @@ def test_a_fault_in_the_compiler_falls_back_whole(monkeypatch):
     assert __file__ in message
     with pytest.raises(Exception, match=r"require_full_compilation.*a planted fault"):
         compile_fully(model)(x)
+
+
+def test_a_fault_names_the_operation_and_its_line(monkeypatch):
+    def fails_on_tanh(graph, *settings, compile=_core.compile):
+        if "tanh" in str(graph):
+            raise _core.InternalError("a planted fault")
+        return compile(graph, *settings)
+
+    def model(x):
+        y = (x + 1).t().exp()
+        z = y.tanh()
+        return (z * y).sum(0), z.max(1)
+
+    monkeypatch.setattr(_core, "compile", fails_on_tanh)
+    x = torch.randn(3, 4)
+    with fallback_warnings() as messages:
+        assert_same(compile_partly(model)(x), model(x))
+    (message,) = messages
+    assert "compiling aten.tanh.default failed with InternalError: a planted fault" in message
+    assert f"{__file__}:{model.__code__.co_firstlineno + 2}: z = y.tanh()" in message
 
 
 def test_a_fault_during_a_call_falls_back_for_that_call(monkeypatch):

@@ -42,6 +42,12 @@ class Draft(random.Random):
         self.lines = []
         self.inexact = set()
 
+    @property
+    def readable(self):
+        """The lines whose values no write has changed."""
+        stale = {line.overwrites for line in self.lines}
+        return [line for line in self.lines if line.name not in stale]
+
     def chance(self, probability):
         return self.random() < probability
 
@@ -109,7 +115,7 @@ class Draft(random.Random):
             pairs = zip(reversed(line.shape), reversed(x.shape), strict=False)
             return line.dtype == (dtype or x.dtype) and all(a == b or 1 in (a, b) for a, b in pairs)
 
-        if (old := list(filter(fits, self.lines))) and self.chance(0.55):
+        if (old := list(filter(fits, self.readable))) and self.chance(0.55):
             return self.choice(old)
         kept = [self.chance(0.6) for _ in x.shape]
         first = self.randint(0, x.rank) if self.chance(0.4) else 0
@@ -165,7 +171,9 @@ def generate(seed):
             draft.inexact -= {line.name for line in draft.lines[count:]}
             del draft.lines[count:]
     read = {name for line in draft.lines for name in line.operands}
-    outputs = [x.name for x in results[1:] if x.name not in read or draft.chance(0.15)]
+    outputs = [
+        x.name for x in results[1:] if x.name not in read or x.overwrites or draft.chance(0.15)
+    ]
     options = {}
     if draft.chance(0.1):
         options["freeze"] = False
@@ -336,7 +344,7 @@ def concatenate(d, x):
 
     def part():
         if d.chance(0.6):
-            alike = [y for y in d.lines if y.dtype == x.dtype and y.rank == x.rank]
+            alike = [y for y in d.readable if y.dtype == x.dtype and y.rank == x.rank]
             return d.choice([y for y in alike if rest(y.shape) == rest(x.shape)])
         size = d.choice((0, 1, 2, 3, 8, 11))
         return d.beside(x, lambda s: [*s[:axis], size, *s[axis + 1 :]])
@@ -385,6 +393,104 @@ def gather(d, x):
     return d.add(
         f"{x} + F.embedding({index}, {d.beside(x, lambda s: [below, s[-1]])})", rounds=True
     )
+
+
+def distinct_indices(d, count, below):
+    """`count` different numbers under `below`, in an order that comes from data."""
+    require(0 < count <= below)
+    order = d.source([[below]] * d.calls, torch.float32)
+    return d.add(f"{order}.argsort()[:{count}]")
+
+
+@rule(7, ranks=range(1, 7))
+def scatter(d, x):
+    axis, count = d.axis(x), d.size()
+    below = min(example.shape[axis] for example in x.examples)
+    require(below > 0)
+
+    def along(shape):
+        return [*shape[:axis], count, *shape[axis + 1 :]]
+
+    source = d.beside(x, along)
+    slices = d.beside(x, lambda _: [count], torch.int64, below=below)
+    match d.randrange(7):
+        case 0:
+            return d.add(f"{x}.index_copy({axis}, {distinct_indices(d, count, below)}, {source})")
+        case 1:
+            return d.add(f"{x}.index_add({axis}, {slices}, {source})", rounds=True)
+        case 2:
+            return d.add(f"{x}.index_fill({axis}, {slices} - {d.randint(0, 1)}, 1)")
+        case 3:
+            others = [d.beside(x, lambda _: [count], torch.int64, below=1)] * (axis > 0)
+            indices = ", ".join(map(str, [*others * axis, slices]))
+            values = d.add(f"{source}[{'0, ' * axis}:]")
+            return d.add(f"{x}.index_put(({indices},), {values}, True)", rounds=True)
+        case 4:
+            mask = d.beside(x, lambda s: s[axis:], torch.bool)
+            return d.add(f"{x}.masked_scatter({mask}, {d.beside(x, lambda s: s)})")
+    index = d.beside(x, along, torch.int64, below=below)
+    if d.chance(0.4):
+        return d.add(f"{x}.scatter({axis}, {index}, {d.choice((source, source, 1))})")
+    how = d.choice(("sum", "mean", "amax", "amin"))
+    call = f"{x}.scatter_reduce({axis}, {index}, {source}, '{how}', include_self={d.chance(0.5)})"
+    return d.add(call, rounds=how in ("sum", "mean"))
+
+
+@rule(4, ranks=range(1, 7))
+def sort(d, x):
+    axis, item, descending = d.axis(x), d.randrange(2), d.chance(0.5)
+    if d.chance(0.5):
+        return d.add(f"{x}.sort({axis}, {descending})[{item}]")
+    count = d.choice((1, 2, 5, d.size()))
+    ordered = item == 0 or d.chance(0.7)
+    return d.add(f"{x}.topk({count}, {axis}, {descending}, {ordered})[{item}]")
+
+
+@rule(5, ranks=range(1, 6))
+def write_to_a_cache(d, x):
+    axis, spare, layer = d.axis(x), d.randint(1, 9), d.choice(((), (), (0,), (1,)))
+    room = max(example.shape[axis] for example in x.examples) + spare
+    cache = d.beside(
+        x, lambda s: [*[2] * len(layer), *s[:axis], room, *s[axis + 1 :]], weight_chance=0
+    )
+    earlier = d.add(f"{cache}.flip({axis})") if d.chance(0.3) else None
+    if not x.varies(axis) and d.chance(0.5):
+        places = distinct_indices(d, x.shape[axis], room)
+        how = f"{layer}, '{d.choice(('index_copy_', 'index_add_'))}', {axis}, {places}, {x}"
+    else:
+        start = d.randint(0, spare)
+        window = f"{'slice(None), ' * axis}slice({start}, {start} + {x}.shape[{axis}])"
+        how = f"({''.join(f'{i}, ' for i in layer)}{window},), '{d.choice(('copy_', 'add_'))}', {x}"
+    written = d.add(f"overwritten({cache}, {how})", rounds="add_" in how)
+    return d.add(f"torch.maximum({written}, {earlier})") if earlier else written
+
+
+# Control flow
+
+
+@rule(5)
+def control(d, x):
+    """Moves the last line of another rule into a branch or a loop."""
+    inner = d.extend(x)
+    require(inner is d.lines[-1] and not inner.overwrites and "lambda" not in inner.expression)
+    # PyTorch refuses operands that alias each other.
+    operands = [line for line in d.lines if line.name in inner.operands]
+    memories = {line.examples[0].untyped_storage().data_ptr() for line in operands}
+    require(len(memories) == len(operands) and inner.examples[0].numel() > 0)
+    d.inexact.discard(d.lines.pop().name)
+    body, count = (
+        inner.expression,
+        d.source([[]] * d.calls, torch.int64, below=4, weight_chance=0.1),
+    )
+    keeps_type = all(
+        (a.shape, a.dtype) == (b.shape, b.dtype)
+        for a, b in zip(x.examples, inner.examples, strict=True)
+    )
+    if keeps_type and x.name in inner.operands and not inner.rounds:
+        return d.add(f"repeated({count}, lambda {x}: {body}, {x})")
+    other = f"torch.ones_like({body})" if d.chance(0.5) else f"({body}).flip({[0][: inner.rank]})"
+    sides = d.sample([f"lambda: fresh({side})" for side in (body, other)], 2)
+    return d.add(f"cond({count} > 1, {', '.join(sides)})", rounds=inner.rounds)
 
 
 # Products and windows

@@ -1,6 +1,8 @@
 """Straight-line tensor programs: how they run, how they are judged, and how they shrink."""
 
+import copy
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass
 
@@ -8,14 +10,38 @@ import torch
 from torch import Tensor, nn
 
 
-def updated(tensor, part, method, operand):
-    """A copy of `tensor` after an operation in place on a view of it."""
-    copy = tensor.clone()
-    getattr(copy[part], method)(operand)
-    return copy
+def overwritten(tensor, part, method, *operands):
+    """`tensor` after an operation in place on a view of it."""
+    getattr(tensor[part], method)(*operands)
+    return tensor
 
 
-NAMES = {"torch": torch, "F": nn.functional, "updated": updated}
+def updated(tensor, *how):
+    return overwritten(tensor.clone(), *how)
+
+
+def fresh(tensor):
+    """PyTorch's control flow asks for results that alias nothing, and agree in their strides."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def repeated(count, step, tensor):
+    def body(done, value):
+        return done + 1, fresh(step(value))
+
+    start = torch.zeros((), dtype=torch.int64), fresh(tensor)
+    return torch.while_loop(lambda done, _: done < count, body, start)[1]
+
+
+NAMES = {"torch": torch, "F": nn.functional, "updated": updated, "fresh": fresh}
+COMPILED = {**NAMES, "overwritten": overwritten, "cond": torch.cond, "repeated": repeated}
+EAGER = {
+    **NAMES,
+    "overwritten": updated,
+    "cond": lambda condition, then, otherwise: then() if condition else otherwise(),
+    "repeated": lambda count, step, x: functools.reduce(lambda y, _: step(y), range(count), x),
+}
+"""The reference keeps every value, and PyTorch's own control flow would compile for each line."""
 
 ROUNDING = {torch.float64: 1e-13, torch.float32: 4e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 """How far one operation may stray from eager's, relative to the largest number that it handles."""
@@ -41,6 +67,11 @@ class Line:
     @property
     def operands(self):
         return re.findall(r"\bv\d+\b", self.expression or "")
+
+    @property
+    def overwrites(self):
+        """The input that holds this line's value once the program has run, if any."""
+        return self.operands[0] if (self.expression or "").startswith("overwritten") else None
 
     @property
     def shape(self):
@@ -86,7 +117,7 @@ class Program:
         return "\n    ".join([head, *body, f"return [{', '.join(self.outputs)}]"])
 
     def module(self):
-        scope = dict(NAMES)
+        scope = dict(COMPILED)
         exec(self.source(), scope)
         module = type("Random", (nn.Module,), {"forward": scope["forward"]})()
         for line in self.lines:
@@ -103,7 +134,7 @@ class Program:
 
 
 def evaluate(expression, values):
-    return eval(expression, NAMES, values)
+    return eval(expression, {**EAGER, **values})
 
 
 def largest(tensor):
@@ -137,23 +168,29 @@ def tolerances(program, call):
 
 
 def check(program):
-    """Raises unless the whole program compiles, and gives eager's values in each call."""
+    """Raises unless the whole program compiles, and gives and writes eager's values."""
     torch.compiler.reset()
     options = {"require_full_compilation": True, **program.options}
     compiled = torch.compile(program.module(), backend="vitrify", fullgraph=True, options=options)
     lines = {line.name: line for line in program.lines}
     for call in range(len(program.lines[0].examples)):
-        inputs = [line.examples[call].detach() for line in program.inputs]
+        inputs = [copy.deepcopy(line.examples[call]) for line in program.inputs]
         for line, tensor in zip(program.inputs, inputs, strict=True):
             for axis in filter(line.varies, range(line.rank)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         with torch.no_grad():
             results = compiled(*inputs)
-        allowed = tolerances(program, call)
-        for name, actual in zip(program.outputs, results, strict=True):
+        writes = {line.overwrites: line.name for line in program.lines}
+        left = [writes.get(line.name, line.name) for line in program.inputs]
+        allowed = None
+        for name, actual in zip([*program.outputs, *left], [*results, *inputs], strict=True):
+            expected = lines[name].examples[call]
+            if actual.dtype == expected.dtype and torch.equal(actual, expected):
+                continue
+            allowed = allowed or tolerances(program, call)
             torch.testing.assert_close(
                 actual,
-                lines[name].examples[call],
+                expected,
                 rtol=0,
                 atol=allowed[name],
                 equal_nan=True,
@@ -182,7 +219,7 @@ def simpler(program):
         yield replace(program, lines=tuple(replace(x, examples=x.examples[:1]) for x in lines))
     for i, line in reversed(list(enumerate(lines))):
         if line.name in program.outputs:
-            for operand in set(line.operands) - set(program.outputs):
+            for operand in set(line.operands) - {*program.outputs, line.overwrites}:
                 outputs = tuple(operand if name == line.name else name for name in program.outputs)
                 yield replace(program, outputs=outputs)
         elif line.expression or line.is_weight:

@@ -38,8 +38,8 @@ def test_common_operations_compile_whole_and_agree(name):
 @pytest.mark.parametrize(
     ("name", "dtype"), [(name, dtype) for dtype in SAMPLES for name in names(dtype)], ids=str
 )
-def test_no_answer_is_wrong(name, dtype):
-    check_entry(name, dtype, SAMPLES[dtype])
+def test_no_answer_is_wrong(name, dtype, record_property):
+    record_property("left_to_torch", check_entry(name, dtype, SAMPLES[dtype]) or "")
 
 
 @pytest.mark.slow

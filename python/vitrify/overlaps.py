@@ -1,0 +1,53 @@
+"""Notices when the inputs of a graph that writes to some of them come to overlap otherwise.
+
+Capture works out how a write to one input shows in the others, for the inputs that it saw. Dynamo
+does not check that later ones share memory in the same way.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from vitrify import internals, nodes
+
+
+def _reach(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.numel() == 0:
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+
+
+class Overlaps:
+    def __init__(
+        self, module: fx.GraphModule, examples: Sequence[Any], written: Collection[int]
+    ) -> None:
+        traced = [
+            node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")
+        ]
+        self._written = frozenset(written)
+        self._reaches = [
+            (position, None if nodes.symbols(traced[position]) else _reach(example))
+            for position, example in enumerate(examples)
+            if isinstance(example, Tensor) and internals.is_plain(example)
+        ]
+        self._traced = self._find(examples)
+
+    def are_as_traced(self, inputs: Sequence[Any]) -> bool:
+        return self._find(inputs) == self._traced
+
+    def _find(self, inputs: Sequence[Any]) -> set[tuple[int, int, int, int]]:
+        """Each pair whose spans meet, one of which is written, with their places."""
+        spans = sorted(
+            (inputs[i].data_ptr(), _reach(inputs[i]) if reach is None else reach, i)
+            for i, reach in self._reaches
+        )
+        found = set()
+        for rank, (start, reach, one) in enumerate(spans):
+            while (rank := rank + 1) < len(spans) and spans[rank][0] < start + reach:
+                other_start, other_reach, other = spans[rank]
+                if other_reach and (one in self._written or other in self._written):
+                    found.add((one, other, inputs[one].storage_offset(), other_start - start))
+        return found

@@ -1,0 +1,297 @@
+// Writes at indices that come from tensors.
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "aten/indexing.h"
+#include "aten/scans.h"
+#include "aten/table.h"
+#include "graph/build.h"
+
+namespace vitrify::aten {
+namespace {
+
+using enum ElementOp;
+using std::optional;
+
+Tensor number(const Tensor& like, const Operand& value) {
+  return value.to(like.graph(), like.dtype());
+}
+
+bool is_mask(const optional<Tensor>& index) {
+  return index && (index->dtype() == DType::Bool || index->dtype() == DType::U8);
+}
+
+/// For each true element of `mask`, how many come before it in row-major order. Zero for the rest.
+Tensor rank_among_true(const Tensor& mask) {
+  return where(mask, running_sum(mask.flatten().to(DType::I64)).reshape(mask.shape()) - 1, 0);
+}
+
+/// `x[:, mask] = values`, where the mask's first axis is `first`. One axis of the values stands for
+/// all of the mask's: it is broadcast, or has an entry for each true element.
+Tensor put_by_mask(const Tensor& x, int first, const Tensor& mask, Tensor values, bool accumulate) {
+  const int trailing = x.rank() - first - mask.rank();
+  require(trailing >= 0 && values.rank() <= first + 1 + trailing, "there are too many dimensions");
+  for (int axis = 0; axis < mask.rank(); ++axis) {
+    x.graph().require_equal(mask.size(axis), x.size(first + axis), "a mask's size");
+  }
+  while (values.rank() < first + 1 + trailing) values = values.unsqueeze(0);
+  const Extent count = values.size(first);
+  if (count == 1) {
+    values = values.reshape_axes(first, 1, Shape(mask.rank(), 1));
+  } else {
+    support_only(provably_less_equal(2, count), "the number of values depends on data");
+    const Tensor is_filled = equal(mask.to(DType::I64).sum(mask.axes_from(0)), count);
+    values = values.take(first, where(is_filled, rank_among_true(mask), -1));
+  }
+  Shape laid = mask.shape();
+  laid.insert(laid.end(), trailing, 1);
+  if (accumulate) values = (x.widen() + values.widen()).to(x.dtype());
+  return where(mask.reshape(laid), values, x);
+}
+
+Tensor index_put(Tensor x, const Indices& indices, Stored values, bool accumulate) {
+  const auto mask = std::ranges::find_if(indices, is_mask);
+  if (mask != indices.end() && std::ranges::count_if(indices, &optional<Tensor>::has_value) == 1) {
+    const auto first = static_cast<int>(mask - indices.begin());
+    return put_by_mask(x, first, (*mask)->to(DType::Bool), values, accumulate);
+  }
+  return scatter(x, select_advanced(x, indices), values, accumulate ? optional(Add) : std::nullopt);
+}
+
+Tensor masked_scatter(Tensor x, Tensor mask, Tensor source) {
+  require(mask.dtype() == DType::Bool && source.dtype() == x.dtype(), "the dtypes do not match");
+  mask = mask.broadcast(common_shape({x, mask}));
+  Tensor index = rank_among_true(mask);
+  source = source.flatten();
+  const Extent count = source.size(0);
+  if (!provably_less_equal(1, count)) {
+    // The elements that are kept read one too, so there must be one.
+    source = source.pad(0, 0, 1, Scalar::integer(x.dtype(), 0));
+    index = where(mask & (index >= count), -1, index);
+  }
+  return where(mask, source.take(0, index), x);
+}
+
+/// The elements of `x` that an operation writes, and what it writes there.
+struct Write {
+  Write(const Tensor& x, Selection where_to, const Tensor& what)
+      : shape(x.shape()),
+        target(at_least_vector(x)),
+        selection(std::move(where_to)),
+        updates(what) {
+    require(what.dtype() == x.dtype(), "the dtypes do not match");
+  }
+
+  Tensor apply(optional<ElementOp> function = std::nullopt) const {
+    return scatter(target, selection, updates, function).reshape(shape);
+  }
+
+  /// Unless `include_self`, an element that gets an update loses its own value.
+  Tensor reduce(const std::string& how, bool include_self) const {
+    static const std::map<std::string, ElementOp> functions{
+        {"sum", Add}, {"add", Add},  {"mean", Add}, {"prod", Mul}, {"multiply", Mul},
+        {"max", Max}, {"amax", Max}, {"min", Min},  {"amin", Min}};
+    require(functions.contains(how), "there is no reduction called {}", how);
+    const ElementOp function =
+        target.dtype() == DType::Bool ? on_bools(functions.at(how)) : functions.at(how);
+    Tensor result = target.widen();
+    if (!include_self) {
+      Graph& graph = result.graph();
+      const Value neutral = graph.add(op::Constant{identity(function, result.dtype())});
+      result = scatter(result, selection, {graph, neutral});
+    }
+    result = scatter(result, selection, updates, function);
+    return (how == "mean" ? divide_by_count(result, include_self) : result).reshape(shape);
+  }
+
+  Tensor divide_by_count(const Tensor& sums, bool include_self) const {
+    const Tensor own = number(sums, include_self).broadcast(sums.shape());
+    const Tensor count = maximum(scatter(own, selection, number(sums, 1), Add), 1);
+    if (is_float(sums.dtype())) return sums / count;
+    return sums / count - (fmod(sums, count) < 0).to(sums.dtype());
+  }
+
+  Shape shape;
+  Tensor target;
+  Selection selection;
+  Tensor updates;
+};
+
+/// One index for each slice of `source`.
+Write by_slices(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& source) {
+  require(index.rank() <= 1, "the index must be a vector");
+  const Selection selection = select_along(at_least_vector(x), dim, index.flatten());
+  return {x, selection, source};
+}
+
+/// As `by_slices`, for a source that is not broadcast.
+Write by_whole_slices(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& source) {
+  Write write = by_slices(x, dim, index, source);
+  const Shape given = at_least_vector(source).shape();
+  require(given.size() == write.selection.shape.size(), "the ranks do not match");
+  for (size_t axis = 0; axis < given.size(); ++axis) {
+    x.graph().require_equal(given[axis], write.selection.shape[axis], "the source's size");
+  }
+  return write;
+}
+
+/// One index for each element. A source with dimensions may be larger than the index.
+Write by_elements(const Tensor& x, int64_t dim, const Tensor& index, Tensor source) {
+  const Tensor target = at_least_vector(x);
+  const Shape shape = at_least_vector(index).shape();
+  for (int axis = 0; axis < source.rank() && product(shape) != 0; ++axis) {
+    require(source.rank() == std::ssize(shape), "the ranks do not match");
+    source = source.slice(axis, 0, shape[axis]);
+  }
+  Axes from = target.axes_from(0);
+  from[target.axis(dim)] = op::Gather::indexed;
+  return {x, {from, {index}, shape}, source};
+}
+
+Tensor index_add(Wide x, int64_t dim, Tensor index, Wide source, Promoted alpha) {
+  return by_whole_slices(x, dim, index, source * alpha).apply(Add);
+}
+
+Tensor index_fill(Tensor x, int64_t dim, Tensor index, Stored value) {
+  return by_slices(x, dim, wrap(index, at_least_vector(x).size(dim)), value).apply();
+}
+
+Tensor put(Tensor x, Tensor index, Tensor source, bool accumulate) {
+  const Tensor flat = x.flatten();
+  return by_whole_slices(flat, 0, wrap(index.flatten(), flat.size(0)), source.flatten())
+      .apply(accumulate ? optional(Add) : std::nullopt)
+      .reshape(x.shape());
+}
+
+template <int spatial>
+Tensor max_unpool(const Site& site, Tensor x, Tensor positions) {
+  const auto by_channel = [](const Tensor& image) {
+    return image.reshape_axes(-spatial, spatial,
+                              {image.count(image.axes_from(image.rank() - spatial))});
+  };
+  return scatter_along(by_channel(site.full(0)), -1, by_channel(positions), by_channel(x))
+      .reshape(site.traced().shape);
+}
+
+/// Adds each element of each window to the place from which `im2col` would have read it.
+Tensor col2im(const Site& site, Wide columns, Ignored /*size*/, const Integers& kernel,
+              const Integers& dilation, const Integers& padding, const Integers& stride) {
+  const Integers margins = for_each_axis(padding, 2);
+  const Tensor result = site.full(0);
+  const Shape plane{result.size(-2) + 2 * margins[0], result.size(-1) + 2 * margins[1]};
+  Tensor places = iota(site.graph, product(plane)).reshape(plane);
+  for (int i = 0; i < 2; ++i) {
+    const auto of_axis = [i](const Integers& values) { return for_each_axis(values, 2)[i]; };
+    places = places.unfold(i, of_axis(kernel), of_axis(stride), of_axis(dilation));
+  }
+  places = places.permute({2, 3, 0, 1});
+  const Extent channels = result.count(build::all_axes(result.rank() - 2));
+  Shape by_window = places.shape();
+  by_window.insert(by_window.begin(), channels);
+  const Tensor sums =
+      scatter(number(columns, 0).broadcast({channels, product(plane)}),
+              {{0, op::Gather::indexed}, {places}, by_window}, columns.reshape(by_window), Add);
+  return sums.reshape_axes(1, 1, plane)
+      .slice(1, margins[0], result.size(-2))
+      .slice(2, margins[1], result.size(-1))
+      .reshape(result.shape());
+}
+
+/// Counts the elements in equal bins. One more bin takes those that lie outside.
+Tensor histogram(Tensor x, int64_t bins, double low, double high) {
+  support_only(x.dtype() == DType::F32 || x.dtype() == DType::F64, "eager rounds its counts");
+  support_only(low < high && std::isfinite(high - low), "the range comes from the data");
+  x = x.flatten();
+  const Tensor place = (x - low) * bins / (number(x, high) - low);
+  const Tensor bin = where((x >= low) & (x <= high), minimum(floor(place), bins - 1), bins);
+  const Tensor zero = Operand(0).to(x.graph(), DType::I64);
+  return scatter_along(zero.broadcast({bins + 1}), 0, bin.to(DType::I64), zero + 1, Add)
+      .slice(0, 0, bins)
+      .to(x.dtype());
+}
+
+/// The largest of the rows of each bag. As in eager, a NaN counts only in a bag's first row.
+Tensor largest_in_bags(const Tensor& rows, const Tensor& bag_of, const Extent& bags) {
+  const Tensor positions = iota(rows.graph(), rows.size(0));
+  const Tensor none = number(positions, rows.size(0)).broadcast({bags});
+  const Tensor is_first =
+      equal(scatter_along(none, 0, bag_of, positions, Min).take(0, bag_of), positions);
+  const Tensor lowest(rows.graph(), rows.graph().add(op::Constant{Scalar::lowest(rows.dtype())}));
+  const Tensor zeros = number(rows, 0).broadcast({bags, rows.size(1)});
+  return by_slices(zeros, 0, bag_of, where(is_nan(rows) & ~is_first.unsqueeze(1), lowest, rows))
+      .reduce("max", false);
+}
+
+Tensor embedding_bag(const Site& site, Tensor weight, Tensor indices, Tensor offsets,
+                     Ignored /*scale_grad_by_freq*/, int64_t mode, Ignored /*sparse*/,
+                     optional<Wide> scales, Ignored /*include_last_offset*/, int64_t padding) {
+  support_only(site.uses(0), "only PyTorch computes what gradients need");
+  require(indices.rank() == 1 && offsets.rank() == 1, "the indices and offsets must be vectors");
+  require(mode >= 0 && mode <= 2 && (mode == 0 || !scales), "the mode is invalid");
+  const Extent count = indices.size(0);
+  if (count == 0) return site.full(0);
+  // One more bag takes the padding, and what lies beyond the last offset.
+  const Extent bags = site.traced().shape.at(0);
+  const Tensor zero = Operand(0).to(site.graph, DType::I64);
+  const Tensor starts = scatter_along(zero.broadcast({count + 1}), 0, offsets, zero + 1, Add);
+  Tensor bag_of = running_sum(starts.slice(0, 0, count)) - 1;
+  if (padding >= 0) bag_of = where(equal(indices.to(DType::I64), padding), bags, bag_of);
+
+  Tensor rows = weight.take(0, indices).widen();
+  if (scales) rows = rows * scales->unsqueeze(1);
+  if (mode == 2) return largest_in_bags(rows, bag_of, bags + 1).slice(0, 0, bags);
+  const Tensor zeros = number(rows, 0).broadcast({bags + 1, rows.size(1)});
+  Tensor sums = by_slices(zeros, 0, bag_of, rows).apply(Add);
+  if (mode == 1) {
+    const Tensor sizes = scatter_along(zero.broadcast({bags + 1}), 0, bag_of, zero + 1, Add);
+    sums = sums / maximum(sizes, 1).to(sums.dtype()).unsqueeze(1);
+  }
+  return sums.slice(0, 0, bags);
+}
+
+}  // namespace
+
+void add_scatters(Table& table) {
+  table.add(
+      "index_put index_put.hacked_twin _unsafe_index_put _unsafe_index_put.hacked_twin "
+      "_index_put_impl",
+      index_put);
+  table.add("masked_scatter", masked_scatter);
+  table.add("put", put);
+
+  table.add("index_copy", [](Tensor x, int64_t dim, Tensor index, Tensor source) {
+    require(index.dtype() == DType::I64, "the index must be int64");
+    return by_whole_slices(x, dim, index, source).apply();
+  });
+  table.add("index_fill.int_Scalar index_fill.int_Tensor", index_fill);
+  table.add("index_add", index_add);
+  table.add("index_reduce", [](Tensor x, int64_t dim, Tensor index, Tensor source,
+                               const std::string& how, bool include_self) {
+    return by_whole_slices(x, dim, index, source).reduce(how, include_self);
+  });
+
+  table.add("scatter.src scatter.value", [](Tensor x, int64_t dim, Tensor index, Stored source) {
+    return by_elements(x, dim, index, source).apply();
+  });
+  table.add("scatter_add", [](Tensor x, int64_t dim, Tensor index, Tensor source) {
+    return by_elements(x, dim, index, source).apply(Add);
+  });
+  table.add("scatter.reduce scatter.value_reduce",
+            [](Tensor x, int64_t dim, Tensor index, Stored source, const std::string& how) {
+              return by_elements(x, dim, index, source).reduce(how, true);
+            });
+  table.add("scatter_reduce.two", [](Tensor x, int64_t dim, Tensor index, Tensor source,
+                                     const std::string& how, bool include_self) {
+    return by_elements(x, dim, index, source).reduce(how, include_self);
+  });
+
+  table.add("max_unpool2d", max_unpool<2>);
+  table.add("max_unpool3d", max_unpool<3>);
+  table.add("col2im", col2im);
+  table.add("histc", histogram);
+  table.add("_embedding_bag _embedding_bag_forward_only", embedding_bag);
+}
+
+}  // namespace vitrify::aten

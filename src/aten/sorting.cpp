@@ -1,0 +1,92 @@
+// Sorting, and choosing elements by their rank.
+
+#include <limits>
+
+#include "aten/indexing.h"
+#include "aten/table.h"
+
+namespace vitrify::aten {
+namespace {
+
+using enum op::Sort::Order;
+
+Tensor pick(const Tensor& x, int axis, const Tensor& positions) {
+  Axes from = x.axes_from(0);
+  from[axis] = op::Gather::indexed;
+  return x.gather(from, {positions}, positions.shape());
+}
+
+/// The first `count` values in order, and their positions.
+Tensors leading(const Tensor& source, int64_t dim, const Extent& count, bool descending,
+                op::Sort::Order order) {
+  const Tensor x = at_least_vector(source);
+  const Tensor positions = x.widen().apply(op::Sort{x.axis(dim), count, descending, order});
+  const Shape shape = source.rank() == 0 ? Shape{} : positions.shape();
+  return {pick(x, x.axis(dim), positions).reshape(shape), positions.reshape(shape)};
+}
+
+/// On a CPU eager's sort is stable, whether or not that was asked for.
+Tensors sort(Tensor x, int64_t dim, bool descending) {
+  return leading(x, dim, at_least_vector(x).size(dim), descending, Stable);
+}
+
+/// The greatest of the `k` least. Which of several equal elements eager names is an accident of
+/// its algorithm, so the position is left to it.
+Tensor kth_value(const Site& site, Wide source, const Extent& k, int64_t dim) {
+  const Tensor x = at_least_vector(source);
+  site.graph.require_less_equal(1, k, "the rank of the element");
+  return leading(x, dim, k, false, Any)[0].max({x.axis(dim)}).reshape(site.traced().shape);
+}
+
+/// The lower of the two middle elements, or the first NaN.
+Tensors median_along(const Site& site, Wide source, int64_t dim) {
+  const Tensor x = at_least_vector(source);
+  const int axis = x.axis(dim);
+  const Extent length = x.size(axis);
+  const Extent middle = floor_div(length - 1, 2);
+  Tensor position = leading(x, axis, middle + 1, false, Stable)[1].slice(axis, middle, 1);
+  if (is_float(x.dtype())) {
+    const Tensor positions = iota(site.graph, length).along(axis, x.rank());
+    const Tensor first_nan = where(is_nan(x), positions, length).min({axis});
+    position = where(first_nan < length, first_nan, position);
+  }
+  const Shape& shape = site.traced().shape;
+  return {pick(x, axis, position).reshape(shape), position.reshape(shape)};
+}
+
+Tensor median(const Site& site, Wide source) {
+  const Tensor x = source.flatten();
+  const Tensor middle = kth_value(site, {x}, floor_div(x.size(0) + 1, 2), 0);
+  if (!is_float(x.dtype())) return middle;
+  return where(is_nan(x).max({0}).reshape({}), std::numeric_limits<double>::quiet_NaN(), middle);
+}
+
+/// Where all the elements are NaN, the position is an accident as for `kth_value`.
+Tensor median_without_nan(const Site& site, Wide source, int64_t dim) {
+  const Tensor x = at_least_vector(source);
+  const int axis = x.axis(dim);
+  const Tensor numbers = (~is_nan(x)).to(DType::I64).sum({axis});
+  const Tensor middle = map(ElementOp::ShiftRight, {maximum(numbers - 1, 0), 1});
+  return pick(x, axis, pick(sort(x, axis, false)[1], axis, middle)).reshape(site.traced().shape);
+}
+
+}  // namespace
+
+void add_sorting(Table& table) {
+  table.add("sort", sort);
+  table.add("sort.stable", [](Tensor x, Ignored /*stable*/, int64_t dim, bool descending) {
+    return sort(x, dim, descending);
+  });
+  table.add("topk", [](Tensor x, const Extent& k, int64_t dim, bool largest, bool sorted) {
+    require(x.dtype() != DType::Bool, "eager has no topk of bools");
+    return leading(x, dim, k, largest, sorted ? Sorted : Any);
+  });
+  table.add("kthvalue", kth_value);
+  table.add("median", median);
+  table.add("median.dim", median_along);
+  table.add("nanmedian",
+            [](const Site& site, Wide x) { return median_without_nan(site, {x.flatten()}, 0); });
+  table.add("nanmedian.dim", median_without_nan);
+}
+
+}  // namespace vitrify::aten
