@@ -75,7 +75,10 @@ def expand(call: Node, decomposition: Decomposition) -> fx.Graph:
 
     def run(*values: Any) -> list[Tensor | None]:
         given = dict(zip(operands, values, strict=True))
+        args: Any
         args, kwargs = fx.map_arg((call.args, call.kwargs), given.__getitem__)
+        # A graph's lists refuse writes, and some decompositions edit theirs.
+        args = [list(argument) if isinstance(argument, list) else argument for argument in args]
         results = _flatten(decomposition(*args, **kwargs))
         if results[0] is NotImplemented:
             raise Unsupported("its decomposition does not cover these arguments")

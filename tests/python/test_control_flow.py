@@ -160,12 +160,11 @@ def test_loops_and_branches_nest_in_each_other():
             def body(i, y):
                 return i + 1, cond(i % 2 == 0, lambda: y + x, lambda: y * 0.5 + outer)
 
-            return loop(lambda i, _: i < outer, body, (0, y))[1].clone()
+            return loop(lambda i, _: outer > i, body, (0, y))[1].clone()
 
         def nested():
-            return loop(lambda i, _: i < 4, lambda i, y: (i + 1, inner(i, y)), (0, x + 1))[
-                1
-            ].clone()
+            start = torch.tensor(0), x + 1
+            return loop(lambda i, _: i < 4, lambda i, y: (i + 1, inner(i, y)), start)[1].clone()
 
         return cond(x.sum() > 0, nested, lambda: x * 3)
 

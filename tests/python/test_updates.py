@@ -1,6 +1,8 @@
 """A write to an input happens where the input lies, and costs what it writes."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,12 +38,9 @@ def assert_nothing_is_copied(folder, cache):
     calls = "".join(path.read_text() for path in folder.glob("*/*-calls.txt"))
     assert "segment" in calls and " = copy_" not in calls
     assert all(part.report.arena_bytes < cache.nbytes / 4 for part in last_record().segments)
-    graphs = "".join(path.read_text() for path in folder.glob("*/*-input.txt"))
-    types = dict(line.split(" = ")[0].split(": ") for line in graphs.splitlines() if " = " in line)
-    fresh = [
-        line for line in graphs.splitlines() if line.startswith("output") and "over" not in line
-    ]
-    assert not any(str(cache.size(-2)) in types[line.split()[1]] for line in fresh)
+    for graph in map(Path.read_text, folder.glob("*/*-input.txt")):
+        for fresh in re.findall(r"^output (%\d+) strides \[.*\]$", graph, re.MULTILINE):
+            assert str(cache.size(-2)) not in re.search(rf"^{fresh}: .* =", graph, re.MULTILINE)[0]
 
 
 def by_index_copy(cache, new, at, _):
@@ -232,7 +231,7 @@ def test_a_fault_in_a_later_segment_never_repeats_a_write(dynamic, monkeypatch):
     if dynamic:
         with fallback_warnings() as messages:
             assert_same(compiled(count), model(torch.zeros(3)))
-        assert "a planted fault" in messages[0]
+        assert "a planted fault" in messages[-1]
     else:
         with pytest.raises(RuntimeError, match="after it had updated an input") as raised:
             compiled(count)

@@ -13,6 +13,7 @@ LEFT_TO_TORCH = {
     "random numbers": {"rand", "randn", "randperm"},
     "complex numbers": {"_fft_c2r", "_fft_r2c"},
     "sizes that depend on data": {"nonzero"},
+    "`item`, which computes nothing and hands a number to Python": {"_local_scalar_dense"},
 }
 
 
@@ -57,7 +58,6 @@ def embedding_gradient(x):
 
 
 CALLS = {
-    "_local_scalar_dense.default": lambda x: x * aten._local_scalar_dense((x > 0).sum()),
     "_native_batch_norm_legit.default": statistics_in_training,
     "_pdist_forward.default": lambda x: [functional.pdist(x.view(8, 42), p) for p in (0, 1, 2, 3)],
     "adaptive_avg_pool1d.default": lambda x: aten.adaptive_avg_pool1d(x[0], [3]),
