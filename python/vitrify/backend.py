@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from vitrify import _core, gradients, internals, nodes, records, recurrent, weights
+from vitrify import _core, gradients, internals, nodes, records, recurrent, strides, weights
 from vitrify.errors import CompilationError, Declined, Fault
 from vitrify.options import parse
 from vitrify.overlaps import Overlaps
@@ -87,7 +87,9 @@ def _compile(
         written.extend(capture.written_inputs)
         return compile_capture(capture, reporter, repeatable=recomputing is not None)
 
-    compiled = internals.capture(module, inputs, compile_inference, _refuse_training)
+    compiled = internals.capture(
+        module, inputs, compile_inference, _refuse_training, strides.CORRECTIONS
+    )
     if recomputing:
         compiled = recomputing.wrap(compiled)
     may_decline = not reporter.options.require_full_compilation

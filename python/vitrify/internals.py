@@ -138,6 +138,7 @@ def capture(
     inputs: Sequence[Any],
     compile_inference: Callable[[Capture], Inference],
     refuse_training: Callable[..., Any],
+    replacements: dict[Operation, Callable[..., Any]],
 ) -> Callable[..., Any]:
     """Traces Dynamo's graph with AOTAutograd, and wraps what `compile_inference` makes of it."""
     unwrapped = None
@@ -184,6 +185,7 @@ def capture(
             inputs,
             fw_compiler=refuse_training,
             inference_compiler=inference_compiler,  # type: ignore[arg-type]
+            decompositions=replacements,
             keep_inference_input_mutations=True,
         )
     return unwrapped or wrapped
@@ -329,6 +331,10 @@ def is_plain(tensor: Tensor) -> bool:
         or tensor._is_zerotensor()
         or is_traceable_wrapper_subclass(tensor)
     )
+
+
+def nearest_memory_format(tensor: Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:

@@ -11,6 +11,7 @@ from checks import (
     opaque,
 )
 from torch import nn
+from torch.nn import functional
 from torch.testing._internal.two_tensor import TwoTensor
 
 import vitrify
@@ -73,6 +74,24 @@ def test_outputs_are_fresh_and_alias_what_they_do_in_eager(kind, dynamic):
     actual, expected = call_twice(compile_fully(OUTPUTS[kind], dynamic)), call_twice(OUTPUTS[kind])
     assert_same(actual, expected)
     assert sharing(actual) == sharing(expected)
+
+
+@pytest.mark.parametrize("order", [(0, 3, 1, 2), (0, 2, 1, 3), (3, 2, 1, 0)], ids=str)
+def test_results_have_eagers_strides_whatever_the_order_of_the_inputs_axes(order):
+    def model(x, w):
+        return (
+            (
+                functional.batch_norm(x, w, w, w, w),
+                functional.batch_norm(x, None, None, training=True),
+            ),
+            (functional.group_norm(x, 2), functional.layer_norm(x, [6]), x.softmax(1)),
+            (functional.max_pool2d(x, 2), functional.interpolate(x, scale_factor=2.0)),
+            (functional.logsigmoid(x), functional.pad(x, (1, 1)), x.roll(1, 1), x.roll(2)),
+            (torch.cat([x, x]), x.flip(1), x.sort(1).values, x.index_add(1, w.long(), x), x.sum(1)),
+        )
+
+    x = torch.randn(6, 6, 6, 6).permute(order)
+    assert_runs_like_eager(compile_fully(model), model, x, torch.rand(6) * 5)
 
 
 def test_a_view_of_an_input_follows_the_inputs_offset():

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import zip_longest
 
 import torch
 from programs import Line, Program, evaluate, largest
@@ -112,8 +113,12 @@ class Draft(random.Random):
         """A value, old or new, that broadcasts against `x`."""
 
         def fits(line):
-            pairs = zip(reversed(line.shape), reversed(x.shape), strict=False)
-            return line.dtype == (dtype or x.dtype) and all(a == b or 1 in (a, b) for a, b in pairs)
+            pairs = list(zip_longest(reversed(line.shape), reversed(x.shape), fillvalue=1))
+            return (
+                line.dtype == (dtype or x.dtype)
+                and all(a == b or 1 in (a, b) for a, b in pairs)
+                and math.prod(map(max, pairs)) <= MOST_ELEMENTS
+            )
 
         if (old := list(filter(fits, self.readable))) and self.chance(0.55):
             return self.choice(old)
@@ -440,7 +445,7 @@ def scatter(d, x):
 def sort(d, x):
     axis, item, descending = d.axis(x), d.randrange(2), d.chance(0.5)
     if d.chance(0.5):
-        return d.add(f"{x}.sort({axis}, {descending})[{item}]")
+        return d.add(f"{x}.sort(dim={axis}, descending={descending}, stable=True)[{item}]")
     count = d.choice((1, 2, 5, d.size()))
     ordered = item == 0 or d.chance(0.7)
     return d.add(f"{x}.topk({count}, {axis}, {descending}, {ordered})[{item}]")
