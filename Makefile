@@ -1,13 +1,15 @@
 # Every target installs what it needs first: system packages, then Python's, into $(VENV).
 #
-#   make demo      compile a pretrained ResNet-50 and label a picture    ARGS="photo.jpg"
-#   make test      run the C++ and Python tests                          ARGS="-k conv"
-#   make bench     time the workloads beside the peers                   ARGS="resnet50 bert"
-#   make build     build the extension and the C++ tests
-#   make lint      check formatting, clang-tidy, ruff and mypy
-#   make format    reformat all code
-#   make setup     install all that the other targets need, but for the peers
-#   make clean     remove what was built, and keep $(VENV)
+#   make demo        compile a pretrained ResNet-50 and label a picture     ARGS="photo.jpg"
+#   make test        run the C++ and Python tests                           ARGS="-k conv"
+#   make test-all    also run the long sweeps, and each instruction set with no compiler on PATH
+#   make bench       time the workloads beside the peers                    ARGS="resnet50 bert"
+#   make build       build the extension and the C++ tests
+#   make lint        check formatting, clang-tidy, ruff and mypy
+#   make format      reformat all code
+#   make operations  sweep PyTorch's operator samples, and write docs/operations.md
+#   make setup       install all that the other targets need, but for the peers
+#   make clean       remove what was built, and keep $(VENV)
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -16,11 +18,12 @@ JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 # One empty file for each extra of pyproject.toml that has been installed.
 EXTRA := $(VENV)/extras
+OLD_LIBRARIES := build/old-libraries
 SYSTEM := build/system-packages
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
                          -name '*.cpp' -o -name '*.h' | sort)
 
-.PHONY: build extension test demo bench lint format setup clean
+.PHONY: build extension test test-all demo bench operations lint format setup clean
 # Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
 .NOTPARALLEL:
 
@@ -35,11 +38,22 @@ test: $(EXTRA)/test build
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest $(ARGS)
 
+# The C++ tests take each instruction set by themselves.
+test-all: $(EXTRA)/test $(EXTRA)/peers $(OLD_LIBRARIES)/installed build
+	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest --slow $(ARGS)
+	scripts/test-each-isa.sh $(BIN)/python $(ARGS)
+
 demo: $(EXTRA)/demo extension
 	@$(BIN)/python examples/demo.py $(ARGS)
 
 bench: $(EXTRA)/workloads $(EXTRA)/peers extension
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+operations: $(EXTRA)/test extension
+	$(BIN)/python -m pytest --slow -o junit_family=xunit1 --junitxml=build/operations.xml \
+	  tests/python/operators/test_database.py::test_no_answer_is_wrong
+	$(BIN)/python scripts/describe_operations.py build/operations.xml > docs/operations.md
 
 # mypy reads the annotations of the packages that the source imports.
 lint: $(EXTRA)/lint $(EXTRA)/demo build/configured
@@ -68,6 +82,13 @@ $(SYSTEM): scripts/install-system-packages.sh
 $(EXTRA)/%: pyproject.toml scripts/install-python-packages.sh | $(SYSTEM)
 	@scripts/install-python-packages.sh $(PYTHON) $(VENV) $*
 	@mkdir -p $(@D) && touch $@
+
+# Older releases of the model libraries, which one test puts ahead of those in $(VENV).
+$(OLD_LIBRARIES)/installed: tests/python/models/old-libraries.txt | $(EXTRA)/test
+	rm -rf $(@D)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
+	  --target $(@D) --requirements $<
+	@touch $@
 
 # After the first time, Ninja runs CMake again whenever that is needed.
 build/configured: scripts/configure.sh $(SYSTEM) $(EXTRA)/build

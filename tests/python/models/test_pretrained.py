@@ -4,11 +4,10 @@ import pytest
 import timm
 import torch
 from checks import compile_fully, relative_error
+from proof import TOLERANCE
 from transformers import AutoModelForImageClassification, AutoModelForMaskedLM, AutoTokenizer
 
 import vitrify
-
-TOLERANCE = 1e-4
 
 SENTENCES = [
     "The capital of France is [MASK].",
