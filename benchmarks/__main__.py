@@ -4,8 +4,10 @@ The exit status is 1 if Vitrify fails or is wrong on any workload.
 """
 
 import argparse
+import contextlib
 import difflib
 import sys
+import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,11 +15,13 @@ from pathlib import Path
 import torch
 
 from benchmarks import machine
+from benchmarks.catalog import MODELS
 from benchmarks.contest import Schedule, run_contest
-from benchmarks.engines import ENGINES, Case
+from benchmarks.crew import StandingCrew
+from benchmarks.engines import ENGINES, Case, SymbolicVitrify
 from benchmarks.report import Report
-from benchmarks.results import SUBJECT
-from benchmarks.workloads import WORKLOADS
+from benchmarks.results import is_peer
+from benchmarks.suites import SUITES
 
 
 def _one_of(names: Collection[str]) -> Callable[[str], str]:
@@ -42,51 +46,72 @@ def _count(text: str) -> int:
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="suites:\n" + "\n".join(f"  {s.name:15}{s.purpose}" for s in SUITES.values()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
-    add("workloads", nargs="*", type=_one_of(WORKLOADS), help=f"default: {' '.join(WORKLOADS)}")
-    add("--engines", type=_engines, default=",".join(ENGINES), help="default: %(default)s")
-    add("--batch", type=_count, default=1, help="multiplies each workload's own batch")
-    add("--symbolic", action="store_true", help="compile for any batch size")
+    add("workloads", nargs="*", type=_one_of(MODELS), help="default: the suite's")
+    add("--suite", type=_one_of(SUITES), default="speed", help="default: %(default)s")
+    add("--engines", type=_engines, help=f"any of {','.join(ENGINES)}; default: the suite's")
+    add("--batch", type=_count, help="multiplies each workload's own batch")
+    add("--symbolic", action="store_true", help="every engine compiles for any batch size")
     add("--threads", type=_count, default=torch.get_num_threads(), help="default: %(default)s")
     add("--rounds", type=_count, default=Schedule.rounds, help="default: %(default)s")
     add("--turn", type=float, default=Schedule.turn_seconds, help="seconds of calls in a round")
     add("--timeout", type=_count, default=Schedule.timeout_seconds, help="seconds for one step")
-    add("--output", type=Path, default="build/bench", help="for results and logs (%(default)s)")
+    add("--reuse", action="store_true", help="keep the peers' caches and ONNX files between runs")
+    add("--output", type=Path, help="for results and logs; default: build/bench/SUITE")
     options = parser.parse_args(arguments)
-    if options.symbolic and options.batch == 1:
-        parser.error("--symbolic needs --batch 2 or more: PyTorch treats a size of 1 as constant")
+    suite = options.suite = SUITES[options.suite]
+    options.workloads = list(dict.fromkeys(options.workloads or suite.workloads))
+    options.engines = options.engines or list(suite.engines)
+    options.batch = options.batch or suite.batch
+    options.output = options.output or Path("build/bench", suite.name)
+    if (options.symbolic or SymbolicVitrify.name in options.engines) and options.batch == 1:
+        parser.error("a symbolic size needs --batch 2 or more: PyTorch treats 1 as a constant")
     if not 0 <= options.turn < options.timeout:
         parser.error("--turn must be at least 0, and less than --timeout")
     return options
 
 
 def _progress(subject: str, message: str) -> None:
-    print(f"{subject}: {message}", file=sys.stderr, flush=True)
+    print(f"{time.strftime('%H:%M:%S')} {subject}: {message}", file=sys.stderr, flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
-    schedule = Schedule(options.rounds, options.turn, options.timeout)
+    suite, threads, folder = options.suite, options.threads, options.output
+    schedule = Schedule(
+        options.rounds, options.turn, options.timeout, suite.warm_start, options.reuse
+    )
     engines = [ENGINES[name] for name in options.engines]
-    table, data = options.output / "results.md", options.output / "results.json"
+    table, data = folder / "results.md", folder / "results.json"
 
     _progress("machine", "peak arithmetic and bandwidth")
-    peaks = machine.measure_peaks(options.threads)
+    peaks = machine.measure_peaks(threads)
     report = Report(
-        options.engines, options.threads, options.batch, options.symbolic, schedule, peaks
+        suite, options.engines, threads, options.batch, options.symbolic, schedule, peaks
     )
-    for name in dict.fromkeys(options.workloads or WORKLOADS):
-        case = Case(name, options.threads, options.batch, options.symbolic)
-        report.workloads[name] = run_contest(
-            case, engines, schedule, options.output / name, progress=partial(_progress, name)
-        )
-        # Written as they come, so that an interrupted run keeps what it has measured.
-        table.write_text(report.markdown())
-        data.write_text(report.json())
+    with contextlib.ExitStack() as cleanup:
+        crew = StandingCrew(folder, threads, options.timeout) if suite.keeps_processes else None
+        if crew:
+            cleanup.callback(crew.close)
+        for name in options.workloads:
+            case = Case(name, threads, options.batch, options.symbolic)
+            report.workloads[name] = run_contest(
+                case, engines, schedule, folder / name, progress=partial(_progress, name), crew=crew
+            )
+            # Written as they come, so that an interrupted run keeps what it has measured.
+            table.write_text(report.markdown())
+            data.write_text(report.json())
 
     print(f"\n{report.markdown()}\nWritten to {table} and {data}, beside each engine's log.")
-    ours = [results[SUBJECT] for results in report.workloads.values() if SUBJECT in results]
+    ours = [
+        r for each in report.workloads.values() for name, r in each.items() if not is_peer(name)
+    ]
     return 0 if all(result.correct for result in ours) else 1
 
 

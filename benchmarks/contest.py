@@ -1,20 +1,18 @@
 """Runs several engines on one workload: each one's cold first call, then alternating rounds."""
 
+import contextlib
 import statistics
-import tempfile
-import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from benchmarks import machine
-from benchmarks.engines import Case, Eager, Engine, OnnxExport, environment
-from benchmarks.results import SUBJECT, Result, relative_error
+from benchmarks.crew import Crew
+from benchmarks.engines import Case, Eager, Engine, OnnxExport
+from benchmarks.results import SUBJECT, Result, is_peer, relative_error
+from benchmarks.stopwatch import Stopwatch, Turn
 from benchmarks.worker import Worker, WorkerError
 
 # While it compiles, an engine may hold the weights, a folded copy and a packed one.
@@ -25,47 +23,13 @@ OTHER_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class Schedule:
-    rounds: int = 7
-    turn_seconds: float = 0.5
+    rounds: int = 5
+    turn_seconds: float = 0.3
     timeout_seconds: float = 1800
-
-
-@dataclass(frozen=True)
-class Turn:
-    seconds: list[float]
-    output: NDArray[Any]
-    peak_bytes: int
-    graphs: int | None
-    weight_bytes: int
-
-
-class Stopwatch:
-    """Times an engine from inside its worker, so that no message is part of a time."""
-
-    def __init__(self, engine: type[Engine], case: Case, folder: Path) -> None:
-        self.engine = engine(case, folder)
-
-    def first_call(self) -> Turn:
-        start = time.perf_counter()
-        self.engine.compile()
-        output = self.engine.run()
-        return self._turn([time.perf_counter() - start], output)
-
-    def repeat(self, duration: float) -> Turn:
-        self.engine.run()  # Wakes the threads, and refills the caches that another engine used.
-        seconds: list[float] = []
-        end = time.perf_counter() + duration
-        while True:
-            start = time.perf_counter()
-            output = self.engine.run()
-            seconds.append(time.perf_counter() - start)
-            if start + seconds[-1] >= end:
-                return self._turn(seconds, output)
-            del output
-
-    def _turn(self, seconds: list[float], output: ArrayLike) -> Turn:
-        peak, engine = machine.peak_resident_bytes(), self.engine
-        return Turn(seconds, np.asarray(output), peak, engine.graphs(), engine.weight_bytes)
+    warm_start: bool = False
+    """Whether each engine makes a second first call, in a new process with the same caches."""
+    reuse: bool = False
+    """Whether the peers' caches and the export to ONNX are kept from one run to the next."""
 
 
 def run_contest(
@@ -75,24 +39,27 @@ def run_contest(
     folder: Path,
     reference: type[Engine] = Eager,
     progress: Callable[[str], None] = lambda message: None,
+    crew: Crew | None = None,
 ) -> dict[str, Result]:
-    """Returns a result for each engine, and leaves its log in `folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for log in folder.glob("*.log"):
-        log.unlink()
-    with ExitStack() as cleanup:
-        contest = _Contest(case, schedule, folder, cleanup, progress)
+    """Returns a result for each engine. Without a `crew`, it leaves their logs in `folder`."""
+    with contextlib.ExitStack() as cleanup:
+        if crew is None:
+            crew = Crew(folder, case.threads, schedule.timeout_seconds)
+            cleanup.callback(crew.close)
+        contest = _Contest(case, schedule, folder, crew, progress)
         try:
             contest.take_reference(reference)
         except WorkerError as error:
             return {e.name: Result(failure=f"no answer to check against: {error}") for e in engines}
         if reference not in engines:
             contest.dismiss(reference.name)
-        for engine in sorted(engines, key=lambda engine: engine.name != SUBJECT):
-            if engine is not reference:
-                contest.make_room()
-                contest.enter(engine)
+        others = sorted((e for e in engines if e is not reference), key=lambda e: e.name != SUBJECT)
+        contest.set_up_together(others)
+        for engine in others:
+            contest.make_room()
+            contest.enter(engine)
         contest.run_rounds()
+        contest.take_breakdown()
     return {engine.name: contest.results[engine.name] for engine in engines}
 
 
@@ -102,14 +69,17 @@ class _Contest:
         case: Case,
         schedule: Schedule,
         folder: Path,
-        cleanup: ExitStack,
+        crew: Crew,
         progress: Callable[[str], None],
     ) -> None:
-        self.case, self.schedule, self.folder = case, schedule, folder
-        self.cleanup, self.progress = cleanup, progress
-        # Beside the logs, as the system's temporary folder may be held in memory.
-        self.scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=folder)))
+        self.case, self.schedule, self.crew, self.progress = case, schedule, crew, progress
+        kept = folder / f"kept-{case.batch}-{'symbolic' if case.symbolic else 'static'}"
+        self.files = kept if schedule.reuse else crew.empty_folder()
+        self.files.mkdir(parents=True, exist_ok=True)
+        self.reused = {path.name for path in self.files.iterdir()}
         self.results: dict[str, Result] = {}
+        self.ready: dict[str, Worker] = {}
+        """Those that hold an engine which has not been called yet."""
         self.workers: dict[str, Worker] = {}
         self.export: float | WorkerError | None = None
 
@@ -118,38 +88,58 @@ class _Contest:
         self.results[engine.name] = Result(first_call_seconds=self.reference.seconds[0])
         self._check(engine.name, self.reference)
 
+    def set_up_together(self, engines: Sequence[type[Engine]]) -> None:
+        """Imports, builds and exports side by side, where memory allows. Each uses one core."""
+        jobs: list[Callable[[], object]] = [
+            partial(self._set_up, engine) for engine in engines if not engine.reads_onnx
+        ]
+        if any(engine.reads_onnx for engine in engines):
+            jobs.insert(0, self._export_seconds)
+        if machine.available_bytes() < len(jobs) * self._bytes_for_an_engine():
+            return
+        with ThreadPoolExecutor(self.case.threads) as pool:
+            for job in [pool.submit(job) for job in jobs]:
+                with contextlib.suppress(WorkerError):  # `enter` meets it again, and reports it.
+                    job.result()
+
     def enter(self, engine: type[Engine]) -> None:
+        name = engine.name
+        result = self.results[name] = Result(cold=name not in self.reused)
         try:
             export_seconds = self._export_seconds() if engine.reads_onnx else 0.0
             turn = self._first_call(engine)
+            result.first_call_seconds = export_seconds + turn.seconds[0]
+            self._check(name, turn)
+            if self.schedule.warm_start:
+                self._set_up(engine, self.crew.replace(name))
+                turn = self._first_call(engine)
+                result.warm_first_call_seconds = turn.seconds[0]
+                result.warm_compilation = turn.compilation
+                self._check(name, turn)
         except WorkerError as error:
-            self.dismiss(engine.name)
+            self.dismiss(name)
             if engine.fallback:
                 self.enter(engine.fallback)
-                self.results[engine.name].not_fully_compiled = str(error)
+                self.results[name].not_fully_compiled = str(error)
             else:
-                self.results[engine.name] = Result(failure=str(error))
-            return
-        self.results[engine.name] = Result(first_call_seconds=export_seconds + turn.seconds[0])
-        self._check(engine.name, turn)
+                self.results[name] = Result(failure=str(error))
 
     def make_room(self) -> None:
-        """If one more engine may not fit in memory, times the peers so far and lets them go.
+        """If one more engine may not fit in memory, times the others so far and lets them go.
 
         The subject stays, so that it still alternates with every peer.
         """
-        needed = COPIES_OF_WEIGHTS * self.reference.weight_bytes + OTHER_BYTES
-        peers = [name for name in self.workers if name != SUBJECT]
-        if peers and machine.available_bytes() < needed:
+        others = [name for name in self.workers if name != SUBJECT]
+        if others and machine.available_bytes() < self._bytes_for_an_engine():
             self.run_rounds()
-            for name in peers:
+            for name in others:
                 self.dismiss(name)
 
     def run_rounds(self) -> None:
         names = list(self.workers)
         seconds: dict[str, list[float]] = {name: [] for name in names}
+        self.progress(f"{self.schedule.rounds} rounds of {', '.join(names)}")
         for index in range(self.schedule.rounds if names else 0):
-            self.progress(f"round {index + 1} of {self.schedule.rounds}")
             first = index % len(names)
             for name in names[first:] + names[:first]:
                 if name in self.workers:
@@ -160,32 +150,47 @@ class _Contest:
                 theirs, ours = (statistics.median(seconds[key]) for key in (name, SUBJECT))
                 self.results[name].subject_speedup = theirs / ours
 
-    def dismiss(self, name: str) -> None:
-        if name in self.workers:
-            self.workers.pop(name).close()
+    def take_breakdown(self) -> None:
+        if SUBJECT in self.workers:
+            try:
+                self.results[SUBJECT].breakdown = self.workers[SUBJECT].call("breakdown")
+            except WorkerError as error:
+                self.results[SUBJECT].failure = str(error)
 
-    def _start_worker(self, name: str) -> Worker:
-        caches = Path(tempfile.mkdtemp(dir=self.scratch)).resolve()
-        variables = environment(self.case.threads, caches)
-        worker = Worker(self.folder / f"{name}.log", variables, self.schedule.timeout_seconds)
-        self.cleanup.callback(worker.close)
-        return worker
+    def dismiss(self, name: str) -> None:
+        self.workers.pop(name, None)
+        self.crew.dismiss(name)
+
+    def _bytes_for_an_engine(self) -> int:
+        return COPIES_OF_WEIGHTS * self.reference.weight_bytes + OTHER_BYTES
+
+    def _set_up(self, engine: type[Engine], worker: Worker | None = None) -> None:
+        keeps_caches = self.schedule.reuse and is_peer(engine.name)
+        caches = self.files / engine.name if keeps_caches else None
+        worker = worker or self.crew.hire(engine.name, caches)
+        worker.create(Stopwatch, engine, self.case, self.files)
+        self.ready[engine.name] = worker
 
     def _first_call(self, engine: type[Engine]) -> Turn:
         self.progress(f"first call of {engine.name}")
-        worker = self.workers[engine.name] = self._start_worker(engine.name)
-        worker.create(Stopwatch, engine, self.case, self.scratch)
+        if engine.name not in self.ready:
+            self._set_up(engine)
+        worker = self.workers[engine.name] = self.ready.pop(engine.name)
         turn: Turn = worker.call("first_call")
         return turn
 
     def _export_seconds(self) -> float:
         """Exports to ONNX once, in a process that is gone before any engine reads the file."""
+        finished = self.files / "exported"
+        if self.export is None and finished.exists():
+            self.export = 0.0
         if self.export is None:
             self.progress("export to ONNX")
-            worker = self._start_worker("export")
+            worker = self.crew.hire("export")
             try:
-                worker.create(OnnxExport, self.case, self.scratch)
+                worker.create(OnnxExport, self.case, self.files)
                 self.export = float(worker.call("export"))
+                finished.touch()
             except WorkerError as error:
                 self.export = WorkerError(f"export to ONNX: {error}")
             worker.close()
@@ -206,4 +211,6 @@ class _Contest:
     def _check(self, name: str, turn: Turn) -> None:
         result = self.results[name]
         result.error = max(result.error or 0.0, relative_error(turn.output, self.reference.output))
-        result.peak_bytes, result.graphs = turn.peak_bytes, turn.graphs
+        result.peak_bytes = max(result.peak_bytes or 0, turn.peak_bytes)
+        result.graphs, result.weight_bytes = turn.graphs, self.reference.weight_bytes
+        result.compilation = result.compilation or turn.compilation

@@ -6,12 +6,14 @@ Libraries are imported only where they are used, so that no engine's memory coun
 import sys
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from benchmarks.results import SUBJECT, Breakdown, Compilation
 
 if TYPE_CHECKING:
     from benchmarks.workloads import Workload
@@ -34,9 +36,9 @@ class Case:
     def build(self) -> "Workload":
         import torch
 
-        from benchmarks import workloads
+        from benchmarks.catalog import MODELS
 
-        model, inputs = workloads.build(self.workload)
+        model, inputs = MODELS[self.workload]()
         # The copies differ, so that an engine which mixes up the batch's rows is wrong.
         return model, tuple(torch.cat([x.roll(i, -1) for i in range(self.batch)]) for x in inputs)
 
@@ -63,6 +65,12 @@ class Engine(ABC):
 
     def graphs(self) -> int | None:
         """How many graphs have been compiled, for an engine that can split a model."""
+        return None
+
+    def compilation(self) -> Compilation | None:
+        return None
+
+    def breakdown(self) -> Breakdown | None:
         return None
 
 
@@ -93,7 +101,11 @@ class TorchCompile(Eager):
 
     def compile(self) -> None:
         import torch
+        from torch._dynamo.utils import counters
 
+        if counters:  # This process has compiled another model.
+            torch.compiler.reset()
+            counters.clear()
         if self.case.symbolic:
             for x in self.inputs:
                 torch._dynamo.mark_dynamic(x, 0)
@@ -120,12 +132,57 @@ class Inductor(TorchCompile):
 
 
 class PartialVitrify(TorchCompile):
-    name = backend = "vitrify"
+    name = backend = SUBJECT
+
+    def compile(self) -> None:
+        import vitrify
+
+        self.earlier_graphs = vitrify.statistics().graphs
+        super().compile()
+
+    def compilation(self) -> Compilation:
+        import vitrify
+
+        records = vitrify.statistics().records[self.earlier_graphs :]
+        reports = [part.report for r in records for part in r.segments if not part.reused]
+        return Compilation(
+            seconds=sum(record.own_seconds for record in records),
+            core_seconds=sum(report.seconds for report in reports),
+            kernels=sum(report.kernels for report in reports),
+            kernels_compiled=sum(report.kernels_compiled for report in reports),
+        )
+
+    def breakdown(self) -> Breakdown | None:
+        import vitrify
+        from vitrify import _core
+
+        vitrify.refresh(self.model)
+        start = time.perf_counter()
+        steps = [(tasks, seconds) for _, tasks, _, seconds in _core.time_steps(self.run)]
+        wall = time.perf_counter() - start
+        size = vitrify.statistics().prepared_bytes
+        return Breakdown.of(steps, self.case.threads, wall, size) if steps else None
 
 
 class Vitrify(PartialVitrify):
     options: ClassVar = {"require_full_compilation": True}
-    fallback = PartialVitrify
+    fallback: ClassVar[type[Engine] | None] = PartialVitrify
+
+
+class SymbolicVitrify(Vitrify):
+    name = f"{SUBJECT}-symbolic"
+    fallback = None
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        super().__init__(replace(case, symbolic=True), folder)
+
+
+class SerialVitrify(Vitrify):
+    name = f"{SUBJECT}-one-thread"
+    fallback = None
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        super().__init__(replace(case, threads=1), folder)
 
 
 class OnnxExport(Eager):
@@ -195,14 +252,14 @@ class OpenVino(OnnxEngine):
         self.request = model.create_infer_request()
 
     def run(self) -> ArrayLike:
-        output: ArrayLike = self.request.infer(self.inputs, share_inputs=True, share_outputs=True)[
-            0
-        ]
+        outputs = self.request.infer(self.inputs, share_inputs=True, share_outputs=True)
+        output: ArrayLike = outputs[0]
         return output
 
 
 ENGINES: dict[str, type[Engine]] = {
-    engine.name: engine for engine in (Eager, Inductor, OnnxRuntime, OpenVino, Vitrify)
+    engine.name: engine
+    for engine in (Eager, Inductor, OnnxRuntime, OpenVino, Vitrify, SymbolicVitrify, SerialVitrify)
 }
 
 

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,12 @@ from numpy.typing import ArrayLike
 SUBJECT = "vitrify"
 # Rounding in float32 stays well below this; a wrong formula or a narrower type does not.
 TOLERANCE = 1e-4
+MANY_CORES = 64
+
+
+def is_peer(engine: str) -> bool:
+    """The others are the subject, and its variants such as "vitrify-symbolic"."""
+    return not engine.startswith(SUBJECT)
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
@@ -24,13 +31,55 @@ def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
     return difference / size if size > 0 and math.isfinite(difference) else math.inf
 
 
+@dataclass(frozen=True)
+class Compilation:
+    """What the subject did to a model once PyTorch had captured it."""
+
+    seconds: float
+    core_seconds: float
+    """The part of that which follows lowering."""
+    kernels: int
+    kernels_compiled: int
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """One call of the subject, for which it prepared its weights anew."""
+
+    prepare_seconds: float
+    prepared_bytes: int
+    steps: int
+    wide_share: float
+    """The share of the steps' time in those that have a task for each of `MANY_CORES`."""
+    speedup_bound: float
+    """What that many cores would gain over one, if task counts were the only limit."""
+
+    @staticmethod
+    def of(steps: Sequence[tuple[int, float]], threads: int, wall: float, size: int) -> "Breakdown":
+        """`steps` has each one's tasks, and its seconds on `threads`. `wall` is the whole call."""
+
+        def on(cores: int) -> float:
+            return sum(s * math.ceil(n / cores) / math.ceil(n / threads) for n, s in steps if n)
+
+        total = sum(seconds for _, seconds in steps)
+        wide = sum(seconds for tasks, seconds in steps if tasks >= MANY_CORES)
+        return Breakdown(wall - total, size, len(steps), wide / total, on(1) / on(MANY_CORES))
+
+
 @dataclass
 class Result:
     """One engine on one workload."""
 
     failure: str | None = None
     first_call_seconds: float | None = None
+    cold: bool = True
+    """Whether that call found its caches empty."""
+    warm_first_call_seconds: float | None = None
     peak_bytes: int | None = None
+    weight_bytes: int = 0
+    compilation: Compilation | None = None
+    warm_compilation: Compilation | None = None
+    breakdown: Breakdown | None = None
     error: float | None = None
     """The worst relative error against eager, of the first call and the last of each turn."""
     graphs: int | None = None
@@ -49,13 +98,13 @@ class Result:
         return not self.failure and self.error is not None and self.error <= TOLERANCE
 
 
-def fastest_correct_peer(results: dict[str, Result]) -> tuple[str, float] | None:
+def fastest_correct_peer(results: Mapping[str, Result]) -> tuple[str, float] | None:
     """The peer's name and the subject's speed-up over it. A wrong subject has no speed-up."""
     if SUBJECT not in results or not results[SUBJECT].correct:
         return None
     speedups = [
         (name, result.subject_speedup)
         for name, result in results.items()
-        if result.correct and result.subject_speedup is not None
+        if is_peer(name) and result.correct and result.subject_speedup is not None
     ]
     return min(speedups, key=lambda pair: pair[1], default=None)

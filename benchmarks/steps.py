@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.workloads import WORKLOADS, build
+from benchmarks.catalog import MODELS
 from vitrify import _core
 
 
@@ -44,12 +44,12 @@ def show_steps(call: Callable[[], object], calls: int, lines: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("workloads", nargs="+", choices=MODELS, metavar="workload")
     parser.add_argument("--calls", type=int, default=11, help="each time is their median")
     parser.add_argument("--lines", type=int, default=25, help="how many kernels to show")
     options = parser.parse_args()
     for name in options.workloads:
-        model, inputs = build(name)
+        model, inputs = MODELS[name]()
         compiled = torch.compile(model, backend="vitrify")
         with torch.no_grad():
             compiled(*inputs)

@@ -39,6 +39,10 @@ class Worker:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
     def create(self, factory: Callable[..., object], *args: object) -> None:
         """Makes `factory(*args)` the object that the worker holds."""
         self._request(factory, args)
@@ -101,6 +105,7 @@ def _serve(connection: Connection) -> None:
             if isinstance(target, str):
                 connection.send([getattr(held, target)(*args)])
             else:
+                held = None  # Frees the last one first.
                 held = target(*args)
                 connection.send([None])
         except Exception as error:

@@ -2,103 +2,71 @@
 
 import json
 import math
-import os
 import shutil
 import signal
-import threading
-import time
+from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
-import numpy as np
 import pytest
+from fake_engines import (
+    Caching,
+    CachingReference,
+    CachingSubject,
+    CrashesLater,
+    Peer,
+    Refuses,
+    Right,
+    Spinner,
+    StrictSubject,
+    Subject,
+    Variant,
+    WrongLater,
+)
 
-from benchmarks import machine
+from benchmarks import chart, machine
+from benchmarks.catalog import MODELS
 from benchmarks.contest import Schedule, run_contest
-from benchmarks.engines import Case, Engine
+from benchmarks.crew import StandingCrew
+from benchmarks.engines import ENGINES, Case
 from benchmarks.report import Report
-from benchmarks.results import Result, fastest_correct_peer, relative_error
+from benchmarks.results import Breakdown, Result, fastest_correct_peer, relative_error
+from benchmarks.suites import SUITES
 from benchmarks.worker import Worker, WorkerError
 
 # A turn of no length is one call to warm up and one that is timed.
 SCHEDULE = Schedule(rounds=3, turn_seconds=0)
 
 
-class Right(Engine):
-    name = "right"
-    calls = 0
-
-    def compile(self):
-        cache = Path(os.environ["VITRIFY_CACHE_DIR"])
-        cache.mkdir()  # Fails unless the cache is this worker's own, and cold.
-
-    def run(self):
-        self.calls += 1
-        with (self.folder.parent / "calls").open("a") as calls:
-            print(self.name, file=calls)
-        return self.answer()
-
-    def answer(self):
-        return np.arange(4.0)
+def contest(folder, *engines, reference=Right, crew=None, **settings):
+    schedule = replace(SCHEDULE, **settings)
+    # The engines leave their notes in the folder that the workload names.
+    return run_contest(
+        Case(str(folder), threads=2), engines, schedule, folder, reference, crew=crew
+    )
 
 
-class Peer(Right):
-    name = "peer"
-
-
-class Subject(Right):
-    name = "vitrify"
-
-
-class WrongLater(Right):
-    name = "wrong_later"
-
-    def answer(self):
-        return super().answer() * (1.01 if self.calls == 3 else 1)
-
-
-class Refuses(Right):
-    name = "refuses"
-
-    def compile(self):
-        raise RuntimeError("the wrapper") from NotImplementedError("no such operation\nmore")
-
-
-class CrashesLater(Right):
-    name = "crashes_later"
-
-    def answer(self):
-        if self.calls == 4:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return super().answer()
-
-
-class StrictSubject(Refuses):
-    name = "vitrify"
-    fallback = Subject
-
-
-class Spinner:
-    def __init__(self):
-        threading.Thread(target=self.hang, daemon=True).start()
-
-    def hang(self):
-        while True:
-            time.sleep(0)
-
-    def pid(self):
-        return os.getpid()
-
-
-def contest(folder, *engines, reference=Right):
-    return run_contest(Case("none", threads=1), engines, SCHEDULE, folder, reference)
+def starts(folder, engine):
+    """How many processes the engine has had, and the state of its cache at each start."""
+    words = (folder / f"{engine}.starts").read_text().split()
+    return len(set(words[::2])), words[1::2]
 
 
 def turns(folder, first_calls):
     return (folder / "calls").read_text().split()[first_calls::2]
 
 
-def report_of(results):
-    return Report(list(results), 1, 1, False, SCHEDULE, "no probe", {"model": results})
+def report_of(results, workload="model", suite="speed", batch=1, peaks="no probe"):
+    workloads = {workload: results}
+    return Report(SUITES[suite], list(results), 1, batch, False, SCHEDULE, peaks, workloads)
+
+
+def everyone(speedup):
+    peers = {
+        name: Result(error=0.0, seconds=[0.05 * speedup], subject_speedup=speedup)
+        for name in ("eager", "inductor", "onnxruntime", "openvino")
+    }
+    return peers | {"vitrify": Result(error=0.0, seconds=[0.05], weight_bytes=10**9)}
 
 
 def test_every_thread_of_a_worker_is_stopped_between_calls(tmp_path):
@@ -163,6 +131,85 @@ def test_a_model_that_does_not_compile_fully_is_timed_and_marked(tmp_path):
     table = report_of(results).markdown()
     assert " no |" in table
     assert "did not compile fully: NotImplementedError: no such operation" in table
+
+
+def test_a_variant_of_the_subject_is_compared_with_it_and_is_no_peer(tmp_path):
+    results = contest(tmp_path, Subject, Variant)
+    assert fastest_correct_peer(results) is None
+    assert f"{results['vitrify-variant'].subject_speedup:.2f} |" in report_of(results).markdown()
+
+
+def test_a_warm_start_is_a_new_process_with_the_same_caches(tmp_path):
+    result = contest(tmp_path, CachingSubject, warm_start=True)["vitrify"]
+    assert starts(tmp_path, "vitrify") == (2, ["cold", "warm"])
+    assert result.correct and result.warm_first_call_seconds
+
+
+def test_only_peers_reuse_their_caches_and_the_table_says_so(tmp_path):
+    settings = {"reference": CachingReference, "reuse": True}
+    first, second = (contest(tmp_path, Caching, CachingSubject, **settings) for _ in range(2))
+    assert starts(tmp_path, "caching") == (2, ["cold", "warm"])
+    assert starts(tmp_path, "vitrify") == (2, ["cold", "cold"])
+    assert [report_of(r).markdown().count("warm (") for r in (first, second)] == [0, 1]
+
+
+def test_a_standing_crew_keeps_its_processes_and_replaces_one_that_dies(tmp_path):
+    crew = StandingCrew(tmp_path, threads=1, timeout=60)
+    try:
+        for _ in range(2):
+            results = contest(tmp_path, Caching, CrashesLater, reference=Caching, crew=crew)
+            assert results["crashes_later"].failure == "died with SIGKILL"
+            assert results["crashes_later"].error == 0
+        assert starts(tmp_path, "caching") == (1, ["cold", "warm"])
+    finally:
+        crew.close()
+
+
+def test_a_target_is_judged_only_against_all_peers_at_its_own_batch():
+    assert "1.25x met" in report_of(everyone(1.3), "resnet50").markdown()
+    assert "1.25x missed" in report_of(everyone(1.2), "resnet50").markdown()
+    assert "target" not in report_of(everyone(1.3), "resnet50", batch=2).markdown()
+    fewer = {name: result for name, result in everyone(1.3).items() if name != "openvino"}
+    assert "target" not in report_of(fewer, "resnet50").markdown()
+
+
+def test_a_token_is_compared_with_the_bandwidth():
+    report = report_of(everyone(1), "llm_token", peaks=machine.Peaks(256, 100, 25))
+    assert "20.0 GB/s, 80% of" in report.markdown()
+
+
+def test_few_tasks_bound_what_many_cores_gain():
+    # On one core these would take 2 s and 1 s; on 64, 2/64 s and 1 s.
+    found = Breakdown.of([(128, 1.0), (1, 1.0), (0, 0.0)], threads=2, wall=2.5, size=0)
+    assert (found.steps, found.wide_share, found.prepare_seconds) == (3, 0.5, 0.5)
+    assert found.speedup_bound == pytest.approx(3 / (1 + 2 / 64))
+
+
+@pytest.mark.parametrize("suite", SUITES.values(), ids=list(SUITES))
+def test_a_suite_names_what_exists_and_can_report_a_failure(suite):
+    assert set(suite.workloads) <= set(MODELS) and set(suite.engines) <= set(ENGINES)
+    results = {name: Result(failure="no luck") for name in suite.engines}
+    report = report_of(results, suite.workloads[0], suite.name, suite.batch)
+    assert "vitrify failed: no luck" in report.markdown()
+    assert json.loads(report.json())["suite"] == suite.name
+
+
+def test_the_chart_has_a_bar_in_proportion_for_each_result(tmp_path):
+    reports = [
+        report_of(everyone(9), "a<b"),
+        report_of(everyone(2), "a<b"),
+        report_of(everyone(0.5), "slow"),
+        report_of({"vitrify": Result(failure="no luck")}, "broken"),
+    ]
+    files = [tmp_path / f"{number}.json" for number in range(len(reports))]
+    for file, report in zip(files, reports, strict=True):
+        file.write_text(report.json())
+    chart.main([*map(str, files), f"--output={tmp_path / 'chart.svg'}"])
+    picture = ElementTree.parse(tmp_path / "chart.svg")
+    _, fast, slow = (float(bar.get("width")) for bar in picture.findall("{*}rect"))
+    assert fast == 4 * slow
+    labels = {text.text for text in picture.findall("{*}text")}
+    assert {"a<b", "2.00x eager", "0.50x eager", "no result"} <= labels
 
 
 def test_nothing_is_timed_without_a_reference(tmp_path):

@@ -1,6 +1,7 @@
 """The benchmark's real engines and its command line."""
 
 import json
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -23,11 +24,25 @@ class SmallCase(Case):
 
 def test_vitrify_compiles_a_symbolic_batch_fully(tmp_path):
     case = SmallCase("small", threads=2, batch=3, symbolic=True)
-    result = run_contest(case, [Vitrify], SCHEDULE, tmp_path)["vitrify"]
+    result = run_contest(case, [Vitrify], replace(SCHEDULE, warm_start=True), tmp_path)["vitrify"]
     assert (result.failure, result.not_fully_compiled, result.graphs) == (None, None, 1)
     assert result.correct
+    cold, warm = result.compilation, result.warm_compilation
+    assert cold.kernels_compiled == cold.kernels == warm.kernels > warm.kernels_compiled == 0
+    assert 0 < cold.core_seconds < cold.seconds < result.first_call_seconds
+    assert result.breakdown.steps > 0 and result.breakdown.prepared_bytes > 0
 
 
+@pytest.mark.slow
+def test_models_that_share_a_process_are_counted_apart(tmp_path):
+    arguments = "--suite=architectures gpt2 three_operations --rounds=1 --turn=0"
+    assert main([*arguments.split(), f"--output={tmp_path}"]) == 0
+    workloads = json.loads((tmp_path / "results.json").read_text())["workloads"]
+    second = workloads["three_operations"]["engines"]["vitrify"]
+    assert (second["graphs"], second["compilation"]["kernels"]) == (1, 1)
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(
     not all(map(find_spec, ["onnxruntime", "onnxscript", "openvino"])),
     reason="the peers are an optional extra, which `make bench` installs",
@@ -61,6 +76,8 @@ def test_the_command_writes_a_table_and_json(tmp_path, capsys):
         ("--engines eager,tvm", "'tvm' is unknown; choose from eager, inductor"),
         ("--batch 0", "not a whole number above zero"),
         ("--symbolic", "needs --batch 2 or more"),
+        ("--engines vitrify-symbolic", "needs --batch 2 or more"),
+        ("--suite thread", "did you mean 'threads'?"),
         ("--turn nan", "--turn must be at least 0"),
     ],
 )

@@ -1,0 +1,65 @@
+"""Gives each engine a process, and a folder for its caches."""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.engines import environment
+from benchmarks.worker import Worker
+
+
+class Crew:
+    """Every hire is a new process. Its caches are empty, unless it is given others."""
+
+    def __init__(self, folder: Path, threads: int, timeout: float) -> None:
+        """Each engine's log is left in `folder`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for log in folder.glob("*.log"):
+            log.unlink()
+        self._folder, self._threads, self._timeout = folder, threads, timeout
+        # Beside the logs, as the system's temporary folder may be held in memory.
+        self._scratch = tempfile.TemporaryDirectory(dir=folder)
+        self._workers: dict[str, Worker] = {}
+        self._caches: dict[str, Path] = {}
+
+    def empty_folder(self) -> Path:
+        """It lasts as long as the crew."""
+        return Path(tempfile.mkdtemp(dir=self._scratch.name))
+
+    def hire(self, name: str, caches: Path | None = None) -> Worker:
+        self._end(name)
+        self._caches[name] = (caches or self.empty_folder()).resolve()
+        self._caches[name].mkdir(parents=True, exist_ok=True)
+        variables = environment(self._threads, self._caches[name])
+        self._workers[name] = Worker(self._folder / f"{name}.log", variables, self._timeout)
+        return self._workers[name]
+
+    def replace(self, name: str) -> Worker:
+        """A new process that finds the caches as the last one left them."""
+        self._end(name)
+        return self.hire(name, self._caches[name])
+
+    def dismiss(self, name: str) -> None:
+        self._end(name)
+
+    def close(self) -> None:
+        for name in list(self._workers):
+            self._end(name)
+        self._scratch.cleanup()
+
+    def _end(self, name: str) -> None:
+        if name in self._workers:
+            self._workers.pop(name).close()
+
+
+class StandingCrew(Crew):
+    """Keeps each process for the next model, since imports take longer than a small model does.
+
+    First calls are then not cold, and peak memory is not one model's.
+    """
+
+    def hire(self, name: str, caches: Path | None = None) -> Worker:
+        worker = self._workers.get(name)
+        return worker if worker and worker.is_alive else super().hire(name, caches)
+
+    def dismiss(self, name: str) -> None:
+        """The process waits, stopped, for the next model."""

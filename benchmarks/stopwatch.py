@@ -1,0 +1,63 @@
+"""Times an engine from inside its worker, so that no message is part of a time."""
+
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from benchmarks import machine
+from benchmarks.engines import Case, Engine
+from benchmarks.results import Breakdown, Compilation
+
+# Waking threads and refilling the processor's caches takes a millisecond or two, which is lost in
+# a call of this length.
+LONG_CALL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: list[float]
+    output: NDArray[Any]
+    peak_bytes: int
+    graphs: int | None
+    weight_bytes: int
+    compilation: Compilation | None
+
+
+class Stopwatch:
+    def __init__(self, engine: type[Engine], case: Case, folder: Path) -> None:
+        self.engine = engine(case, folder)
+        self._fastest = math.inf
+
+    def first_call(self) -> Turn:
+        start = time.perf_counter()
+        self.engine.compile()
+        output = self.engine.run()
+        return self._turn([time.perf_counter() - start], output)
+
+    def repeat(self, duration: float) -> Turn:
+        """Calls the engine for `duration` seconds, and at least once."""
+        if not LONG_CALL_SECONDS < self._fastest < math.inf:
+            self.engine.run()
+        seconds: list[float] = []
+        end = time.perf_counter() + duration
+        while True:
+            start = time.perf_counter()
+            output = self.engine.run()
+            seconds.append(time.perf_counter() - start)
+            if start + seconds[-1] >= end:
+                self._fastest = min(self._fastest, *seconds)
+                return self._turn(seconds, output)
+            del output
+
+    def breakdown(self) -> Breakdown | None:
+        return self.engine.breakdown()
+
+    def _turn(self, seconds: list[float], output: ArrayLike) -> Turn:
+        peak, engine = machine.peak_resident_bytes(), self.engine
+        facts = engine.graphs(), engine.weight_bytes, engine.compilation()
+        return Turn(seconds, np.asarray(output), peak, *facts)

@@ -1,0 +1,115 @@
+"""Each question that the benchmark answers: on which models, against what, and in which tables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from benchmarks import tables
+from benchmarks.architectures import ARCHITECTURES
+from benchmarks.engines import SerialVitrify, SymbolicVitrify
+from benchmarks.results import SUBJECT
+from benchmarks.tables import Table
+from benchmarks.workloads import WORKLOADS
+
+EVERYONE = ("eager", "inductor", "onnxruntime", "openvino", SUBJECT)
+
+TARGETS = {
+    "resnet50": 1.25,
+    "convmixer": 1.1,
+    "mobilenet_v3": 1.1,
+    "vit": 1.05,
+    "bert": 1.1,
+    "sd_unet": 1.35,
+    "sd_vae": 2.2,
+    "pixart": 1.1,
+    "doctr_db": 1.4,
+    "doctr_crnn": 2.0,
+    "llm_token": 1.1,
+    "branchy": 1.6,
+}
+"""The fastest correct peer's time over Vitrify's."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    purpose: str
+    workloads: tuple[str, ...]
+    engines: tuple[str, ...]
+    tables: tuple[Table, ...]
+    targets: Mapping[str, float] = field(default_factory=dict)
+    batch: int = 1
+    warm_start: bool = False
+    keeps_processes: bool = False
+    """Whether each engine takes all the models in one process."""
+
+
+_SUITES = (
+    Suite(
+        "speed",
+        "every workload beside every peer: time, cold first call, memory and task counts",
+        tuple(WORKLOADS),
+        EVERYONE,
+        (
+            tables.times,
+            tables.summary,
+            tables.bandwidth,
+            tables.variants,
+            tables.first_calls,
+            tables.own_share,
+            tables.memory,
+            tables.tasks,
+            tables.errors,
+        ),
+        TARGETS,
+    ),
+    Suite(
+        "batch",
+        "batch 8 beside every peer, and a symbolic batch size beside a static one",
+        ("resnet50", "bert"),
+        (*EVERYONE, SymbolicVitrify.name),
+        (tables.times, tables.variants, tables.errors),
+        TARGETS,
+        batch=8,
+    ),
+    Suite(
+        "architectures",
+        "small models from timm and transformers beside eager",
+        tuple(ARCHITECTURES),
+        ("eager", SUBJECT),
+        (tables.times, tables.summary),
+        dict.fromkeys(ARCHITECTURES, 1.0),
+        keeps_processes=True,
+    ),
+    Suite(
+        "overhead",
+        "the cost of a call, on a graph of three small operations",
+        ("three_operations",),
+        ("inductor", SUBJECT),
+        (tables.times,),
+        {"three_operations": 1.0},
+    ),
+    Suite(
+        "start",
+        "the first call, with empty caches and with full ones",
+        ("resnet50", "bert"),
+        ("inductor", SUBJECT),
+        (tables.first_calls, tables.own_share, tables.warm_first_calls),
+        warm_start=True,
+    ),
+    Suite(
+        "depth",
+        "how the first call grows with ten times the layers",
+        ("thin_bert_12", "thin_bert_120"),
+        (SUBJECT,),
+        (tables.first_calls, tables.own_share),
+    ),
+    Suite(
+        "threads",
+        "all threads beside one on the heavy workloads, and task counts",
+        ("resnet50", "convmixer", "vit", "bert", "sd_unet", "sd_vae", "pixart", "doctr_db"),
+        (SUBJECT, SerialVitrify.name),
+        (tables.times, tables.variants, tables.tasks),
+    ),
+)
+
+SUITES = {suite.name: suite for suite in _SUITES}
