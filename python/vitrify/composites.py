@@ -17,7 +17,7 @@ _KEY_PADDING_MASK = 1
 
 def _memory_order(x: Tensor) -> list[int] | None:
     """The axes from the outermost to the innermost, if the elements leave no gaps."""
-    order = sorted(range(x.dim()), key=lambda axis: -typical(x.stride(axis)))
+    order = sorted(range(x.dim()), key=lambda axis: -typical(x.stride()[axis]))
     span = 1
     for axis in reversed(order):
         if not (_is_true(x.size(axis) == 1) or _is_true(x.stride(axis) == span)):
@@ -75,7 +75,8 @@ def _pairwise_distances(x: Tensor, order: float = 2.0) -> Tensor:
     marks = pairs.new_zeros(pairs.size(0) + 1).index_fill(0, starts[1:], 1)
     first = marks[:-1].cumsum(0)
     second = pairs - starts[first] + first + 1
-    return torch.linalg.vector_norm(x[first] - x[second], order, 1)
+    distances: Tensor = torch.linalg.vector_norm(x[first] - x[second], order, 1)
+    return distances
 
 
 def _convolution_backward(

@@ -16,6 +16,7 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode
+from torch._inductor import config as inductor_config
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -179,7 +180,8 @@ def capture(
         from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
 
         module = inline_invoke_subgraph(module)
-    with _whole_interpolation():
+    # The flag keeps random numbers that nothing reads, without which the later ones would differ.
+    with _whole_interpolation(), inductor_config.patch(fallback_random=True):
         wrapped = aot_module_simplified(
             module,
             inputs,

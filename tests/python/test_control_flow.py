@@ -200,3 +200,29 @@ def test_a_loop_with_a_size_that_it_computes_runs_in_torch():
     compiled = compile_partly(lambda x: model(torch.while_loop, x))
     assert_runs_like_eager(compiled, lambda x: model(python_loop, x), torch.randn(3))
     assert left_to_torch() == ["higher_order.while_loop"]
+
+
+def test_gradients_pass_through_a_branch():
+    layer = nn.Linear(4, 4)
+
+    def model(cond, x):
+        return cond(x.sum() > 0, layer, lambda x: layer(x).sin(), (x,)).sum()
+
+    compiled = compile_fully(lambda x: model(torch.cond, x))
+    for (x,) in both_signs(3, 4):
+        actual, expected = compiled(x), model(python_cond, x)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y, layer.weight) for y in (actual, expected))
+        )
+
+
+def test_a_recurrent_layer_and_a_convolution_within_a_loop():
+    gru, convolution = nn.GRU(8, 8).eval(), nn.Conv1d(3, 3, 3, padding=1)
+
+    def model(_, loop, x):
+        def body(i, y):
+            return i + 1, convolution(gru(y)[0]).sort().values
+
+        return loop(lambda i, _: i < 3, body, (torch.tensor(0), x * 2))
+
+    check(model, [torch.randn(5, 3, 8)])

@@ -119,6 +119,30 @@ def test_a_seeded_model_draws_eagers_numbers():
     assert_same(actual, model(x))
 
 
+def test_every_kind_of_draw_keeps_its_place_in_the_sequence():
+    def model(x):
+        kept = nn.functional.dropout(x + 1, 0.5)
+        torch.rand(5)
+        noise = (x * 2).normal_() + torch.empty_like(x).uniform_(-1, 1)
+        chosen = torch.multinomial(x.softmax(1), 2)
+        return (
+            kept,
+            noise,
+            chosen,
+            x[torch.randperm(4)],
+            torch.bernoulli(x.sigmoid()),
+            torch.randint(9, (3,)),
+        )
+
+    compiled, x = compile_partly(model), torch.randn(4, 20)
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        actual = compiled(x), torch.rand(1)
+        assert last_record().segments
+        torch.manual_seed(seed)
+        assert_same(actual, (model(x), torch.rand(1)))
+
+
 def test_torch_gets_the_strides_of_eager():
     def model(x):
         y = (x + 1).permute(2, 0, 1)

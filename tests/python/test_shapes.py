@@ -1,4 +1,6 @@
 import math
+import mmap
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,36 @@ def test_many_sizes_lead_to_a_few_graphs_and_then_no_growth(dynamic):
     end = vitrify.statistics()
     assert end.graphs == warm.graphs <= start.graphs + 2
     assert end.prepared_bytes <= warm.prepared_bytes
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_many_image_sizes_generate_no_more_code_and_keep_no_memory(dynamic):
+    first, second = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 16, 3, stride=2)
+
+    def model(x):
+        tokens = second(first(x).relu()).flatten(2).mT[:, None]
+        return nn.functional.scaled_dot_product_attention(tokens[:, :, :4], tokens, tokens)
+
+    compiled, start = compile_fully(model, dynamic), vitrify.statistics()
+    sizes = [(height, width) for height in range(100, 20, -4) for width in range(121, 21, -10)]
+    with torch.no_grad():
+        for size in sizes[::13]:
+            compiled(torch.randn(1, 3, *size))
+        warm, memory = vitrify.statistics(), resident_bytes()
+        for size in sizes:
+            compiled(torch.randn(1, 3, *size))
+        # An arena kept for each size would come to tens of megabytes.
+        assert resident_bytes() - memory < 8 << 20
+    end = vitrify.statistics()
+    assert end.kernels_generated == warm.kernels_generated
+    # PyTorch's own convolution asks for new graphs on either side of certain sizes.
+    assert end.graphs <= start.graphs + 5
+    assert end.runs == warm.runs + len(sizes) == warm.runs + 200
+    assert_runs_like_eager(compiled, model, torch.randn(1, 3, 37, 58))
 
 
 SIZES = {

@@ -166,6 +166,19 @@ def test_old_values_are_read_before_they_are_overwritten(model):
         assert_acts_like_eager(compiled, model, a[:, :size].clone(), b.clone()[:, ::2].t())
 
 
+def test_a_result_with_the_inputs_new_value_has_its_own_memory():
+    def model(a, b):
+        y = b + 1
+        a.copy_(y)
+        torch.mul(y, 2, out=b)
+        return y, a.clone(), b * 1, b[1:]
+
+    a, b = torch.zeros(2, 5).unbind()
+    results = compile_fully(model)(a, b)
+    a.fill_(7), b.fill_(8)
+    assert [result[0].item() for result in results] == [1, 1, 2, 8]
+
+
 def test_a_write_counts_as_a_new_version():
     layer, x = nn.Linear(32, 32).requires_grad_(False), torch.randn(16, 32)
     forward = compile_fully(layer)

@@ -166,5 +166,58 @@ TEST_F(Lower, SlicesFromTheEndOfASymbolicAxisWithoutAClamp) {
   EXPECT_TRUE(graph.checks().empty());
 }
 
+TEST_F(Lower, WritesToAHalfCacheWithoutConvertingIt) {
+  const Shape shape{2, 64, 8};
+  const Argument cache = tensor(shape, BF16);
+  const Argument entry = tensor({2, 1, 8}, BF16);
+  const Argument position = tensor({1}, I64);
+  const Argument indices{std::vector{none, position}};
+  for (const Node& node :
+       {lowered("aten.index_copy.default", {cache, integer(1), position, entry}, {BF16, shape}),
+        lowered("aten.index_put.default", {cache, indices, entry, Argument{false}}, {BF16, shape}),
+        lowered("aten.slice_scatter.default",
+                {cache, entry, integer(1), integer(5), integer(6), integer(1)}, {BF16, shape})}) {
+    EXPECT_TRUE(node.is<op::Scatter>());
+    EXPECT_EQ(node.operands[0], std::get<Value>(cache.value));
+  }
+  EXPECT_EQ(count("cast"), 0);
+}
+
+TEST_F(Lower, PutsOneValueUnderAMaskWithASelect) {
+  const Argument masks{std::vector{tensor({4}, Bool)}};
+  const Node result = lowered("aten.index_put.default",
+                              {tensor({4, 3}), masks, tensor({}), Argument{false}}, {F32, {4, 3}});
+  EXPECT_TRUE(result.is(ElementOp::Select));
+  EXPECT_EQ(count("scatter") + count("gather"), 0);
+}
+
+TEST_F(Lower, LeavesThePositionOfTheKthValueToEager) {
+  Call call{"aten.kthvalue.default",
+            {tensor({9}), integer(3), integer(0), Argument{false}},
+            {Type{F32, {}}, std::nullopt}};
+  EXPECT_TRUE(lower(graph, call).at(0).has_value());
+  call.results[1] = Type{I64, {}};
+  EXPECT_THAT(refusal(call), HasSubstr("result 1 is used"));
+}
+
+TEST_F(Lower, StepsBothDirectionsOfALayerInOneLoopWithOneMatmul) {
+  const Extent length = graph.add_symbol({{2, INT64_MAX}, 16});
+  const Argument state{std::vector{tensor({2, 3, 6}), tensor({2, 3, 6})}};
+  const Argument weights{
+      std::vector{tensor({24, 5}), tensor({24, 6}), tensor({24, 5}), tensor({24, 6})}};
+  lowered("vitrify.lstm.default",
+          {tensor({length, 3, 5}), state, weights, Argument{false}, integer(1), Argument{true}},
+          {F32, {length, 3, 12}});
+  EXPECT_TRUE(graph.checks().empty());
+  ASSERT_EQ(count("loop"), 1);
+  for (const Value value : graph.values()) {
+    if (const auto* loop = graph[value].as<op::Loop>()) {
+      const Graph& body = *loop->body;
+      const auto is_matmul = [&](Value inner) { return body[inner].is<op::Matmul>(); };
+      EXPECT_EQ(std::ranges::count_if(body.values(), is_matmul), 1);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace vitrify::aten
