@@ -7,7 +7,7 @@
 #include "aten/indexing.h"
 #include "aten/scans.h"
 #include "aten/table.h"
-#include "graph/build.h"
+#include "graph/views.h"
 
 namespace vitrify::aten {
 namespace {
@@ -25,7 +25,18 @@ bool is_mask(const optional<Tensor>& index) {
 
 /// For each true element of `mask`, how many come before it in row-major order. Zero for the rest.
 Tensor rank_among_true(const Tensor& mask) {
-  return where(mask, running_sum(mask.flatten().to(DType::I64)).reshape(mask.shape()) - 1, 0);
+  // A mask is often one flag for each row, expanded along it. Then only the rows are counted.
+  Graph& graph = mask.graph();
+  const Shape stored = graph.shape(without_broadcast(graph, mask.value()));
+  Tensor rows = mask;
+  Shape row(mask.rank(), 1);
+  for (int axis = mask.rank() - 1; axis >= 0 && stored[axis] == 1; --axis) {
+    if (!provably_less_equal(1, mask.size(axis))) break;
+    rows = rows.slice(axis, 0, 1);
+    row[axis] = mask.size(axis);
+  }
+  const Tensor earlier = running_sum(rows.flatten().to(DType::I64)).reshape(rows.shape()) - 1;
+  return where(rows, earlier * product(row) + iota(graph, product(row)).reshape(row), 0);
 }
 
 /// `x[:, mask] = values`, where the mask's first axis is `first`. One axis of the values stands for
@@ -175,28 +186,49 @@ Tensor max_unpool(const Site& site, Tensor x, Tensor positions) {
       .reshape(site.traced().shape);
 }
 
-/// Adds each element of each window to the place from which `im2col` would have read it.
+/// Adds each element of each window to the place from which `im2col` would have read it. It takes
+/// one axis at a time, and along it one tap at a time, as a strided slice that needs no indices.
 Tensor col2im(const Site& site, Wide columns, Ignored /*size*/, const Integers& kernel,
               const Integers& dilation, const Integers& padding, const Integers& stride) {
-  const Integers margins = for_each_axis(padding, 2);
-  const Tensor result = site.full(0);
-  const Shape plane{result.size(-2) + 2 * margins[0], result.size(-1) + 2 * margins[1]};
-  Tensor places = iota(site.graph, product(plane)).reshape(plane);
+  const Shape& shape = site.traced().shape;
+  const auto of_axis = [](const Integers& values, int i) { return for_each_axis(values, 2)[i]; };
+  const auto padded = [&](int i) { return shape.end()[i - 2] + 2 * of_axis(padding, i); };
+  const auto windows = [&](int i) {
+    const int64_t span = (of_axis(kernel, i) - 1) * of_axis(dilation, i) + 1;
+    return floor_div(padded(i) - span, of_axis(stride, i)) + 1;
+  };
+  const Extent channels = product(std::span(shape).first(shape.size() - 2));
+  Tensor x =
+      columns.reshape({channels, of_axis(kernel, 0), of_axis(kernel, 1), windows(0), windows(1)});
   for (int i = 0; i < 2; ++i) {
-    const auto of_axis = [i](const Integers& values) { return for_each_axis(values, 2)[i]; };
-    places = places.unfold(i, of_axis(kernel), of_axis(stride), of_axis(dilation));
+    Shape sums_shape = x.shape();
+    sums_shape.erase(sums_shape.begin() + 1);
+    sums_shape.end()[i - 2] = padded(i);
+    Tensor sums = number(x, 0).broadcast(sums_shape);
+    op::Scatter place{sums.axes_from(0), Shape(sums.rank(), 0), Integers(sums.rank(), 1), Add};
+    place.steps.end()[i - 2] = of_axis(stride, i);
+    for (int64_t tap = 0; tap < of_axis(kernel, i); ++tap) {
+      place.starts.end()[i - 2] = tap * of_axis(dilation, i);
+      sums = sums.apply(place, {x.slice(1, tap, 1).squeeze({1})});
+    }
+    x = sums.slice(i - 2, of_axis(padding, i), shape.end()[i - 2]);
   }
-  places = places.permute({2, 3, 0, 1});
-  const Extent channels = result.count(build::all_axes(result.rank() - 2));
-  Shape by_window = places.shape();
-  by_window.insert(by_window.begin(), channels);
-  const Tensor sums =
-      scatter(number(columns, 0).broadcast({channels, product(plane)}),
-              {{0, op::Gather::indexed}, {places}, by_window}, columns.reshape(by_window), Add);
-  return sums.reshape_axes(1, 1, plane)
-      .slice(1, margins[0], result.size(-2))
-      .slice(2, margins[1], result.size(-1))
-      .reshape(result.shape());
+  return x.reshape(shape);
+}
+
+/// For each of `count` places, how many of `bounds` are at or before it. None may exceed `count`.
+Tensor bounds_passed(const Tensor& bounds, const Extent& count) {
+  const Tensor zero = Operand(0).to(bounds.graph(), DType::I64);
+  const Tensor marks = scatter_along(zero.broadcast({count + 1}), 0, bounds, zero + 1, Add);
+  return running_sum(marks.slice(0, 0, count));
+}
+
+/// Each position, as many times as `repeats` says.
+Tensor repeated_positions(Tensor repeats, const optional<Extent>& total) {
+  support_only(total.has_value(), "its size depends on data unless output_size is given");
+  const Tensor counts = as_index(repeats);
+  const Tensor is_valid = equal(counts.sum({0}), *total) & (counts >= 0);
+  return bounds_passed(where(is_valid, running_sum(counts), -1), *total).to(repeats.dtype());
 }
 
 /// Counts the elements in equal bins. One more bin takes those that lie outside.
@@ -235,8 +267,7 @@ Tensor embedding_bag(const Site& site, Tensor weight, Tensor indices, Tensor off
   // One more bag takes the padding, and what lies beyond the last offset.
   const Extent bags = site.traced().shape.at(0);
   const Tensor zero = Operand(0).to(site.graph, DType::I64);
-  const Tensor starts = scatter_along(zero.broadcast({count + 1}), 0, offsets, zero + 1, Add);
-  Tensor bag_of = running_sum(starts.slice(0, 0, count)) - 1;
+  Tensor bag_of = bounds_passed(offsets, count) - 1;
   if (padding >= 0) bag_of = where(equal(indices.to(DType::I64), padding), bags, bag_of);
 
   Tensor rows = weight.take(0, indices).widen();
@@ -290,6 +321,7 @@ void add_scatters(Table& table) {
   table.add("max_unpool2d", max_unpool<2>);
   table.add("max_unpool3d", max_unpool<3>);
   table.add("col2im", col2im);
+  table.add("repeat_interleave.Tensor", repeated_positions);
   table.add("histc", histogram);
   table.add("_embedding_bag _embedding_bag_forward_only", embedding_bag);
 }

@@ -180,3 +180,15 @@ def test_folding_and_unpooling_undo_their_windows(dynamic):
 def test_a_histogram_takes_both_ends_of_its_range():
     x = torch.cat([torch.randn(500) * 3, torch.arange(-3.0, 9), torch.tensor([math.nan, math.inf])])
     check(lambda x: (x.histc(8, 0, 7), x.double().histc(5, -2.5, 0.1)), x, exact=True)
+
+
+def test_repeats_must_add_up_to_the_size_that_was_promised():
+    def repeat(x, repeats):
+        return x.repeat_interleave(repeats, 0, output_size=6)
+
+    optimized, x = compiled(repeat), torch.randn(4, 3)
+    for repeats in ([1, 2, 0, 3], [0, 0, 6, 0]):
+        assert_agrees(repeat, optimized, [x, torch.tensor(repeats)], exact=True)
+    for repeats in ([1, 1, 1, 1], [2, 2, 2, 2], [4, -1, 2, 1]):
+        with pytest.raises(RuntimeError):
+            optimized(x, torch.tensor(repeats))
