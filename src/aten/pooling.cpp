@@ -92,6 +92,35 @@ std::vector<Adaptive> adaptive(const Shape& pooled, const Tensor& x, int spatial
   return axes;
 }
 
+/// `count` windows at uneven distances, which a random number in [0, 1) shifts in each channel.
+struct Fractional {
+  int axis;
+  Extent size;
+  Extent count;
+  Tensor shift;  ///< It has the axes that are not pooled.
+
+  Tensor windows(const Tensor& x, Scalar /*fill*/) const {
+    Graph& graph = x.graph();
+    Shape laid = shift.shape();
+    laid.resize(x.rank() + 1, 1);
+    const Tensor u = shift.reshape(laid);
+    const Extent room = x.size(axis) - size;
+    const Tensor step = Operand(room).to(graph, u.dtype()) / max(count - 1, 1);
+    const Tensor i = iota(graph, count).along(axis, u.rank());
+    const Tensor start = ((i.to(u.dtype()) + u) * step).to(DType::I64) - (u * step).to(DType::I64);
+    const Tensor index = where(i < count - 1, start, room) + iota(graph, size);
+
+    Shape whole = x.shape();
+    std::ranges::copy(shift.shape(), whole.begin());
+    Shape result = whole;
+    result[axis] = count;
+    result.push_back(size);
+    Axes from = x.axes_from(0);
+    from[axis] = op::Gather::indexed;
+    return x.broadcast(whole).gather(from, {index}, result);
+  }
+};
+
 template <typename Axis>
 Tensor windows(Tensor x, const std::vector<Axis>& axes, Scalar fill) {
   // All padding comes first, so that it is one halo around the input, not around its windows.
@@ -182,6 +211,25 @@ Results adaptive_max_pool(const Site& site, Wide x) {
 }
 
 template <int spatial>
+Results fractional_max_pool(const Site& site, Tensor x, const Integers& kernel, Ignored /*size*/,
+                            Tensor samples) {
+  support_only(x.dtype() == DType::F32 || x.dtype() == DType::F64,
+               "eager places its windows in 16-bit arithmetic");
+  const int first = x.axis(-spatial);
+  Shape leading = x.shape();
+  leading.resize(first);
+  samples = samples.slice(0, 0, first == 1 ? Extent(1) : x.size(0));
+  std::vector<Fractional> axes;
+  for (int i = 0; i < spatial; ++i) {
+    // In two dimensions the width's number comes first.
+    const Tensor shift = samples.slice(2, spatial == 2 ? 1 - i : i, 1).reshape(leading);
+    axes.push_back(
+        {first + i, for_each_axis(kernel, spatial)[i], site.traced().shape.at(first + i), shift});
+  }
+  return maxima(site, x, axes);
+}
+
+template <int spatial>
 Tensor adaptive_average_pool(const Site& site, Wide x) {
   return averages(x, adaptive(site.traced().shape, x, spatial), false, std::nullopt);
 }
@@ -210,6 +258,8 @@ void add_pooling(Table& table) {
   table.add("avg_pool3d", average_pool<3>);
   table.add("adaptive_max_pool2d", adaptive_max_pool<2>);
   table.add("adaptive_max_pool3d", adaptive_max_pool<3>);
+  table.add("fractional_max_pool2d", fractional_max_pool<2>);
+  table.add("fractional_max_pool3d", fractional_max_pool<3>);
   table.add("_adaptive_avg_pool2d", adaptive_average_pool<2>);
   table.add("_adaptive_avg_pool3d", adaptive_average_pool<3>);
 

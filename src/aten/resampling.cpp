@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <numbers>
 
 #include "aten/table.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 using std::optional;
 
-enum class Mode : uint8_t { Nearest, NearestExact, Linear, Cubic, SmoothLinear, SmoothCubic };
+enum class Mode : uint8_t { Nearest, NearestExact, Linear, Cubic, SmoothLinear, SmoothCubic, Lanczos };
 
 /// One axis that is resized.
 struct Resize {
@@ -95,11 +96,30 @@ Tensor interpolate(const Tensor& x, const Resize& resize, Mode mode) {
   return *sum;
 }
 
+/// Along `axis`, output i is the sum over j of the input at `index[i, j]` times `shares[i, j]`.
+Tensor weighted_sum(const Tensor& x, int axis, const Tensor& index, const Tensor& shares) {
+  Shape laid = index.shape();
+  laid.resize(x.rank() + 1 - axis, 1);
+  return (x.take(axis, index) * shares.reshape(laid)).sum({axis + 1}).squeeze({axis + 1});
+}
+
+Tensor sinc(const Tensor& t) {
+  const Tensor angle = t * std::numbers::pi;
+  return where(equal(t, 0), 1, map(ElementOp::Sin, {angle}) / angle);
+}
+
+/// At a distance `t` that is within the filter's radius.
+Tensor smoothing_filter(const Tensor& t, Mode mode) {
+  constexpr double a = -0.5;
+  if (mode == Mode::SmoothCubic) return where(t < 1, cubic_near(t, a), cubic_far(t, a));
+  return mode == Mode::Lanczos ? sinc(t) * sinc(t / 3) : 1 - t;
+}
+
 /// Pillow's antialiasing: when shrinking, the filter is stretched to cover every input.
 Tensor interpolate_smoothly(const Tensor& x, const Resize& resize, Mode mode) {
   if (resize.from == resize.to) return x;
   Graph& graph = x.graph();
-  const int radius = mode == Mode::SmoothLinear ? 1 : 2;
+  const int radius = mode == Mode::Lanczos ? 3 : 1 + (mode == Mode::SmoothCubic);
   const Tensor step = resize.step(graph, x.dtype());
   const Tensor stretch = maximum(step, 1);
   const Tensor centre = (step * (iota(graph, resize.to).to(x.dtype()) + 0.5)).unsqueeze(1);
@@ -109,15 +129,67 @@ Tensor interpolate_smoothly(const Tensor& x, const Resize& resize, Mode mode) {
   const Tensor index = first + iota(graph, min(largest_step * (2 * radius) + 1, resize.from));
 
   const Tensor t = abs((index.to(x.dtype()) - centre + 0.5) / stretch);
-  constexpr double a = -0.5;
-  const Tensor filter = radius == 1 ? 1 - t : where(t < 1, cubic_near(t, a), cubic_far(t, a));
-  const Tensor weights = where((index < end) & (t < radius), filter, 0);
+  const Tensor weights = where((index < end) & (t < radius), smoothing_filter(t, mode), 0);
   const Tensor total = weights.sum({1});
-  Shape laid = index.shape();
-  laid.resize(x.rank() + 1 - resize.axis, 1);
-  const Tensor shares = where(equal(total, 0), weights, weights / total).reshape(laid);
-  const Tensor inputs = x.take(resize.axis, minimum(index, end - 1));
-  return (inputs * shares).sum({resize.axis + 1}).squeeze({resize.axis + 1});
+  return weighted_sum(x, resize.axis, minimum(index, end - 1),
+                      where(equal(total, 0), weights, weights / total));
+}
+
+/// How many outputs there are for each input, in float64.
+Tensor density(Graph& graph, const Resize& resize) {
+  if (resize.factor) return Operand(*resize.factor).to(graph, DType::F64);
+  return Operand(resize.to).to(graph, DType::F64) / resize.from;
+}
+
+/// Each output is the mean of the inputs that it covers, but for slivers of them.
+Tensor average_areas(const Tensor& x, const Resize& resize) {
+  constexpr double sliver = 1e-3;
+  Graph& graph = x.graph();
+  const Tensor step = 1 / density(graph, resize);
+  const Tensor start = (iota(graph, resize.to).to(DType::F64) * step).unsqueeze(1);
+  const Tensor end = minimum(start + step, resize.from);
+  const Extent most = min(ceil_div(resize.from, resize.to) + 1, resize.from);
+  const Tensor index = floor(start) + iota(graph, most).to(DType::F64);
+  const Tensor covered = minimum(index + 1, end) - maximum(index, start);
+  const Tensor counts = covered > sliver;
+  const Tensor read = where(counts, index, floor((start + end) / 2)).to(DType::I64);
+  return weighted_sum(x, resize.axis, read, where(counts, covered / (end - start), 0).to(x.dtype()));
+}
+
+/// Each output is the first input that it covers, mixed with the next if it covers some of that.
+Tensor blend_areas(const Tensor& x, const Resize& resize) {
+  Graph& graph = x.graph();
+  const Tensor i = iota(graph, resize.to).to(DType::F64);
+  const Tensor first = floor(i * (1 / density(graph, resize)));
+  const Tensor excess = i + 1 - (first + 1) * density(graph, resize);
+  const Tensor share = where(excess > 0, excess - floor(excess), 0).to(x.dtype());
+  const auto input = [&](int offset) {
+    return x.take(resize.axis, minimum(first.to(DType::I64) + offset, resize.from - 1));
+  };
+  const Tensor laid = share.along(resize.axis, x.rank());
+  return input(0) * (1 - laid) + input(1) * laid;
+}
+
+/// OpenCV's `INTER_AREA`, which averages only if neither axis grows.
+Tensor resize_areas(const Site& site, Wide x, Ignored /*size*/, optional<double> height_factor,
+                    optional<double> width_factor) {
+  support_only(is_float(x.dtype()), "eager interpolates bytes in fixed point");
+  const Shape& shape = site.traced().shape;
+  if (shape == x.shape()) return x;
+  const Resize rows{2, x.size(2), shape.at(2), height_factor, false};
+  const Resize columns{3, x.size(3), shape.at(3), width_factor, false};
+  const auto grows = [](const Resize& r) {
+    return r.factor ? *r.factor > 1 : provably_less_equal(r.from + 1, r.to);
+  };
+  const auto shrinks = [](const Resize& r) {
+    return r.factor ? *r.factor <= 1 : provably_less_equal(r.to, r.from);
+  };
+  const Tensor averaged = average_areas(average_areas(x, columns), rows);
+  if (shrinks(rows) && shrinks(columns)) return averaged;
+  const Tensor blended = blend_areas(blend_areas(x, columns), rows);
+  if (grows(rows) || grows(columns)) return blended;
+  return where(maximum(density(site.graph, rows), density(site.graph, columns)) > 1, blended,
+               averaged);
 }
 
 /// Serves both overloads of each mode, which end in a list of factors or in one for each axis.
@@ -231,6 +303,8 @@ void add_resampling(Table& table) {
   table.add("upsample_bicubic2d upsample_bicubic2d.vec", upsample<Mode::Cubic>);
   table.add("_upsample_bilinear2d_aa _upsample_bilinear2d_aa.vec", upsample<Mode::SmoothLinear>);
   table.add("_upsample_bicubic2d_aa _upsample_bicubic2d_aa.vec", upsample<Mode::SmoothCubic>);
+  table.add("_upsample_lanczos2d_aa _upsample_lanczos2d_aa.vec", upsample<Mode::Lanczos>);
+  table.add("_upsample_inter_area2d", resize_areas);
   table.add("grid_sampler_2d grid_sampler_3d", grid_sample);
 }
 

@@ -59,6 +59,44 @@ def test_resizing_by_sizes_and_by_factors_that_they_round(mode):
     check(resize, torch.randn(1, 2, 7, 10))
 
 
+def needs(operation):
+    return pytest.mark.skipif(not hasattr(torch.ops.aten, operation), reason="PyTorch lacks it")
+
+
+@needs("_upsample_lanczos2d_aa")
+def test_lanczos_resizing():
+    def resize(x):
+        settings = [{"size": size} for size in ((1, 1), (7, 23), (3, 41))] + [{"scale_factor": 0.7}]
+        return [functional.interpolate(x, mode="lanczos", antialias=True, **s) for s in settings]
+
+    check(resize, torch.randn(1, 2, 17, 23))
+
+
+@needs("_upsample_inter_area2d")
+def test_resizing_by_areas_that_shrinks_grows_or_does_both():
+    def resize(x, settings):
+        return [functional.interpolate(x, mode="inter-area", **setting) for setting in settings]
+
+    settings = [{"size": size} for size in ((1, 1), (6, 7), (5, 20), (12, 49), (30, 9), (36, 63))]
+    settings += [{"scale_factor": factor} for factor in (0.3, 0.5, 0.95, 1.01, 1.5, 3, (0.4, 2))]
+    check(resize, torch.randn(1, 2, 12, 21), settings)
+    optimized = compiled(resize, dynamic=True)
+    for size in ((9, 31), (4, 30), (5, 20), (50, 1001)):
+        assert_agrees(resize, optimized, [torch.randn(2, 3, *size), settings[2:3]])
+
+
+def test_fractional_pooling_follows_its_random_numbers():
+    def pool(x, samples):
+        planar = partial(functional.fractional_max_pool2d, return_indices=True)
+        return (
+            planar(x[:, :, 0], (2, 3), (5, 4), _random_samples=samples[..., :2]),
+            planar(x[0, :, 0], 2, (1, 7), _random_samples=samples[:1, :, 1:]),
+            functional.fractional_max_pool3d(x, 2, (2, 4, 9), None, True, samples),
+        )
+
+    check(pool, torch.randn(2, 3, 5, 11, 14), torch.rand(2, 3, 3), exact=True)
+
+
 ON_ANY_SIZE = {
     "transposed": lambda x: functional.conv_transpose2d(x, x[0, :, None, :3, :3], None, 2, 1, 1),
     "max_pool": partial(functional.max_pool2d, kernel_size=3, stride=2, ceil_mode=True),
