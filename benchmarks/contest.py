@@ -19,6 +19,8 @@ from benchmarks.worker import Worker, WorkerError
 COPIES_OF_WEIGHTS = 3
 # Libraries, activations and a compiler's processes.
 OTHER_BYTES = 2 << 30
+# An empty file, which says that the export beside it is whole.
+EXPORTED = "exported"
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ class _Contest:
 
     def enter(self, engine: type[Engine]) -> None:
         name = engine.name
-        result = self.results[name] = Result(cold=name not in self.reused)
+        cache = EXPORTED if engine.reads_onnx else name
+        result = self.results[name] = Result(cold=cache not in self.reused)
         try:
             export_seconds = self._export_seconds() if engine.reads_onnx else 0.0
             turn = self._first_call(engine)
@@ -181,7 +184,7 @@ class _Contest:
 
     def _export_seconds(self) -> float:
         """Exports to ONNX once, in a process that is gone before any engine reads the file."""
-        finished = self.files / "exported"
+        finished = self.files / EXPORTED
         if self.export is None and finished.exists():
             self.export = 0.0
         if self.export is None:
