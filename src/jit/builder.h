@@ -99,6 +99,8 @@ class Builder {
                const Value& active = {});
   /// Asks for a line to be brought into the cache of `level` 1 or 2. Any address is safe.
   void prefetch(const Pointer& address, int level);
+  /// Asks for a line, and for other cores to give up their copies of it.
+  void prefetch_to_write(const Pointer& address);
 
   /// Calls a routine of the library, whose parameters are a pointer and int64s.
   void call(std::string_view routine, const Pointer& memory, const Values& numbers);

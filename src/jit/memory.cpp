@@ -79,6 +79,13 @@ Value load_lanes(const Pointer& from, int lanes, int count,
   return result;
 }
 
+void request_line(llvm::IRBuilder<>& ir, const Pointer& address, bool to_write, int level) {
+  llvm::Value* locality = ir.getInt32(4 - level);
+  llvm::Value* data_cache = ir.getInt32(1);
+  ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
+                     {address.raw, ir.getInt32(to_write ? 1 : 0), locality, data_cache});
+}
+
 }  // namespace
 
 Pointer Pointer::operator+(const Value& elements) const {
@@ -191,12 +198,11 @@ void Builder::scatter(const Pointer& to, const Value& offsets, const Value& valu
 
 void Builder::prefetch(const Pointer& address, int level) {
   expect(level == 1 || level == 2, "a prefetch is for the cache of level 1 or 2");
-  llvm::IRBuilder<>& ir = state_->ir;
-  llvm::Value* for_reading = ir.getInt32(0);
-  llvm::Value* locality = ir.getInt32(4 - level);
-  llvm::Value* data_cache = ir.getInt32(1);
-  ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
-                     {address.raw, for_reading, locality, data_cache});
+  request_line(state_->ir, address, /*to_write=*/false, level);
+}
+
+void Builder::prefetch_to_write(const Pointer& address) {
+  request_line(state_->ir, address, /*to_write=*/true, 1);
 }
 
 }  // namespace vitrify::jit

@@ -125,7 +125,13 @@ class ProductEmitter {
       for (const plan::Access& access : accesses) {
         const Pointer start = inner.advance(inner.buffer(access), access.offset);
         const int64_t line = cache_line_bytes / size_in_bytes(access.dtype);
-        for (int64_t ahead = 0; ahead < width_; ahead += line) builder_.prefetch(start + ahead, 2);
+        for (int64_t ahead = 0; ahead < width_; ahead += line) {
+          if (start.read_only) {
+            builder_.prefetch(start + ahead, 2);
+          } else {
+            builder_.prefetch_to_write(start + ahead);
+          }
+        }
       }
     });
   }

@@ -17,8 +17,8 @@ namespace {
 // latency of two FMA units.
 constexpr std::array<Isa, 4> isas{{
     {"sse4", Architecture::X86, "x86-64-v2", "", 16, 16, false, 5, 2},
-    {"avx2", Architecture::X86, "x86-64-v3", "", 32, 16, true, 6, 2},
-    {"avx512", Architecture::X86, "x86-64-v4", "", 64, 32, true, 6, 4},
+    {"avx2", Architecture::X86, "x86-64-v3", "+prfchw", 32, 16, true, 6, 2},
+    {"avx512", Architecture::X86, "x86-64-v4", "+prfchw", 64, 32, true, 6, 4},
     {"neon", Architecture::Arm, "generic", "+neon", 16, 32, true, 6, 4},
 }};
 
