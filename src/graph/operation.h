@@ -163,9 +163,10 @@ struct Scatter {
 /// is the greatest value.
 struct Sort {
   enum class Order : uint8_t {
-    Stable,  ///< Sorted, and equal elements keep their order.
-    Sorted,  ///< Sorted, with ties broken as `torch.topk` breaks them.
-    Any,     ///< As `torch.topk` leaves them when it does not sort.
+    Stable,    ///< Sorted, and equal elements keep their order.
+    Unstable,  ///< Sorted, with ties broken as `torch.sort` breaks them by default.
+    Sorted,    ///< Sorted, with ties broken as `torch.topk` breaks them.
+    Any,       ///< As `torch.topk` leaves them when it does not sort.
   };
   int axis;
   Extent count;
@@ -256,17 +257,18 @@ struct PanelMatmul {
 /// Winograd's transform of a dense [batch, height, width, channels] that is padded to whole
 /// patches: [positions, `stride`], each row of which starts with [patches, channels].
 struct WinogradInput {
-  int patch;
+  int form;
+  int positions;
   Extent stride;
-  VITRIFY_OPERATION(WinogradInput, "winograd_input", patch, stride);
+  VITRIFY_OPERATION(WinogradInput, "winograd_input", form, positions, stride);
 };
 
 /// A 3 x 3 convolution of that input, transformed already or not, with transformed weights
 /// [panels, positions, channels, width]. The result's `shape` is [batch, height, width, filters].
 struct Winograd {
-  int patch;
+  int form;
   Shape shape;
-  VITRIFY_OPERATION(Winograd, "winograd", patch, shape);
+  VITRIFY_OPERATION(Winograd, "winograd", form, shape);
 };
 
 #undef VITRIFY_OPERATION

@@ -22,7 +22,7 @@ std::string print(std::optional<ElementOp> function) {
 }
 
 std::string print(op::Sort::Order order) {
-  return std::array{"stable", "sorted", "any order"}.at(static_cast<size_t>(order));
+  return std::array{"stable", "unstable", "sorted", "any order"}.at(static_cast<size_t>(order));
 }
 
 std::string print(const Region& region) { return "{\n" + indent(to_string(*region)) + "}"; }

@@ -275,7 +275,7 @@ class Rules {
   Type operator()(const op::WinogradInput& input) {
     count(1);
     require(in_[0].rank() == 4, "the input must be a batch of images");
-    return {in_[0].dtype, {Extent(input.patch + 2) * (input.patch + 2), input.stride}};
+    return {in_[0].dtype, {input.positions, input.stride}};
   }
 
   Type operator()(const op::Winograd& winograd) {

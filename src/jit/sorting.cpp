@@ -8,6 +8,8 @@ namespace {
 /// A heap pays if no more than one item in this many is wanted.
 constexpr int64_t heap_ratio = 64;
 
+constexpr auto by_key = [](const SortItem& a, const SortItem& b) { return a.key < b.key; };
+
 void select(SortItem* items, int64_t count, int64_t wanted, bool sorted, const auto& before) {
   if (wanted == 0) return;
   if (wanted * heap_ratio <= count) {
@@ -27,9 +29,10 @@ void sort_stably(SortItem* items, int64_t count, int64_t wanted) {
   });
 }
 
+void sort_by_key(SortItem* items, int64_t count) { std::sort(items, items + count, by_key); }
+
 void select_least(SortItem* items, int64_t count, int64_t wanted, int64_t sorted) {
-  select(items, count, wanted, sorted != 0,
-         [](const SortItem& a, const SortItem& b) { return a.key < b.key; });
+  select(items, count, wanted, sorted != 0, by_key);
 }
 
 }  // namespace vitrify::jit

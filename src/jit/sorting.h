@@ -14,6 +14,9 @@ struct SortItem {
 /// In the order of their keys, then of their positions.
 void sort_stably(SortItem* items, int64_t count, int64_t wanted);
 
+/// Sorts them all by their keys alone, as `torch.sort` does.
+void sort_by_key(SortItem* items, int64_t count);
+
 /// Compares keys alone, by the algorithms that `torch.topk` picks, so that ties fall as they do
 /// there.
 void select_least(SortItem* items, int64_t count, int64_t wanted, int64_t sorted);

@@ -32,7 +32,8 @@ void* find_symbol(std::string_view name) {
       VITRIFY_UNARY(acos), VITRIFY_UNARY(atan), VITRIFY_UNARY(sinh), VITRIFY_UNARY(cosh),
       VITRIFY_UNARY(tanh), VITRIFY_UNARY(asinh), VITRIFY_UNARY(acosh), VITRIFY_UNARY(atanh),
       VITRIFY_UNARY(erf), VITRIFY_UNARY(erfc), VITRIFY_BINARY(atan2), VITRIFY_BINARY(fmod),
-      VITRIFY_BINARY(pow), symbol("sort_stably", sort_stably), symbol("select_least", select_least),
+      VITRIFY_BINARY(pow), symbol("sort_stably", sort_stably), symbol("sort_by_key", sort_by_key),
+      symbol("select_least", select_least),
       // LLVM may call these of its own accord.
       symbol("memcpy", std::memcpy), symbol("memmove", std::memmove),
       symbol("memset", std::memset)};

@@ -5,7 +5,7 @@
 // probabilities are already the panel of the second product. Scores exist for one block of keys.
 //
 //   pack the queries
-//   for each block of keys
+//   for each block of keys that the bias does not hide
 //     scores = keys * queries, then the body's adjustment and the causal mask
 //     raise each query's running maximum; probabilities = exp(scores - maximum)
 //     sums = sums * exp(old maximum - maximum) + values * probabilities
@@ -28,6 +28,10 @@ using plan::Loop;
 using plan::Role;
 
 constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
+/// Masks are often made of the lowest finite number. A bias below the first of these leaves its key
+/// no weight beside a score above the second.
+constexpr double hiding_bias = -1e30;
+constexpr double visible_score = -1e20;
 
 class AttentionEmitter {
  public:
@@ -43,10 +47,12 @@ class AttentionEmitter {
         key_(kernel_.loop(Role::Key)),
         depth_(kernel_.loop(Role::Depth)),
         column_(kernel_.loop(Role::Column)),
-        totals_(reserve(scope, 1)),
+        packs_bias_(kernel_.bias >= 0 && scope.depends_on(kernel_.bias, query_.variable)),
         scores_(reserve(scope, key_.chunk)),
-        queries_(reserve(scope, depth_.extent)),
-        sums_(reserve(scope, ceil_div(column_.extent, height_) * height_)) {}
+        biases_(reserve(scope, packs_bias_ ? key_.chunk : 0)),
+        queries_(reserve(scope, whole_vectors(depth_.extent))),
+        sums_(reserve(scope, whole_vectors(column_.extent) + height_)),
+        results_(reserve(scope, whole_vectors(column_.extent))) {}
 
   void run(Scope scope) {
     const std::map<int, Interval> intervals = task_intervals(scope);
@@ -54,12 +60,13 @@ class AttentionEmitter {
       scope = scope.with(loop.variable, intervals.at(loop.variable).begin);
     }
     const Value first = intervals.at(kernel_.loop(Role::Panels).variable).begin * width_;
-    const Interval panel{first, jit::min(first + width_, scope.index(query_.extent))};
+    panel_ = {first, jit::min(first + width_, scope.index(query_.extent))};
     // Lanes past the last query repeat it.
     for (int64_t v = 0; v < vectors_; ++v) {
-      query_lanes_.push_back(jit::min(first + v * lanes_ + builder_.iota(lanes_), panel.end - 1));
+      query_lanes_.push_back(jit::min(first + v * lanes_ + builder_.iota(lanes_), panel_.end - 1));
     }
-    pack_queries(scope);
+    pack(scope, depth_, {builder_.index(0), scope.index(depth_.extent)}, queries_,
+         [&](Scope& row) { return row.load(kernel_.operands[0]); });
     builder_.loop(builder_.index(0), scope.index(column_.extent), height_,
                   [&](const Value& column) {
                     store_sums(sums_ + column * width_, zero_sums(builder_, dtype_, height_));
@@ -70,17 +77,21 @@ class AttentionEmitter {
     if (kernel_.causal) keys = jit::min(keys, first + width_);
     Values state(vectors_, builder_.constant(Scalar::real(dtype_, minus_infinity), lanes_));
     state.resize(2 * state.size(), builder_.constant(Scalar::real(dtype_, 0), lanes_));
-    state = builder_.loop(
-        builder_.index(0), keys, key_.chunk, state, [&](const Value& begin, const Values& now) {
-          return run_block(scope, {begin, jit::min(begin + key_.chunk, keys)}, now);
-        });
+    state = builder_.loop(builder_.index(0), keys, key_.chunk, state,
+                          [&](const Value& begin, const Values& now) {
+                            const Interval block{begin, jit::min(begin + key_.chunk, keys)};
+                            if (kernel_.bias < 0) return run_block(scope, block, now);
+                            return builder_.branch(
+                                has_visible_key(scope, block, now),
+                                [&] { return run_block(scope, block, now); }, [&] { return now; });
+                          });
     Values reciprocals;
     for (int v = 0; v < vectors_; ++v) {
       const Value& total = state[vectors_ + v];
       reciprocals.push_back(select(equal(total, 0.0), 0.0, 1.0 / total));
     }
-    store_sums(totals_, reciprocals);
-    run_epilogue(scope, panel);
+    unpack_results(scope, reciprocals);
+    run_epilogue(scope);
   }
 
   Extent scratch_bytes() const { return reserved_ * size_in_bytes(dtype_); }
@@ -93,15 +104,53 @@ class AttentionEmitter {
     return start;
   }
 
-  void pack_queries(Scope& scope) const {
-    builder_.loop(builder_.index(0), scope.index(depth_.extent), 1, [&](const Value& depth) {
-      const Scope step = scope.with(depth_.variable, depth);
-      Values row;
-      for (const Value& lanes : query_lanes_) {
-        row.push_back(splat(step.with(query_.variable, lanes).load(kernel_.operands[0]), lanes_));
-      }
-      store_sums(queries_ + depth * width_, row);
+  Extent whole_vectors(const Extent& length) const { return ceil_div(length, lanes_) * lanes_; }
+
+  /// Makes a row of a panel for each step of `along`, from each query's vectors along that loop.
+  void pack(const Scope& scope, Loop along, const Interval& steps, const Pointer& to,
+            const std::function<Value(Scope&)>& read) const {
+    along.vectorized = true;
+    along.unroll = 1;
+    builder_.loop(builder_.index(0), builder_.index(width_), lanes_, [&](const Value& lane) {
+      Scope strip = scope;
+      iterate(strip, along, steps, lanes_, {},
+              [&](Scope& inner, const auto& /*one*/, const Values& none) {
+                Values square;
+                for (int i = 0; i < lanes_; ++i) {
+                  Scope row = inner.with(query_.variable,
+                                         jit::min(panel_.begin + lane + i, panel_.end - 1));
+                  square.push_back(splat(read(row), lanes_));
+                }
+                const Pointer first =
+                    to + ((inner.variable(along.variable) - steps.begin) * width_ + lane);
+                for (int64_t i = 0; const Value& vector : transpose(square))
+                  builder_.store(first + width_ * i++, vector);
+                return none;
+              });
     });
+  }
+
+  Value packed_bias(const Interval& keys, const Value& key, int64_t vector) const {
+    return builder_.load(biases_ + (key - keys.begin) * width_ + vector * lanes_, lanes_);
+  }
+
+  /// Whether any query may give weight to one of `keys`. Leaves their biases packed.
+  Value has_visible_key(const Scope& scope, const Interval& keys, const Values& maxima) const {
+    if (packs_bias_)
+      pack(scope, key_, keys, biases_, [&](Scope& row) { return row.value(kernel_.bias); });
+    const Value lowest = builder_.constant(Scalar::real(dtype_, minus_infinity), lanes_);
+    Values limits;
+    for (int v = 0; v < vectors_; ++v)
+      limits.push_back(select(maxima[v] > visible_score, hiding_bias, lowest));
+    const Value none = builder_.constant(Scalar::integer(DType::Bool, 0), lanes_);
+    return any(builder_.loop(keys.begin, keys.end, 1, {none}, [&](const Value& key, Values seen) {
+      Scope step = scope.with(key_.variable, key);
+      for (int v = 0; v < vectors_; ++v) {
+        const Value bias = packs_bias_ ? packed_bias(keys, key, v) : step.value(kernel_.bias);
+        seen[0] = seen[0] | ~(bias <= limits[v]);
+      }
+      return seen;
+    })[0]);
   }
 
   /// `state` holds each query's running maximum, then its total.
@@ -161,6 +210,7 @@ class AttentionEmitter {
       for (int v = 0; v < vectors_; ++v) {
         Scope element = step.with(query_.variable, query_lanes_[v]);
         element.provide(kernel_.find<plan::instruction::Score>(), row[v]);
+        if (packs_bias_) element.provide(kernel_.bias, packed_bias(keys, key, v));
         row[v] = element.value(kernel_.score);
         if (kernel_.causal) row[v] = select(key <= query_lanes_[v], row[v], minus_infinity);
         now[v] = jit::max(row[v], now[v]);
@@ -189,20 +239,35 @@ class AttentionEmitter {
     });
   }
 
-  void run_epilogue(Scope& scope, const Interval& panel) const {
+  /// Turns the sums into a row for each query.
+  void unpack_results(Scope& scope, const Values& reciprocals) const {
+    const Value stride = scope.index(whole_vectors(column_.extent));
+    builder_.loop(builder_.index(0), stride, lanes_, [&](const Value& column) {
+      for (int64_t v = 0; v < vectors_; ++v) {
+        Values square;
+        for (int64_t i = 0; i < lanes_; ++i) {
+          square.push_back(
+              builder_.load(sums_ + column * width_ + (i * width_ + v * lanes_), lanes_) *
+              reciprocals[v]);
+        }
+        for (int64_t row = v * lanes_; const Value& vector : transpose(square))
+          builder_.store(results_ + column + stride * row++, vector);
+      }
+    });
+  }
+
+  void run_epilogue(Scope& scope) const {
     Loop columns = column_;
     columns.vectorized = true;
     const Interval all{builder_.index(0), scope.index(columns.extent)};
-    builder_.loop(panel.begin, panel.end, 1, [&](const Value& query) {
-      const Value lane = query - panel.begin;
-      const Value reciprocal = builder_.load(totals_ + lane);
+    const Value stride = scope.index(whole_vectors(columns.extent));
+    builder_.loop(panel_.begin, panel_.end, 1, [&](const Value& query) {
+      const Pointer results = results_ + (query - panel_.begin) * stride;
       Scope row = scope.with(query_.variable, query);
       iterate(row, columns, all, lanes_, {},
               [&](Scope& inner, const auto& /*one*/, const Values& none) {
-                const Pointer from = sums_ + lane + inner.variable(columns.variable) * width_;
-                const Value sums =
-                    builder_.load_strided(from, builder_.index(width_), lanes_, inner.active());
-                inner.provide(kernel_.find<plan::instruction::Result>(), sums * reciprocal);
+                inner.provide(kernel_.find<plan::instruction::Result>(),
+                              builder_.load(results + inner.variable(columns.variable), lanes_));
                 for (const plan::Store& store : kernel_.stores) inner.store(store);
                 return none;
               });
@@ -221,10 +286,13 @@ class AttentionEmitter {
   const Loop& depth_;
   const Loop& column_;
   Extent reserved_;
-  Pointer totals_;
+  bool packs_bias_;
   Pointer scores_;
+  Pointer biases_;
   Pointer queries_;
   Pointer sums_;
+  Pointer results_;
+  Interval panel_;
   Values query_lanes_;
 };
 

@@ -75,6 +75,7 @@ class LoopEmitter {
     for (const Loop& loop : parallel_) {
       const bool is_square = std::ssize(points) == lanes_ && !scope.active();
       if (loop.transposed && is_square) scope.load_squares(loop.variable);
+      if (loop.prefetched) prefetch(scope, loop, points);
     }
     stashed_.clear();
     for (int number = 1; number <= std::ranges::max(passes_); ++number) {
@@ -109,15 +110,36 @@ class LoopEmitter {
                 });
   }
 
+  /// Of a window's taps, only the last is new to the cache.
+  void prefetch(Scope scope, const Loop& ahead, const std::vector<Shift>& points) const {
+    for (const Loop& loop : reduced_)
+      scope = scope.with(loop.variable, scope.index(loop.extent - 1));
+    for (const plan::Access& access : kernel_.accesses()) {
+      if (!access.offset.depends_on(ahead.variable)) continue;
+      for (const Shift& shift : cross(points, {{{ahead.variable, 1}}})) {
+        const jit::Pointer line = scope.advance(scope.buffer(access), access.offset, shift);
+        if (line.read_only) {
+          builder_.prefetch(line, 1);
+        } else {
+          builder_.prefetch_to_write(line);
+        }
+      }
+    }
+  }
+
   void run_pass(Scope& scope, const Pass& pass) {
     std::set<int> stashed_now;
     const auto trip = [&](Scope& inner, const std::vector<Shift>& copies, Values sums) {
       // Along a diagonal, the points and taps of a window share one load, which then dies.
+      // Diagonals
+      // that are a row of taps apart add to each sum once between them, so none waits for another.
       const std::vector<Shift> shifts = cross(pass.points, copies);
       std::vector<size_t> order(shifts.size());
       for (size_t i = 0; i < order.size(); ++i) order[i] = i;
-      std::ranges::stable_sort(order, {},
-                               [&](size_t i) { return i / copies.size() + i % copies.size(); });
+      std::ranges::stable_sort(order, {}, [&](size_t i) {
+        const size_t diagonal = i / copies.size() + i % copies.size();
+        return std::pair(diagonal % copies.size(), diagonal);
+      });
       for (const size_t i : order) {
         fetch_kept(inner, shifts[i]);
         for (size_t r = 0; r < pass.reductions.size(); ++r) {

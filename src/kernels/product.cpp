@@ -82,9 +82,13 @@ class ProductEmitter {
     const Loop& row = kernel_.loop(Role::Row);
     const Interval rows = deal_rows(scope, row, tile);
     Tile work{{}, row_step_, panel_address(scope), panel_step_, depth_, depth};
-    if (!kernel_.tile.panels_inside)
+    // A panel that is used once arrives faster by the processor's own prefetching.
+    if (!kernel_.tile.panels_inside && tiles_.extent != 1)
       work.prefetches = {share_of_next_panel(scope, tile_in_block, depth)};
-    prefetch_epilogue(scope, rows);
+    builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
+      prefetch_epilogue(scope.with(row.variable, number), scope.variable(panels_.variable),
+                        left_.dtype);
+    });
     at_height(scope, rows, [&](Scope& inner, int height) {
       work.rows = row_addresses(inner, left_, row_step_, row, rows.begin, rows.end - 1, height);
       const Values start = builder_.branch(
@@ -102,37 +106,6 @@ class ProductEmitter {
                                        : builder_.constant(Scalar::integer(DType::Bool, 1));
     builder_.when(is_last, [&] {
       finish_panel(scope, scope.variable(panels_.variable), left_.dtype, for_each_row);
-    });
-  }
-
-  /// Asks for the lines that the tile's epilogue will read and write, so that they arrive
-  /// meanwhile.
-  void prefetch_epilogue(const Scope& scope, const Interval& rows) const {
-    const int row = kernel_.loop(Role::Row).variable;
-    const int column = kernel_.loop(Role::Column).variable;
-    const Scope strip = scope.with(column, scope.variable(panels_.variable) * width_);
-    std::vector<plan::Access> accesses;
-    for (const plan::Instruction& step : kernel_.body) {
-      const auto* load = step.as<plan::instruction::Load>();
-      if (load && step.operands.empty()) accesses.push_back(load->access);
-    }
-    for (const plan::Store& store : kernel_.stores) accesses.push_back(store.access);
-    std::erase_if(accesses, [&](const plan::Access& access) {
-      return !access.offset.depends_on(row) || plan::stride_along(access.offset, column) != 1;
-    });
-    builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
-      Scope inner = strip.with(row, number);
-      for (const plan::Access& access : accesses) {
-        const Pointer start = inner.advance(inner.buffer(access), access.offset);
-        const int64_t line = cache_line_bytes / size_in_bytes(access.dtype);
-        for (int64_t ahead = 0; ahead < width_; ahead += line) {
-          if (start.read_only) {
-            builder_.prefetch(start + ahead, 2);
-          } else {
-            builder_.prefetch_to_write(start + ahead);
-          }
-        }
-      }
     });
   }
 

@@ -41,6 +41,8 @@ void sort_row(Scope& scope) {
   });
   if (kernel.order == op::Sort::Order::Stable) {
     builder.call("sort_stably", items, {count, wanted});
+  } else if (kernel.order == op::Sort::Order::Unstable) {
+    builder.call("sort_by_key", items, {count});
   } else {
     const Value sorted = builder.index(kernel.order == op::Sort::Order::Sorted ? 1 : 0);
     builder.call("select_least", items, {count, wanted, sorted});

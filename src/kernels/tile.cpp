@@ -1,5 +1,6 @@
 #include "kernels/tile.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "jit/arithmetic.h"
@@ -130,6 +131,36 @@ void finish_panel(Scope scope, const Value& panel, DType dtype,
             });
             return none;
           });
+}
+
+void prefetch_epilogue(const Scope& scope, const Value& panel, DType dtype, const Shift& shift) {
+  jit::Builder& builder = scope.builder();
+  const plan::Kernel& kernel = scope.kernel();
+  const int64_t width = builder.target().panel_width(dtype);
+  const int column = kernel.loop(plan::Role::Column).variable;
+  Scope strip = scope.with(column, panel * width);
+  const auto request = [&](const plan::Access& access) {
+    const auto moves = [&](const plan::Loop& row) {
+      return access.offset.depends_on(row.variable);
+    };
+    if (std::ranges::none_of(kernel.loops_with(plan::Role::Row), moves) ||
+        plan::stride_along(access.offset, column) != 1)
+      return;
+    const Pointer start = strip.advance(strip.buffer(access), access.offset, shift);
+    for (int64_t ahead = 0; ahead < width;
+         ahead += cache_line_bytes / size_in_bytes(access.dtype)) {
+      if (start.read_only) {
+        builder.prefetch(start + ahead, 2);
+      } else {
+        builder.prefetch_to_write(start + ahead);
+      }
+    }
+  };
+  for (const plan::Instruction& step : kernel.body) {
+    const auto* load = step.as<plan::instruction::Load>();
+    if (load && step.operands.empty()) request(load->access);
+  }
+  for (const plan::Store& store : kernel.stores) request(store.access);
 }
 
 Values zero_sums(jit::Builder& builder, DType dtype, int height) {

@@ -50,6 +50,11 @@ using FinishRow = std::function<void(Scope, const jit::Pointer& sums)>;
 void finish_panel(Scope scope, const jit::Value& panel, DType dtype,
                   const std::function<void(Scope&, const FinishRow&)>& for_each_row);
 
+/// Asks for the lines that the epilogue of one panel will read and write in the row that `scope`
+/// and `shift` name, so that they arrive while the products run.
+void prefetch_epilogue(const Scope& scope, const jit::Value& panel, DType dtype,
+                       const Shift& shift = {});
+
 // A tile's sums, in memory as rows of one panel's width.
 jit::Values zero_sums(jit::Builder& builder, DType dtype, int height);
 jit::Values load_sums(const jit::Pointer& from, int height);

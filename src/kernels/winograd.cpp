@@ -48,9 +48,19 @@ Value combination(std::span<const double> weights, const Values& values, size_t 
   return sum;
 }
 
+/// A matrix, given by rows, times a vector.
+Values apply_matrix(std::span<const double> matrix, const Values& values) {
+  Values result;
+  for (size_t row = 0; row < matrix.size(); row += values.size()) {
+    result.push_back(combination(matrix.subspan(row, values.size()), values, 0, 1));
+  }
+  return result;
+}
+
 /// B^T times a vector. The rows for the points p and -p differ only in the sign of their odd
 /// columns, so they share their two halves.
 Values apply_input_matrix(const plan::WinogradForm& form, const Values& values) {
+  if (form.doubles()) return apply_matrix(form.input, values);
   const size_t side = values.size();
   const auto row = [&](size_t i) { return form.input.subspan(i * side, side); };
   Values result{combination(row(0), values, 0, 1)};
@@ -65,6 +75,7 @@ Values apply_input_matrix(const plan::WinogradForm& form, const Values& values) 
 
 /// A^T times a vector. Of the columns for p and -p, even rows take the sum and odd the difference.
 Values apply_output_matrix(const plan::WinogradForm& form, const Values& values) {
+  if (form.doubles()) return apply_matrix(form.output, values);
   const size_t side = values.size();
   std::array<Values, 2> paired{values, values};
   for (size_t i = 1; i + 1 < side; i += 2) {
@@ -84,13 +95,13 @@ Values apply_output_matrix(const plan::WinogradForm& form, const Values& values)
 using Matrix = Values (*)(const plan::WinogradForm&, const Values&);
 
 /// M X M^T, for the side x side square that `read` gives. Hands each result to `write`.
-void transform(const plan::WinogradForm& form, Matrix matrix,
+void transform(const plan::WinogradForm& form, Matrix matrix, int side,
                const std::function<Value(int, int)>& read,
                const std::function<void(int, int, const Value&)>& write) {
   std::vector<Values> rows;
-  for (int i = 0; i < form.side(); ++i) {
+  for (int i = 0; i < side; ++i) {
     Values row;
-    for (int j = 0; j < form.side(); ++j) row.push_back(read(i, j));
+    for (int j = 0; j < side; ++j) row.push_back(read(i, j));
     rows.push_back(matrix(form, row));
   }
   for (int j = 0; j < std::ssize(rows.front()); ++j) {
@@ -107,9 +118,12 @@ struct Corner {
   Value x;
 };
 
-/// `loops` run over the images, and over rows and columns that `margin` more than the result's.
-Corner corner_of(Scope& scope, const std::vector<Loop>& loops, int margin, const Value& number) {
-  const int patch = scope.kernel().patch;
+/// `loops` run over the images, rows and columns of the padded input, or of the result.
+Corner corner_of(Scope& scope, const std::vector<Loop>& loops, const Value& number) {
+  const plan::WinogradForm& form = plan::winograd_form(scope.kernel().winograd);
+  const bool is_source = loops[0].role == Role::Source;
+  const int patch = is_source ? form.step : form.patch;
+  const int margin = is_source ? 2 : 0;
   const Value down = scope.index(ceil_div(loops[1].extent - margin, patch));
   const Value across = scope.index(ceil_div(loops[2].extent - margin, patch));
   const Value line = unsigned_div(number, across);
@@ -117,12 +131,24 @@ Corner corner_of(Scope& scope, const std::vector<Loop>& loops, int margin, const
   return {image, (line - image * down) * patch, (number - line * across) * patch};
 }
 
+/// Asks for the pixels that the patch to the right adds.
+void prefetch_next_patch(Scope& scope, const std::vector<Loop>& source) {
+  const plan::WinogradForm& form = plan::winograd_form(scope.kernel().winograd);
+  const plan::Access& images = scope.kernel().operands[0];
+  for (int y = 0; y < form.reach(); ++y) {
+    for (int x = form.reach(); x < form.reach() + form.step; ++x) {
+      const Shift pixel{{source[1].variable, y}, {source[2].variable, x}};
+      scope.builder().prefetch(scope.advance(scope.buffer(images), images.offset, pixel), 2);
+    }
+  }
+}
+
 /// Transforms `patches` of the first operand. Patch 0 of position 0 belongs at `to`.
 void transform_input(Scope& scope, const Interval& patches, const Pointer& to,
                      const Extent& stride) {
   jit::Builder& builder = scope.builder();
   const plan::Kernel& kernel = scope.kernel();
-  const plan::WinogradForm& form = plan::winograd_form(kernel.patch);
+  const plan::WinogradForm& form = plan::winograd_form(kernel.winograd);
   const std::vector<Loop> source = kernel.loops_with(Role::Source);
   Loop channels = kernel.loop(Role::Depth);
   channels.vectorized = true;
@@ -131,7 +157,7 @@ void transform_input(Scope& scope, const Interval& patches, const Pointer& to,
 
   builder.loop(patches.begin, patches.end, 1, [&](const Value& number) {
     Scope patch = scope;
-    const Corner corner = corner_of(patch, source, 2, number);
+    const Corner corner = corner_of(patch, source, number);
     patch = patch.with(source[0].variable, corner.image)
                 .with(source[1].variable, corner.y)
                 .with(source[2].variable, corner.x);
@@ -142,11 +168,13 @@ void transform_input(Scope& scope, const Interval& patches, const Pointer& to,
                 const Shift pixel{{source[1].variable, y}, {source[2].variable, x}};
                 return splat(inner.load(kernel.operands[0], pixel), inner.lanes());
               };
+              prefetch_next_patch(inner, source);
               const Pointer first = row + inner.variable(channels.variable);
-              transform(form, apply_input_matrix, read, [&](int y, int x, const Value& value) {
-                builder.store(inner.advance(first, stride * (y * form.side() + x)), value,
-                              inner.active());
-              });
+              transform(form, apply_input_matrix, form.reach(), read,
+                        [&](int y, int x, const Value& value) {
+                          builder.store(inner.advance(first, stride * (y * form.side() + x)), value,
+                                        inner.active());
+                        });
               return none;
             });
   });
@@ -157,7 +185,7 @@ class WinogradEmitter {
   explicit WinogradEmitter(Scope& scope)
       : builder_(scope.builder()),
         kernel_(scope.kernel()),
-        form_(plan::winograd_form(kernel_.patch)),
+        form_(plan::winograd_form(kernel_.winograd)),
         width_(builder_.target().panel_width(DType::F32)),
         tiles_(kernel_.loop(Role::Tiles)),
         panels_(kernel_.loop(Role::Panels)),
@@ -218,6 +246,7 @@ class WinogradEmitter {
 
     builder_.loop(block_.begin, block_.end, 1, [&](const Value& tile) {
       Scope inner = scope;
+      prefetch_results(inner, position * tiles_.chunk + (tile - block_.begin));
       const Interval patches = deal_rows(inner, patches_, tile);
       const Pointer next =
           current + (piece + unsigned_div(piece, tiles_.chunk) * (tile - block_.begin));
@@ -241,17 +270,33 @@ class WinogradEmitter {
     });
   }
 
+  /// Each of a panel's tiles, by its `turn`, asks for one line of one patch's results.
+  void prefetch_results(Scope scope, const Value& turn) const {
+    const Value number = patches_in_hand_.begin + unsigned_div(turn, form_.patch);
+    builder_.when(number < patches_in_hand_.end, [&] {
+      const std::vector<Loop> result = kernel_.loops_with(Role::Row);
+      const Corner corner = corner_of(scope, result, number);
+      const Scope line = scope.with(result[0].variable, corner.image)
+                             .with(result[1].variable, corner.y + (turn & (form_.patch - 1)))
+                             .with(result[2].variable, corner.x);
+      for (int x = 0; x < form_.patch; ++x) {
+        prefetch_epilogue(line, scope.variable(panels_.variable), DType::F32,
+                          {{result[2].variable, x}});
+      }
+    });
+  }
+
   void finish(Scope& scope) const {
     const std::vector<Loop> result = kernel_.loops_with(Role::Row);
     const int lanes = builder_.target().loop_lanes();
     const Pointer pixels = builder_.local(DType::F32, width_ * form_.patch * form_.patch);
     builder_.loop(patches_in_hand_.begin, patches_in_hand_.end, 1, [&](const Value& number) {
       Scope patch = scope;
-      const Corner corner = corner_of(patch, result, 0, number);
+      const Corner corner = corner_of(patch, result, number);
       builder_.loop(builder_.index(0), builder_.index(width_), lanes, [&](const Value& column) {
         const Pointer sums = sums_of(number) + column;
         transform(
-            form_, apply_output_matrix,
+            form_, apply_output_matrix, form_.side(),
             [&](int y, int x) {
               return builder_.load(sums + (y * form_.side() + x) * sums_stride_, lanes);
             },

@@ -39,9 +39,12 @@ std::optional<Value> merge_updates(Graph& graph, const op::Scatter& outer, const
       product(part_shape) == 0) {
     return std::nullopt;
   }
-  // The inner scatter must start from the very elements that the outer one replaces.
+  const Shape replaced = landing(outer, generic_index(part_shape));
   Shape index = generic_index(part_shape);
-  const Shape replaced = landing(outer, index);
+  if (descend(graph, operands[1], index, whole) == whole && index == replaced) return whole;
+
+  // The inner scatter must start from the very elements that the outer one replaces.
+  index = generic_index(part_shape);
   const Node node = graph[descend(graph, operands[1], index, std::nullopt)];
   const auto* inner = node.as<op::Scatter>();
   if (inner == nullptr || descend(graph, node.operands[0], index, whole) != whole ||

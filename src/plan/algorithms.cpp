@@ -4,6 +4,7 @@
 
 #include "graph/build.h"
 #include "graph/rewrite.h"
+#include "plan/attention.h"
 #include "plan/convolution.h"
 #include "plan/panels.h"
 #include "plan/winograd_choice.h"
@@ -15,9 +16,6 @@ namespace {
 constexpr int64_t enough_results = 64;
 /// The least that a partial result should stand for, so that the second step costs nothing.
 constexpr int64_t least_part = 1024;
-
-/// With fewer panels of queries, copying keys and values costs more than it saves.
-constexpr int64_t many_query_panels = 16;
 
 /// Reduces in two steps where there are few results and each takes long. The cut depends on the
 /// shape alone, so the number of threads cannot change the answer.
@@ -58,17 +56,6 @@ std::optional<Value> reduce_in_parts(Graph& graph, const op::Reduce& reduce, Val
   return build::reshape(graph, build::reduce(graph, reduce.function, partial, second), result);
 }
 
-/// Every panel of queries reads all the keys and values. Where there are many panels, it pays to
-/// copy each head's into one run of memory, which suits the caches and the prefetcher.
-std::optional<Value> attend(Graph& graph, const Target& target, const op::Attention& attention,
-                            Values operands) {
-  const int64_t queries = graph.estimate(graph.shape(operands[0]).end()[-2]);
-  if (queries < many_query_panels * target.panel_width(graph.dtype(operands[0])))
-    return std::nullopt;
-  for (const int i : {1, 2}) operands[i] = graph.add(op::Dense{}, {operands[i]});
-  return graph.add(attention, operands);
-}
-
 Value add_bias(Graph& graph, Value result, const Values& operands, int axis) {
   if (operands.size() < 3) return result;
   const Value bias = build::along_axis(graph, operands[2], axis, graph.rank(result));
@@ -79,7 +66,7 @@ Value add_bias(Graph& graph, Value result, const Values& operands, int axis) {
 
 Graph choose_algorithms(const Graph& graph, const Target& target,
                         std::optional<int64_t> extra_weight_bytes) {
-  const PerValue<std::optional<int>> patches = choose_winograd(graph, target, extra_weight_bytes);
+  const PerValue<std::optional<int>> forms = choose_winograd(graph, target, extra_weight_bytes);
   return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
     const Node& node = graph[value];
     const Values operands = rewriter.operands(value);
@@ -105,7 +92,7 @@ Graph choose_algorithms(const Graph& graph, const Target& target,
     if (const auto* convolution = node.as<op::Convolution>()) {
       const Value result = sums_nothing() ? zeros()
                                           : convolve(out, target, *convolution, operands[0],
-                                                     operands[1], patches[value]);
+                                                     operands[1], forms[value]);
       return add_bias(out, result, operands, 1);
     }
     return std::nullopt;

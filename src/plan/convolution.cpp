@@ -83,27 +83,31 @@ Value implicit_matmul(Graph& graph, const Target& target, int64_t groups, Value 
   return build::move_axis(graph, multiply_by_panels(graph, target, left, right), 0, 1);
 }
 
-Value by_winograd(Graph& graph, const Target& target, const op::Convolution& convolution, int patch,
-                  Value input, Value weights) {
+Value by_winograd(Graph& graph, const Target& target, const op::Convolution& convolution,
+                  int number, Value input, Value weights) {
+  const WinogradForm& form = winograd_form(number);
   Shape result;
   Shape extra;
   for (int i = 0; i < 2; ++i) {
-    result.push_back(graph.shape(input)[i + 2] + convolution.before[i] + convolution.after[i] - 2);
-    extra.push_back(ceil_div(result[i], patch) * patch - result[i]);
+    const int64_t padding = convolution.before[i] + convolution.after[i];
+    result.push_back(graph.shape(input)[i + 2] + padding - 2);
+    if (form.doubles()) input = build::slice(graph, input, i + 2, 0, floor_div(result[i], 2), 2);
+    extra.push_back(ceil_div(result[i], form.patch) * form.step + 2 - padding -
+                    graph.shape(input)[i + 2]);
   }
   const Value padded = padded_channels_last(graph, convolution, input, extra);
-  return winograd_convolve(graph, target, patch, padded, weights, result[0], result[1]);
+  return winograd_convolve(graph, target, number, padded, weights, result[0], result[1]);
 }
 
 }  // namespace
 
 Value convolve(Graph& graph, const Target& target, const op::Convolution& convolution, Value input,
-               Value weights, std::optional<int> winograd_patch) {
+               Value weights, std::optional<int> form) {
   const Shape filter = graph.shape(weights);
   const int last = graph.rank(input) - 1;
-  if (winograd_patch) {
-    return build::move_axis(
-        graph, by_winograd(graph, target, convolution, *winograd_patch, input, weights), last, 1);
+  if (form) {
+    return build::move_axis(graph, by_winograd(graph, target, convolution, *form, input, weights),
+                            last, 1);
   }
   const bool is_depthwise = filter[0] == convolution.groups && filter[1] == 1;
   const Value padded =

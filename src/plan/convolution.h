@@ -9,6 +9,6 @@ namespace vitrify::plan {
 /// [batch, channels, spatial...], as a view of channels-last memory, and what follows inherits
 /// that.
 Value convolve(Graph& graph, const Target& target, const op::Convolution& convolution, Value input,
-               Value weights, std::optional<int> winograd_patch);
+               Value weights, std::optional<int> form);
 
 }  // namespace vitrify::plan

@@ -68,8 +68,6 @@ void Fuser::find_demands() {
       }
       demand.repeated |= node.is<op::Gather>() && i == 0;
       demand.in_memory |= node.is<op::PanelMatmul, op::Attention>() && i < 3;
-      // Updates that may read the old elements must be ready before any is replaced.
-      demand.in_memory |= node.is<op::Scatter>() && i == 1 && uses_[node.operands[0]].count() > 1;
     }
   }
 }

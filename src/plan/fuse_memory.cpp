@@ -109,19 +109,26 @@ void Fuser::visit_scatter(Value value) {
   const Node& node = graph_[value];
   const Value old = node.operands[0];
   const Value owner = under_rearrangements(old);
-  std::optional<Placement> site = locate(graph_, result_, old);
+  const std::optional<Placement> site = locate(graph_, result_, old);
   const auto is_free = [&] {
     if (!result_.fates[owner].placement || graph_[owner].is<op::Broadcast>()) return false;
     if (updated_inputs_[value] == site->buffer) return true;
     if (destinations_[value]) return destinations_[value]->buffer == site->buffer;
     return result_.buffers[site->buffer].kind == Buffer::Kind::Arena;
   };
-  if (!is_free() || !is_last_reader(value, owner)) {
-    site = assembly_site(value, old);
-    write(old, *site);
+  Group scatter{.domain = graph_.shape(node.operands[1]), .anchor = value};
+  if (!is_free() || !is_last_reader(value, owner, 2)) {
+    scatter.operands = {assembly_site(value, old)};
+    write(old, scatter.operands[0]);
+  } else if (is_last_reader(value, owner, 1)) {
+    scatter.operands = {*site};
+  } else {
+    // Updates that come from the old elements are set aside before any is replaced.
+    scatter.operands = {*site, allocate(node.operands[1], inherited(node.operands[1]))};
+    write(node.operands[1], scatter.operands[1]);
   }
-  const Shape domain = graph_.shape(node.operands[1]);
-  place(value, *site, {start_after_all({.domain = domain, .operands = {*site}, .anchor = value})});
+  const Placement result = scatter.operands[0];
+  place(value, result, {start_after_all(std::move(scatter))});
 }
 
 /// Regions get their operands in row-major order, and a loop gets its own copy of what it carries.
@@ -190,12 +197,15 @@ Value Fuser::under_rearrangements(Value value) const {
   return value;
 }
 
-/// Whether all else that reads the memory behind `value` has been given to a group already.
-bool Fuser::is_last_reader(Value scatter, Value value) const {
+/// Whether all else that reads the memory behind `value` has been given to a group already, and
+/// the scatter's operands from `first_operand` on do not read it.
+bool Fuser::is_last_reader(Value scatter, Value value, size_t first_operand) const {
   return std::ranges::all_of(uses_[value].nodes, [&](Value user) {
     if (user == scatter)
-      return std::ranges::count(std::span(graph_[user].operands).subspan(1), value) == 0;
-    return user < scatter && (result_.fates[user].placement || is_last_reader(scatter, user));
+      return std::ranges::count(std::span(graph_[user].operands).subspan(first_operand), value) ==
+             0;
+    return user < scatter &&
+           (result_.fates[user].placement || is_last_reader(scatter, user, first_operand));
   });
 }
 

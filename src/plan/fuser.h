@@ -22,7 +22,7 @@ class Fuser {
   /// How a value is read.
   struct Demand {
     bool repeated = false;   ///< Some of its elements are read more than once.
-    bool in_memory = false;  ///< Its reader needs it stored, and reads it through views at most.
+    bool in_memory = false;  ///< A product reads it, through views at most.
   };
   struct Search {
     int group = no_group;
@@ -52,7 +52,7 @@ class Fuser {
   void overwrite_inputs();
   Placement assembly_site(Value value, Value model);
   Value under_rearrangements(Value value) const;
-  bool is_last_reader(Value scatter, Value value) const;
+  bool is_last_reader(Value scatter, Value value, size_t first_operand) const;
 
   // fuse_groups.cpp: starting groups, joining them, and finding room.
   int write(Value value, const Placement& to);

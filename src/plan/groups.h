@@ -39,8 +39,9 @@ struct Group {
   Values members;
   std::vector<Placement> operands;  ///< Of the product, or of the anchor.
   std::vector<Write> writes;
-  /// The scatter, branch or loop that is this group's only work. A scatter's operand is the memory
-  /// that it updates; a branch's results follow its operands.
+  /// The scatter, branch or loop that is this group's only work. A scatter's operands are the
+  /// memory that it updates, then the updates if they were set aside. A branch's results follow its
+  /// operands.
   std::optional<Value> anchor;
   int rank = 0;  ///< Groups run in the order of their ranks.
 };

@@ -49,6 +49,7 @@ std::string print(const Loop& loop) {
   if (loop.chunk > 0) text += fmt::format(", chunks of {}", loop.chunk);
   if (loop.vectorized) text += ", vectorized";
   if (loop.transposed) text += ", transposed";
+  if (loop.prefetched) text += ", prefetched";
   if (loop.unroll > 1) text += fmt::format(", unrolled by {}", loop.unroll);
   return text;
 }
@@ -178,11 +179,12 @@ std::string to_string(const Kernel& kernel) {
     text += " of " + join(kernel.tile.heights, " or ", number) + " rows";
   if (kernel.tile.panels_inside) text += ", panels inside";
   if (kernel.score >= 0) text += fmt::format(", scores %{}", kernel.score);
-  if (kernel.patch > 0) text += fmt::format(", patches of {}", kernel.patch);
+  if (kernel.winograd >= 0) text += fmt::format(", form {}", kernel.winograd);
   if (kernel.skeleton == Skeleton::Sort) {
     text += fmt::format(", {}, order {}", kernel.descending ? "descending" : "ascending",
                         static_cast<int>(kernel.order));
   }
+  if (kernel.bias >= 0) text += fmt::format(", bias %{}", kernel.bias);
   if (kernel.causal) text += ", causal";
   if (!kernel.kept.empty()) text += ", keeping %" + join(kernel.kept, " %", number);
   text += '\n';

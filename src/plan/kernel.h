@@ -49,6 +49,8 @@ struct Loop {
   bool vectorized = false;
   /// Loads that run along this loop, across the vectors, are made in squares and transposed.
   bool transposed = false;
+  /// Each iteration asks for the lines that the next will be the first to touch.
+  bool prefetched = false;
 
   bool is_distributed() const {
     return chunk > 0 && role != Role::Reduced && role != Role::Depth && role != Role::Key;
@@ -155,8 +157,9 @@ struct Kernel {
   TileSchedule tile;
   /// In attention, the instruction that gives the adjusted score. In a sort, the key.
   int score = -1;
+  int bias = -1;  ///< In attention, the instruction that is added to each score, if any.
   bool causal = false;
-  int patch = 0;  ///< The side of a Winograd patch.
+  int winograd = -1;  ///< The number of its form.
   bool descending = false;
   op::Sort::Order order = op::Sort::Order::Stable;
 

@@ -10,16 +10,6 @@ bool is_free(const Kernel& kernel, const Loop& loop) {
          (loop.role == Role::Depth && kernel.skeleton == Skeleton::Tile);
 }
 
-int unused_variable(const Kernel& kernel) {
-  int highest = -1;
-  for (const Loop& loop : kernel.loops) highest = std::max(highest, loop.variable);
-  for (const Instruction& step : kernel.body) {
-    if (const auto* bind = step.as<instruction::Bind>())
-      highest = std::max(highest, bind->variable);
-  }
-  return highest + 1;
-}
-
 /// The length of an inner loop that would take a division off `loop`'s variable.
 std::optional<Extent> find_split(const Kernel& kernel, const Loop& loop) {
   std::optional<Extent> found;
@@ -88,6 +78,16 @@ void merge_loops(Kernel& kernel) {
 }
 
 }  // namespace
+
+int unused_variable(const Kernel& kernel) {
+  int highest = -1;
+  for (const Loop& loop : kernel.loops) highest = std::max(highest, loop.variable);
+  for (const Instruction& step : kernel.body) {
+    if (const auto* bind = step.as<instruction::Bind>())
+      highest = std::max(highest, bind->variable);
+  }
+  return highest + 1;
+}
 
 void reshape_loops(Kernel& kernel) {
   split_loops(kernel);

@@ -8,4 +8,7 @@ namespace vitrify::plan {
 /// walks as one. Only parallel, reduced and depth loops change, and each role keeps one at least.
 void reshape_loops(Kernel& kernel);
 
+/// A variable that no loop or index of the kernel has, and nor has any higher one.
+int unused_variable(const Kernel& kernel);
+
 }  // namespace vitrify::plan

@@ -12,16 +12,17 @@ using checked::round_up;
 
 /// Instructions on single elements in one task: some microseconds, against some tens of nanoseconds
 /// to claim it.
-constexpr int64_t task_work = 1 << 16;
+constexpr int64_t task_work = 1 << 15;
 /// Independent sums that hide an addition's latency.
 constexpr int accumulators = 4;
 /// Outputs along a row that a window computes together, sharing their loads. With the taps of one
 /// row of a filter, they fit in 16 registers.
 constexpr int window_outputs = 8;
-/// A wide window's task: enough channels for the prefetcher to follow, and enough rows of results
-/// for each row of taps that the halo adds little.
-constexpr int64_t window_channels = 128;
-constexpr int64_t rows_per_tap_row = 4;
+/// A wide window's task: few enough channels for its rows to stay in the L1 cache, and enough rows
+/// of results for each row of taps that the halo adds little.
+constexpr int64_t window_channels = 32;
+constexpr int64_t rows_per_tap_row = 2;
+constexpr int64_t small_window = 3;
 /// The longest innermost reduced loop that is unrolled whole, and the most taps that make a window.
 constexpr int64_t longest_unrolled = 7;
 constexpr int64_t most_taps = 256;
@@ -37,7 +38,7 @@ constexpr int64_t longest_kept_row = 1 << 14;
 class Scheduler {
  public:
   Scheduler(Kernel& kernel, const Target& target, const Integers& hints)
-      : kernel_(kernel), lanes_(target.loop_lanes()), l2_bytes_(target.l2_bytes), hints_(hints) {}
+      : kernel_(kernel), lanes_(target.loop_lanes()), target_(target), hints_(hints) {}
 
   void run() {
     if (!transpose()) vectorize();
@@ -175,6 +176,7 @@ class Scheduler {
       along.unroll = static_cast<int>(length(along));
       Loop& row = loops[parallel - 2];
       row.unroll = static_cast<int>(even_piece(length(row), window_outputs));
+      if (parallel > 2) loops[parallel - 3].prefetched = kernel_.find<instruction::Bind>() < 0;
     } else if (across.vectorized) {
       across.unroll = vectors(across);
     }
@@ -247,7 +249,9 @@ class Scheduler {
     Loop& channels = loops[parallel - 1];
     const int64_t row = length(loops[parallel - 2]);
     const int64_t tap_rows = iterations(Role::Reduced) / length(loops.back());
-    if (tap_rows * row * length(channels) * int64_t{sizeof(float)} <= l2_bytes_ / 2) return false;
+    // A small window reads each row so seldom that the L2 cache serves it well enough.
+    const int64_t room = tap_rows > small_window ? target_.l1_bytes : target_.l2_bytes / 2;
+    if (tap_rows * row * length(channels) * int64_t{sizeof(float)} <= room) return false;
     channels.chunk = window_channels;
     for (int i = 0; i < parallel - 3; ++i) loops[i].chunk = 1;
     loops[parallel - 3].chunk = even_piece(
@@ -281,7 +285,7 @@ class Scheduler {
 
   Kernel& kernel_;
   int lanes_;
-  int64_t l2_bytes_;
+  const Target& target_;
   const Integers& hints_;
   bool is_window_ = false;
 };

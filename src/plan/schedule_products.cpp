@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/checked.h"
+#include "plan/loops.h"
 #include "plan/schedule.h"
 
 namespace vitrify::plan {
@@ -13,7 +14,7 @@ constexpr int depth_unroll = 4;
 /// With this many rows, computing a short tile at full height wastes under one percent.
 constexpr int64_t many_rows = 512;
 /// Multiply-adds in a task, at least: some microseconds.
-constexpr int64_t least_task_work = 1 << 18;
+constexpr int64_t least_task_work = 1 << 16;
 /// A panel that serves this many tiles can stream from memory without holding them up.
 constexpr int64_t tiles_per_fetch = 8;
 /// Panels that share one chunk of the rows, where the depth is cut.
@@ -22,6 +23,19 @@ constexpr int64_t panels_per_chunk = 4;
 constexpr int64_t transformed_channels = 512;
 /// Keys in one block of attention, in tiles. Their scores stay in the L1 cache.
 constexpr int key_tiles = 16;
+
+/// Memory is fastest when it is read in several places at once. So if a panel is used only once,
+/// the tile takes a step in each part of it in turn.
+void read_in_streams(Kernel& kernel) {
+  const Loop depth = kernel.loops.back();
+  const std::optional<Extent> part = divide_exactly(depth.extent, depth_unroll);
+  if (!part || kernel.loops_with(Role::Depth).size() > 1) return;
+  const Loop stream{unused_variable(kernel), depth_unroll, Role::Depth};
+  kernel.loops.back().extent = *part;
+  const Extent index = stream.index() * *part + kernel.loops.back().index();
+  kernel.for_each_index([&](Extent& offset) { offset = offset.substitute(depth.variable, index); });
+  kernel.loops.push_back(stream);
+}
 
 int64_t length(const Loop& loop, const Integers& hints) {
   return std::max<int64_t>(loop.extent.evaluate(hints), 1);
@@ -50,6 +64,7 @@ void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) 
   const int64_t tiles = length(kernel.loop(Role::Tiles), hints);
   const int64_t panels = length(kernel.loop(Role::Panels), hints);
   kernel.tile.heights = tile_heights(kernel.loop(Role::Row), target, hints);
+  if (kernel.loop(Role::Tiles).extent == 1) read_in_streams(kernel);
   kernel.loops.back().unroll = depth_unroll;
 
   int64_t batch = 1;
@@ -110,8 +125,13 @@ void schedule_winograd(Kernel& kernel, const Target& target, const Integers& hin
   Loop& panels = kernel.loop(Role::Panels);
   // A task that transforms its own patches takes every panel, so that none is transformed twice.
   const bool transforms_input = !kernel.loops_with(Role::Source).empty();
-  tiles.chunk =
-      even_piece(length(tiles, hints), transforms_input ? tiles_per_fetch : 2 * tiles_per_fetch);
+  // It keeps them few, to stay in the L2 cache.
+  const bool has_few_tasks =
+      ceil_div(length(tiles, hints), 2 * tiles_per_fetch) * length(panels, hints) < wanted_tasks;
+  const int64_t most = transforms_input ? tiles_per_fetch / 2
+                       : has_few_tasks  ? tiles_per_fetch / 2
+                                        : 2 * tiles_per_fetch;
+  tiles.chunk = even_piece(length(tiles, hints), most);
   panels.chunk = transforms_input ? length(panels, hints) : 1;
 }
 

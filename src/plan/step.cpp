@@ -7,6 +7,7 @@
 #include "plan/layout.h"
 #include "plan/loops.h"
 #include "plan/schedule.h"
+#include "plan/winograd.h"
 
 namespace vitrify::plan {
 namespace {
@@ -144,7 +145,9 @@ class StepBuilder {
       target.push_back(variable);
     }
     const Access to = body_.access(group_.operands[0], dtype, target);
-    int result = body_.compute(node.operands[1], index);
+    int result = group_.operands.size() == 1
+                     ? body_.compute(node.operands[1], index)
+                     : body_.load(body_.access(group_.operands[1], dtype, index));
     if (scatter.function) {
       result = body_.add({instruction::Apply{*scatter.function}, dtype, {body_.load(to), result}});
     }
@@ -222,8 +225,8 @@ class StepBuilder {
     kernel_.score = apply(ElementOp::Mul, score,
                           body_.add({instruction::Constant{attention.scale}, dtype, {}}));
     if (node.operands.size() == 4) {
-      const int bias = body_.compute(node.operands[3], in_batch({query, key}));
-      kernel_.score = apply(ElementOp::Add, kernel_.score, bias);
+      kernel_.bias = body_.compute(node.operands[3], in_batch({query, key}));
+      kernel_.score = apply(ElementOp::Add, kernel_.score, kernel_.bias);
     }
     kernel_.causal = attention.causal;
     reshape_loops(kernel_);
@@ -242,10 +245,11 @@ class StepBuilder {
   }
 
   void finish_winograd_input() {
-    const int patch = kernel_.patch = std::get<op::WinogradInput>(product_node().operation).patch;
+    kernel_.winograd = std::get<op::WinogradInput>(product_node().operation).form;
+    const int step = winograd_form(kernel_.winograd).step;
     const Shape images = graph_.shape(product_node().operands[0]);
     add_loop(rank_ + Patch,
-             images[0] * ceil_div(images[1] - 2, patch) * ceil_div(images[2] - 2, patch),
+             images[0] * ceil_div(images[1] - 2, step) * ceil_div(images[2] - 2, step),
              Role::Patch);
     add_source(add_loop(rank_ + Depth, images[3], Role::Depth));
     kernel_.stores[0].access.offset = 0;
@@ -253,7 +257,8 @@ class StepBuilder {
   }
 
   void finish_winograd() {
-    const int patch = kernel_.patch = std::get<op::Winograd>(product_node().operation).patch;
+    kernel_.winograd = std::get<op::Winograd>(product_node().operation).form;
+    const int patch = winograd_form(kernel_.winograd).patch;
     const Shape& result = group_.domain;
     const Shape packed = graph_.shape(product_node().operands[1]);
     const Extent patches = result[0] * ceil_div(result[1], patch) * ceil_div(result[2], patch);

@@ -1,8 +1,5 @@
 #include "plan/winograd.h"
 
-#include <algorithm>
-
-#include "base/error.h"
 #include "graph/build.h"
 #include "plan/panels.h"
 
@@ -37,10 +34,27 @@ constexpr std::array<double, 24> output_4{1, 1,  1, 1,  1, 0,
                                           0, 1, -1, 2, -2, 0,
                                           0, 1,  1, 4,  4, 0,
                                           0, 1, -1, 8, -8, 1};
+// The latter on the pixels a b b c c d, whose transform vanishes at the point -1.
+constexpr std::array<double, 20> input_doubled{4, -5,  1, 0,
+                                               0, -8,  2, 0,
+                                               0, -3,  3, 0,
+                                               0,  1, -1, 0,
+                                               0,  4, -5, 1};
+constexpr std::array<double, 15> filter_doubled{ 1.0 / 4,   0,         0,
+                                                -1.0 / 6,  -1.0 / 6,  -1.0 / 6,
+                                                 1.0 / 24,  1.0 / 12,  1.0 / 6,
+                                                 1.0 / 24, -1.0 / 12,  1.0 / 6,
+                                                 0,         0,         1};
+constexpr std::array<double, 20> output_doubled{1, 1, 1,  1, 0,
+                                                0, 1, 2, -2, 0,
+                                                0, 1, 4,  4, 0,
+                                                0, 1, 8, -8, 1};
 // clang-format on
 
-constexpr std::array<WinogradForm, 2> forms{
-    {{2, input_2, filter_2, output_2}, {4, input_4, filter_4, output_4}}};
+constexpr std::array<WinogradForm, 3> forms{
+    {{2, 2, input_2, filter_2, output_2},
+     {4, 4, input_4, filter_4, output_4},
+     {4, 2, input_doubled, filter_doubled, output_doubled}}};
 
 /// From this many patches on, there are enough blocks of them for each task to transform its own
 /// into scratch memory. With fewer, tasks share patches, which an earlier step transforms once.
@@ -86,28 +100,25 @@ Value transform_weights(Graph& graph, const WinogradForm& form, Value weights, i
 
 std::span<const WinogradForm> winograd_forms() { return forms; }
 
-const WinogradForm& winograd_form(int patch) {
-  const auto* form = std::ranges::find(forms, patch, &WinogradForm::patch);
-  expect(form != forms.end(), "each patch size has its matrices");
-  return *form;
-}
-
 Extent position_stride(const Extent& elements) {
   constexpr int64_t line = cache_line_bytes / sizeof(float);
   return ceil_div(elements, 2 * line) * (2 * line) + line;
 }
 
-Value winograd_convolve(Graph& graph, const Target& target, int patch, Value input, Value weights,
+Value winograd_convolve(Graph& graph, const Target& target, int number, Value input, Value weights,
                         const Extent& height, const Extent& width) {
   const Shape shape = graph.shape(input);
-  const Value panels = transform_weights(graph, winograd_form(patch), weights,
-                                         target.panel_width(graph.dtype(input)));
+  const WinogradForm& form = winograd_form(number);
+  const int patch = form.patch;
+  const Value panels =
+      transform_weights(graph, form, weights, target.panel_width(graph.dtype(input)));
   const Extent patches = shape[0] * ceil_div(height, patch) * ceil_div(width, patch);
   if (graph.estimate(patches) < many_patches) {
-    input = graph.add(op::WinogradInput{patch, position_stride(patches * shape[3])}, {input});
+    input = graph.add(
+        op::WinogradInput{number, form.positions(), position_stride(patches * shape[3])}, {input});
   }
   const Shape result{shape[0], height, width, graph.shape(weights)[0]};
-  return graph.add(op::Winograd{patch, result}, {input, panels});
+  return graph.add(op::Winograd{number, result}, {input, panels});
 }
 
 }  // namespace vitrify::plan

@@ -11,27 +11,33 @@
 /// matrix product over the channels; and the products are transformed back.
 namespace vitrify::plan {
 
-/// The matrices of one patch size, by rows.
+/// One way to do it, with its matrices by rows.
 struct WinogradForm {
   int patch;
-  std::span<const double> input;   ///< B^T: side x side.
+  /// The pixels of the input from one patch to the next. If that is half a patch, the form
+  /// convolves the input as if each pixel were doubled in both directions.
+  int step;
+  std::span<const double> input;   ///< B^T: side x reach.
   std::span<const double> filter;  ///< G: side x 3.
   std::span<const double> output;  ///< A^T: patch x side.
 
-  int side() const { return patch + 2; }
+  bool doubles() const { return step < patch; }
+  /// The side of a patch's input.
+  int reach() const { return step + 2; }
+  int side() const { return static_cast<int>(filter.size() / 3); }
   int positions() const { return side() * side(); }
 };
 
 std::span<const WinogradForm> winograd_forms();
-const WinogradForm& winograd_form(int patch);
+inline const WinogradForm& winograd_form(int number) { return winograd_forms()[number]; }
 
 /// The elements from one position of a transformed input to the next, if each holds `elements`: an
 /// odd number of cache lines, so that a patch's positions do not evict one another.
 Extent position_stride(const Extent& elements);
 
 /// Convolves `input`, a dense [batch, height, width, channels] that is padded to whole patches,
-/// with 3 x 3 `weights`, giving [batch, `height`, `width`, filters].
-Value winograd_convolve(Graph& graph, const Target& target, int patch, Value input, Value weights,
+/// with 3 x 3 `weights` by the form `number`, giving [batch, `height`, `width`, filters].
+Value winograd_convolve(Graph& graph, const Target& target, int number, Value input, Value weights,
                         const Extent& height, const Extent& width);
 
 }  // namespace vitrify::plan

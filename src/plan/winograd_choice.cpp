@@ -22,7 +22,7 @@ constexpr double least_gain = 0.15;
 
 struct Option {
   Value convolution;
-  int patch;
+  int form;
   double saving;
   int64_t extra_bytes;
 };
@@ -36,6 +36,25 @@ bool is_eligible(const Graph& graph, const Node& node, const PerValue<bool>& fro
   return frozen[weights] && !is_widening_cast(graph, graph[weights]) && convolution->groups == 1 &&
          convolution->strides == ones && convolution->dilations == ones && filter[2] == 3 &&
          filter[3] == 3 && product(filter) != 0 && product(node.type.shape) != 0;
+}
+
+/// Whether the input is a view that shows each pixel twice in both directions, as nearest
+/// upsampling does, and is padded so that each patch starts on the second of a pair.
+bool has_doubled_input(const Graph& graph, const Node& node) {
+  const auto& convolution = std::get<op::Convolution>(node.operation);
+  if (convolution.before != Integers{1, 1} || convolution.after != Integers{1, 1}) return false;
+  const Shape shape = graph.shape(node.operands[0]);
+  const auto source = [&](int axis, int copy) {
+    Shape index = generic_index(shape);
+    index[axis] = Extent::variable(axis, floor_div(shape[axis], 2)) * 2 + copy;
+    for (Value value = node.operands[0]; is_view(graph[value]); value = graph[value].operands[0]) {
+      index = source_index(graph, graph[value], index);
+    }
+    return index;
+  };
+  return std::ranges::all_of(Axes{2, 3}, [&](int axis) {
+    return divide_exactly(shape[axis], 2) && source(axis, 0) == source(axis, 1);
+  });
 }
 
 /// Arithmetic and streaming overlap, though never wholly.
@@ -58,7 +77,9 @@ void add_options(const Graph& graph, const Target& target, Value value,
   };
 
   const double direct = product_cost(size(0) * size(2) * size(3), 9);
-  for (const WinogradForm& form : winograd_forms()) {
+  for (int number = 0; number < std::ssize(winograd_forms()); ++number) {
+    const WinogradForm& form = winograd_form(number);
+    if (form.doubles() && !has_doubled_input(graph, graph[value])) continue;
     const int64_t patches =
         size(0) * checked::ceil_div(size(2), form.patch) * checked::ceil_div(size(3), form.patch);
     const int64_t vectors =
@@ -66,7 +87,7 @@ void add_options(const Graph& graph, const Target& target, Value value,
     const double cost =
         product_cost(patches, form.positions()) + transform_cost * static_cast<double>(vectors);
     if (cost < direct * (1 - least_gain)) {
-      options.push_back({value, form.patch, direct - cost, bytes(form.positions()) - bytes(9)});
+      options.push_back({value, number, direct - cost, bytes(form.positions()) - bytes(9)});
     }
   }
 }
@@ -104,9 +125,9 @@ PerValue<std::optional<int>> choose_winograd(const Graph& graph, const Target& t
     budget -= growth;
     taken[option.convolution] = option;
   }
-  PerValue<std::optional<int>> patches(graph);
-  for (const auto& [convolution, option] : taken) patches[convolution] = option.patch;
-  return patches;
+  PerValue<std::optional<int>> forms(graph);
+  for (const auto& [convolution, option] : taken) forms[convolution] = option.form;
+  return forms;
 }
 
 }  // namespace vitrify::plan

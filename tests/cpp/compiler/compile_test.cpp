@@ -53,6 +53,36 @@ TEST_P(Kernels, WinogradWithFewPatchesAndWithMany) {
   check({{13}, {1}, {6}});
 }
 
+TEST_P(Kernels, WinogradTakesInNearestUpsampling) {
+  const Extent height = g.symbol(7, 1);
+  const Value x = g.reshape(g.input({2, 35, height, 9}), {2, 35, height, 1, 9, 1});
+  const Value doubled =
+      g.reshape(build::broadcast(g, x, {2, 35, height, 2, 9, 2}), {2, 35, height * 2, 18});
+  g.output(g.convolve(doubled, {37, 3, 1, 1}));
+  const Graph chosen = plan::choose_algorithms(g, GetParam().target, std::nullopt);
+  ASSERT_THAT(to_string(chosen), HasSubstr("float32[25, "));
+  g.output(g.convolve(doubled, {37, 3, 1, 0}));
+  check({{7}, {1}, {4}});
+}
+
+TEST_P(Kernels, AttentionWithWholeBlocksOfKeysHidden) {
+  constexpr int64_t keys = 400;
+  const Value per_query = g.input({2, 19, keys});
+  const Value per_key = build::broadcast(g, g.input({2, 1, keys}), {2, 19, keys});
+  const Values operands{g.input({2, 19, 7}), g.input({2, keys, 7}), g.input({2, keys, 5})};
+  for (const Value bias : {per_query, per_key}) g.output(attend({operands[0], operands[1], operands[2], bias}));
+  check({{}}, [](std::vector<Array>& inputs) {
+    for (Array& bias : std::span(inputs).first(2)) {
+      for (int64_t i = 0; i < std::ssize(bias.elements); ++i) {
+        const int64_t row = i / keys;
+        const bool is_seen = row != 1 && i % keys >= 110 + row && i % keys < 190 + row % 2 * 150;
+        if (!is_seen) bias.elements[i] = -INFINITY;
+      }
+    }
+    inputs[0].elements[5 * keys + 7] = NAN;
+  });
+}
+
 TEST_P(Kernels, MatmulOfOtherTypes) {
   g.output(g.linear(g.input({13, 9}, DType::F64), 35));
   g.output(g.matmul(g.input({7, 9}, DType::I64), g.input({9, 11}, DType::I64)));

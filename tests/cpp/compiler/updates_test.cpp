@@ -61,6 +61,16 @@ TEST(Updates, ALaterReaderStillSeesTheOldElements) {
   EXPECT_GT(checked(g).report.arena_bytes, 0);
 }
 
+TEST(Updates, ASlidingWindowSetsAsideOnlyWhatMoves) {
+  Sketch g;
+  const Value cache = g.input({50, 16});
+  const Value moved = build::update_slice(g, cache, build::slice(g, cache, 0, 0, 4), 0, 1);
+  g.add_update(build::update_slice(g, moved, build::slice(g, moved, 0, 7, 2), 0, 7), 0);
+  const CompileReport report = checked(g).report;
+  EXPECT_EQ(report.steps, 2);
+  EXPECT_EQ(report.arena_bytes, 4 * 16 * 4);
+}
+
 TEST(Updates, AChainOfAssignmentsCopiesNothing) {
   Sketch g;
   Value whole = build::full(g, {20, 100}, Scalar::real(DType::F32, 0));
