@@ -62,7 +62,7 @@ TEST_P(Kernels, WinogradTakesInNearestUpsampling) {
   const Graph chosen = plan::choose_algorithms(g, GetParam().target, std::nullopt);
   ASSERT_THAT(to_string(chosen), HasSubstr("float32[25, "));
   g.output(g.convolve(doubled, {37, 3, 1, 0}));
-  check({{7}, {1}, {4}});
+  check({{7}, {2}, {5}});
 }
 
 TEST_P(Kernels, AttentionWithWholeBlocksOfKeysHidden) {

@@ -95,7 +95,7 @@ TEST_F(Types, Movements) {
   EXPECT_THAT(infer(op::Concat{0}), HasSubstr("no operand"));
   EXPECT_THAT(infer(rows, {x, in({2, 4}, I32)}), HasSubstr("int64"));
   EXPECT_THAT(infer(rows, {in({9, 4}), in({2, 5}, I64)}), HasSubstr("a gathered axis"));
-  EXPECT_THAT(infer(rows, {in({0, 4}), in({2, 4}, I64)}), HasSubstr("a gathered axis"));
+  EXPECT_THAT(infer(rows, {in({0, 4}), in({2, 4}, I64)}), HasSubstr("an indexed axis"));
 }
 
 TEST_F(Types, SumsAndProducts) {

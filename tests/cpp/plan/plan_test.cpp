@@ -152,7 +152,7 @@ TEST_F(Fusion, ThePassesOverARowShareOneKernel) {
 
 TEST_F(Fusion, AnEpilogueDoesNotReduce) {
   EXPECT_THAT(to_string(plan(g.sum(g.linear(g.input({50, 8}), 24), {1}))),
-              HasSubstr("a product's epilogue cannot reduce"));
+              HasSubstr("an epilogue cannot reduce"));
 }
 
 TEST_F(Fusion, AnEpilogueDoesNotReadOtherElements) {
