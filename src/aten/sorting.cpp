@@ -10,6 +10,9 @@ namespace {
 
 using enum op::Sort::Order;
 
+/// From this length on eager sorts a vector of integers by radix, which happens to be stable.
+constexpr int64_t least_radix_length = 32768;
+
 Tensor pick(const Tensor& x, int axis, const Tensor& positions) {
   Axes from = x.axes_from(0);
   from[axis] = op::Gather::indexed;
@@ -25,9 +28,12 @@ Tensors leading(const Tensor& source, int64_t dim, const Extent& count, bool des
   return {pick(x, x.axis(dim), positions).reshape(shape), positions.reshape(shape)};
 }
 
-/// On a CPU eager's sort is stable, whether or not that was asked for.
-Tensors sort(Tensor x, int64_t dim, bool descending) {
-  return leading(x, dim, at_least_vector(x).size(dim), descending, Stable);
+Tensors sort(Tensor x, std::optional<bool> stable, int64_t dim, bool descending) {
+  const Extent length = at_least_vector(x).size(dim);
+  const bool by_radix = x.rank() == 1 && is_integer(x.dtype()) && !descending &&
+                        x.graph().estimate(length) >= least_radix_length;
+  return leading(x, dim, length, descending,
+                 stable.value_or(false) || by_radix ? Stable : Unstable);
 }
 
 /// The greatest of the `k` least. Which of several equal elements eager names is an accident of
@@ -67,16 +73,16 @@ Tensor median_without_nan(const Site& site, Wide source, int64_t dim) {
   const int axis = x.axis(dim);
   const Tensor numbers = (~is_nan(x)).to(DType::I64).sum({axis});
   const Tensor middle = map(ElementOp::ShiftRight, {maximum(numbers - 1, 0), 1});
-  return pick(x, axis, pick(sort(x, axis, false)[1], axis, middle)).reshape(site.traced().shape);
+  return pick(x, axis, pick(sort(x, false, axis, false)[1], axis, middle))
+      .reshape(site.traced().shape);
 }
 
 }  // namespace
 
 void add_sorting(Table& table) {
-  table.add("sort", sort);
-  table.add("sort.stable", [](Tensor x, Ignored /*stable*/, int64_t dim, bool descending) {
-    return sort(x, dim, descending);
-  });
+  table.add("sort.stable", sort);
+  table.add("sort",
+            [](Tensor x, int64_t dim, bool descending) { return sort(x, false, dim, descending); });
   table.add("topk", [](Tensor x, const Extent& k, int64_t dim, bool largest, bool sorted) {
     require(x.dtype() != DType::Bool, "eager has no topk of bools");
     return leading(x, dim, k, largest, sorted ? Sorted : Any);

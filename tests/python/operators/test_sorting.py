@@ -29,6 +29,13 @@ def test_sorts_and_selections(dtype):
     check(order, with_ties(dtype, 3, 5, 300), exact=True)
 
 
+def test_long_vectors_of_integers():
+    def order(x):
+        return x.argsort(), x[1:].argsort(), x.argsort(descending=True), x.to(torch.int8).argsort()
+
+    check(order, with_ties(torch.int64, 32768), exact=True)
+
+
 def test_bools_and_scalars():
     check(
         lambda x, y: (x.sort(), y.sort(), y.topk(1), y.median(0)),
