@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from torch import Tensor, fx
 
 from vitrify import _core, gradients, internals, nodes, records, recurrent, strides, weights
-from vitrify.errors import CompilationError, Declined, Fault
+from vitrify.errors import CompilationError, Declined, Fault, Misdescribed
 from vitrify.options import parse
 from vitrify.overlaps import Overlaps
 from vitrify.pipeline import compile_capture
@@ -81,10 +81,12 @@ def _compile(
     if gradients.are_expected(module):
         recomputing = gradients.Recomputing(module)
         inputs = internals.detached_examples(inputs)
-    written: list[int] = []
+    written: Sequence[int] = ()
+    has_side_effects = False
 
     def compile_inference(capture: internals.Capture) -> internals.Inference:
-        written.extend(capture.written_inputs)
+        nonlocal written, has_side_effects
+        written, has_side_effects = capture.written_inputs, capture.has_side_effects
         return compile_capture(capture, reporter, repeatable=recomputing is not None)
 
     compiled = internals.capture(
@@ -105,6 +107,10 @@ def _compile(
                 return compiled(*arguments)
         except (_core.IndexOutOfRange, _core.DivisionByZero):
             raise
+        except Misdescribed as fault:
+            if has_side_effects:
+                raise
+            reporter.decline(str(fault).removesuffix("."), cause=fault)
         except _core.Error as fault:
             # A segment refuses a call before it writes to any input, so the call can start again.
             reporter.decline(f"a call failed with {type(fault).__name__}: {fault}", cause=fault)

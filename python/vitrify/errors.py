@@ -23,3 +23,7 @@ class Fault(Exception):
     def __init__(self, message: str, location: str) -> None:
         super().__init__(message)
         self.location = location
+
+
+class Misdescribed(RuntimeError):
+    """An operation of PyTorch's gave another shape or dtype than it did when it was traced."""

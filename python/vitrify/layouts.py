@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vitrify import internals
+from vitrify.errors import Misdescribed
 from vitrify.sizes import typical
 
 
@@ -69,7 +70,7 @@ def conform(
     What follows a traced operation relies on its traced strides, and real kernels may differ.
     """
     if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
-        raise RuntimeError(
+        raise Misdescribed(
             f"Vitrify traced a tensor as {dtype}{list(shape)} on the CPU, but it is "
             f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}. If a custom operation made "
             "it, check that operation's fake implementation."

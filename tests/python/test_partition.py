@@ -163,9 +163,16 @@ def test_a_result_with_other_strides_than_traced_is_read_rightly(how):
 
 
 @pytest.mark.parametrize("how", ["smaller", "narrower"])
-def test_a_result_of_another_type_than_traced_is_an_error(how):
+def test_a_result_of_another_type_than_traced_starts_a_pure_call_again(how):
+    def model(x):
+        return misdescribed(x, how) + 1
+
+    x = torch.randn(3, 4)
+    with fallback_warnings() as messages:
+        assert_same(compile_partly(model)(x), model(x))
+    assert "fake implementation" in messages[-1]
     with pytest.raises(RuntimeError, match="fake implementation"):
-        compile_partly(lambda x: misdescribed(x, how) + 1)(torch.randn(3, 4))
+        compile_partly(lambda x: model(x.add_(1)))(x)
 
 
 def test_small_blocks_stay_in_torch():

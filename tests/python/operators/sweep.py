@@ -91,7 +91,9 @@ def _check(function, tensors, dynamic):
         if not isinstance(refusal, vitrify.CompilationError) or refusal.__cause__:
             raise
         assert_agrees(function, compiled(function, full=False, dynamic=dynamic), tensors)
-        assert vitrify.statistics().records[-1].declined is None
+        # PyTorch traces a few operations with wrong shapes. Nothing else excuses a whole graph.
+        declined = vitrify.statistics().records[-1].declined
+        assert declined is None or "fake implementation" in declined
         return str(refusal)
     return None
 
