@@ -10,6 +10,7 @@ QUICK = """
     arange linspace tril diag_embed diagonal cat roll repeat unfold split unbind permute
     slice_scatter nn.functional.pad.constant nn.functional.pad.reflect nn.functional.pixel_shuffle
     gather index_select _unsafe_masked_index searchsorted
+    index_put scatter_reduce.mean masked_scatter topk
     sum argmax any var_mean linalg.vector_norm cumsum softmax
     native_layer_norm nn.functional.group_norm nn.functional.batch_norm nn.functional.rms_norm
     addmm baddbmm mv nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d
