@@ -35,6 +35,8 @@ if PyTorch cannot capture it for any backend.
 
 ## Entries that run in PyTorch, wholly or for some arguments
 
+One such sample puts an entry here, as attention with dropout does, or a mask as an index.
+
 {partly}
 {failures}
 ## Lowered operations
