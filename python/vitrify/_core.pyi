@@ -81,6 +81,8 @@ class CompileReport:
     @property
     def kernels_compiled(self) -> int: ...
     @property
+    def alternatives_timed(self) -> int: ...
+    @property
     def prepared_weights(self) -> int: ...
     @property
     def arena_bytes(self) -> int: ...
@@ -116,6 +118,7 @@ def compile(
     freeze: bool,
     extra_weight_memory: int | None,
     disabled_passes: Sequence[str],
+    tuning_threads: int,
     observer: Callable[[str, str], None] | None,
 ) -> Compiled:
     """Generates code for this processor."""

@@ -11,7 +11,7 @@ from vitrify import _core
 from vitrify.errors import OptionError
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-"""The modes of `torch.compile`. Vitrify compiles the same way in each."""
+"""The modes of `torch.compile`. The last two set `max_autotune`, and the others change nothing."""
 
 _SYNONYMS = {"truncate_long_and_double": "truncate_double"}
 
@@ -88,6 +88,7 @@ def _debug_from_environment() -> bool | Path:
 class Options:
     freeze: bool = True
     extra_weight_memory: int | None = None
+    max_autotune: bool = False
     truncate_double: bool = False
     min_block_size: int = 1
     torch_executed_ops: frozenset[str] = frozenset()
@@ -103,6 +104,7 @@ class Options:
 _READERS: dict[str, Callable[[str, object], object]] = {
     "freeze": _flag,
     "extra_weight_memory": _bytes,
+    "max_autotune": _flag,
     "truncate_double": _flag,
     "min_block_size": _count,
     "torch_executed_ops": _operations,
@@ -116,7 +118,7 @@ def parse(options: Mapping[str, object] | None = None, mode: str | None = None) 
     """Raises `OptionError` for a name or a value that is not valid."""
     if mode is not None and mode not in MODES:
         raise _unknown("mode", mode, MODES)
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"max_autotune": True} if "autotune" in (mode or "") else {}
     for given, value in (options or {}).items():
         name = _SYNONYMS.get(given, given)
         if name not in _READERS:

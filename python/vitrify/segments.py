@@ -102,7 +102,8 @@ def _compile(
     graph = builder.graph
 
     digest = hashlib.sha256(str(graph).encode()).digest()
-    settings = options.freeze, options.extra_weight_memory, options.disabled_passes
+    tuning_threads = torch.get_num_threads() if options.max_autotune else 0
+    settings = options.freeze, options.extra_weight_memory, options.disabled_passes, tuning_threads
     key = digest, _core.host_isa(), *settings
     observer = log.observer()
     program = None if observer else _programs.get(key)

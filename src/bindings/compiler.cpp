@@ -14,6 +14,7 @@ void bind_compiler(nb::module_& module) {
       .def_ro("steps", &CompileReport::steps)
       .def_ro("kernels", &CompileReport::kernels)
       .def_ro("kernels_compiled", &CompileReport::kernels_compiled)
+      .def_ro("alternatives_timed", &CompileReport::alternatives_timed)
       .def_ro("prepared_weights", &CompileReport::prepared_weights)
       .def_ro("arena_bytes", &CompileReport::arena_bytes)
       .def_ro("seconds", &CompileReport::seconds);
@@ -25,18 +26,20 @@ void bind_compiler(nb::module_& module) {
   module.def(
       "compile",
       [](const Graph& graph, bool freeze, std::optional<int64_t> extra_weight_memory,
-         std::vector<std::string> disabled_passes, decltype(CompileOptions::observer) observer) {
+         std::vector<std::string> disabled_passes, int tuning_threads,
+         decltype(CompileOptions::observer) observer) {
         const CompileOptions options{.freeze = freeze,
                                      .extra_weight_memory = extra_weight_memory,
                                      .disabled_passes = std::move(disabled_passes),
-                                     .observer = std::move(observer)};
+                                     .observer = std::move(observer),
+                                     .tuning_threads = tuning_threads};
         const Target target = host_target();
         // The observer takes the lock again for as long as it runs.
         const nb::gil_scoped_release unlocked;
         return compile(graph, target, options);
       },
       nb::arg("graph"), nb::arg("freeze"), nb::arg("extra_weight_memory").none(),
-      nb::arg("disabled_passes"), nb::arg("observer").none());
+      nb::arg("disabled_passes"), nb::arg("tuning_threads"), nb::arg("observer").none());
 
   module.def("optional_passes", [] {
     const auto names = optional_passes();

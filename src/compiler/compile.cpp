@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/routines.h"
+#include "compiler/tuner.h"
 #include "graph/print.h"
 #include "graph/rewrite.h"
 #include "graph/types.h"
@@ -30,7 +31,7 @@ bool is_enabled(const CompileOptions& options, std::string_view pass) {
 
 /// Every rewrite of a graph, in order.
 plan::Hoisted optimize(const Graph& source, const Target& target, const CompileOptions& options,
-                       bool is_region) {
+                       Tuner& tuner, bool is_region) {
   const auto enabled = [&](std::string_view pass) { return is_enabled(options, pass); };
   Graph graph;
   const auto advance = [&](std::string_view stage, Graph next) {
@@ -52,11 +53,13 @@ plan::Hoisted optimize(const Graph& source, const Target& target, const CompileO
   }
   // From here on the graph belongs to one processor. Packing must exist before it can be hoisted.
   const bool may_grow = options.freeze && enabled("winograd");
-  advance("algorithms",
-          plan::choose_algorithms(graph, target, may_grow ? options.extra_weight_memory : 0));
+  plan::ConvolutionTimer timer;
+  if (options.tuning_threads > 0) timer = std::bind_front(&Tuner::time_convolution, &tuner);
+  advance("algorithms", plan::choose_algorithms(graph, target,
+                                                may_grow ? options.extra_weight_memory : 0, timer));
   // Work on weights within a region moves out of it, to be hoisted with the rest.
   const auto optimize_region = [&](const Graph& region) {
-    return optimize(region, target, options, true);
+    return optimize(region, target, options, tuner, true);
   };
   if (plan::has_regions(graph))
     advance("regions", plan::optimize_regions(graph, options.freeze, optimize_region));
@@ -75,9 +78,11 @@ struct PlannedRecipe {
 
 /// Turns the main graph and its recipes into a program.
 Compiled assemble(const Graph& source, const plan::Hoisted& hoisted, const Target& target,
-                  const CompileOptions& options, bool fusion) {
+                  const CompileOptions& options, Tuner& tuner) {
+  const bool fusion = is_enabled(options, "fuse");
   Routines routines;
-  const plan::Plan main = plan::make_plan(hoisted.graph, target, fusion);
+  plan::Plan main = plan::make_plan(hoisted.graph, target, fusion);
+  if (options.tuning_threads > 0) tuner.tune(hoisted.graph, main);
   routines.request(main);
   if (options.observer) options.observer("plan", to_string(main));
 
@@ -109,6 +114,7 @@ Compiled assemble(const Graph& source, const plan::Hoisted& hoisted, const Targe
   const CompileReport report{.steps = static_cast<int>(main.steps.size()),
                              .kernels = routines.distinct(),
                              .kernels_compiled = routines.compiled(),
+                             .alternatives_timed = tuner.timed(),
                              .prepared_weights = static_cast<int>(preparations.size()),
                              .arena_bytes = executable->arena_bytes(source.hints())};
   return {std::make_shared<runtime::Program>(source, executable, std::move(preparations)), report};
@@ -124,8 +130,9 @@ Compiled compile(const Graph& source, const Target& target, const CompileOptions
     require(std::ranges::count(pass_names, pass) > 0, "there is no pass '{}'; did you mean '{}'?",
             pass, nearest(pass, pass_names));
   }
-  const plan::Hoisted hoisted = optimize(source, target, options, /*is_region=*/false);
-  Compiled compiled = assemble(source, hoisted, target, options, is_enabled(options, "fuse"));
+  Tuner tuner(target, options.tuning_threads);
+  const plan::Hoisted hoisted = optimize(source, target, options, tuner, /*is_region=*/false);
+  Compiled compiled = assemble(source, hoisted, target, options, tuner);
   compiled.report.seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return compiled;

@@ -23,12 +23,15 @@ struct CompileOptions {
   std::vector<std::string> disabled_passes;
   /// If set, gets each stage's IR, the planner's decisions and each kernel's assembly.
   std::function<void(std::string_view stage, const std::string& text)> observer;
+  /// If not 0, alternatives for heavy kernels are timed, on this many threads.
+  int tuning_threads = 0;
 };
 
 struct CompileReport {
-  int steps = 0;             ///< Kernels launched in each call.
-  int kernels = 0;           ///< Distinct kernels, those that prepare weights included.
-  int kernels_compiled = 0;  ///< Those of them that no cache held.
+  int steps = 0;               ///< Kernels launched in each call.
+  int kernels = 0;             ///< Distinct kernels, those that prepare weights included.
+  int kernels_compiled = 0;    ///< Those of them that no cache held.
+  int alternatives_timed = 0;  ///< By tuning, not counting those whose times a cache held.
   int prepared_weights = 0;
   int64_t arena_bytes = 0;  ///< With each symbol at its hint.
   double seconds = 0;

@@ -1,5 +1,7 @@
 #include "jit/builder.h"
 
+#include <llvm/IR/InlineAsm.h>
+
 #include <llvm/IR/MDBuilder.h>
 #include <llvm/IR/Verifier.h>
 
@@ -179,6 +181,13 @@ void Builder::raise_if(const Value& condition, Fault fault) {
                                llvm::AtomicOrdering::Monotonic);
   };
   when(any(condition), raise, Odds::Rare);
+}
+
+void Builder::keep_order() {
+  llvm::FunctionType* type = llvm::FunctionType::get(state_->ir.getVoidTy(), false);
+  llvm::CallInst* nothing =
+      state_->ir.CreateCall(llvm::InlineAsm::get(type, "", "", /*hasSideEffects=*/true));
+  nothing->setDoesNotThrow();
 }
 
 void Builder::call(std::string_view routine, const Pointer& memory, const Values& numbers) {

@@ -102,6 +102,9 @@ class Builder {
   /// Asks for a line, and for other cores to give up their copies of it.
   void prefetch_to_write(const Pointer& address);
 
+  /// Keeps LLVM from moving instructions past this point, which could leave it short of registers.
+  void keep_order();
+
   /// Calls a routine of the library, whose parameters are a pointer and int64s.
   void call(std::string_view routine, const Pointer& memory, const Values& numbers);
 

@@ -6,7 +6,7 @@
 
 #include "base/hash.h"
 
-/// Object files by key, in the folder `kernels` of `VITRIFY_CACHE_DIR`, or else of
+/// Object files and timings by key, in the folder `kernels` of `VITRIFY_CACHE_DIR`, or else of
 /// `XDG_CACHE_HOME/vitrify` or `~/.cache/vitrify`. Any number of processes may share it. It holds
 /// code that will be run, so it is not used if another user could write to it.
 namespace vitrify::jit::disk_cache {

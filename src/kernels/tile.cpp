@@ -55,7 +55,10 @@ Values run_depth(Scope& scope, const Tile& tile, size_t level, const Values& car
                    auto position = now.rbegin();
                    for (const Prefetch& prefetch : tile.prefetches)
                      prefetch_for(builder, prefetch, steps.size(), *position++);
-                   for (const Shift& shift : steps) step_once(inner, tile, shift, now);
+                   for (const Shift& shift : steps) {
+                     step_once(inner, tile, shift, now);
+                     builder.keep_order();
+                   }
                    return now;
                  });
 }

@@ -7,7 +7,6 @@
 #include "plan/attention.h"
 #include "plan/convolution.h"
 #include "plan/panels.h"
-#include "plan/winograd_choice.h"
 
 namespace vitrify::plan {
 namespace {
@@ -65,8 +64,9 @@ Value add_bias(Graph& graph, Value result, const Values& operands, int axis) {
 }  // namespace
 
 Graph choose_algorithms(const Graph& graph, const Target& target,
-                        std::optional<int64_t> extra_weight_bytes) {
-  const PerValue<std::optional<int>> forms = choose_winograd(graph, target, extra_weight_bytes);
+                        std::optional<int64_t> extra_weight_bytes, const ConvolutionTimer& timer) {
+  const PerValue<std::optional<int>> forms =
+      choose_winograd(graph, target, extra_weight_bytes, timer);
   return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
     const Node& node = graph[value];
     const Values operands = rewriter.operands(value);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "graph/graph.h"
+#include "plan/winograd_choice.h"
 #include "target/target.h"
 
 namespace vitrify::plan {
@@ -9,6 +10,7 @@ namespace vitrify::plan {
 /// panels, channels-last windows, partial sums. No `Matmul` or `Convolution` is left.
 /// Winograd's algorithm may grow the weights by `extra_weight_bytes`, or by a default.
 Graph choose_algorithms(const Graph& graph, const Target& target,
-                        std::optional<int64_t> extra_weight_bytes = 0);
+                        std::optional<int64_t> extra_weight_bytes = 0,
+                        const ConvolutionTimer& timer = {});
 
 }  // namespace vitrify::plan

@@ -19,6 +19,10 @@ void schedule_winograd_input(Kernel& kernel, const Integers& hints);
 void schedule_winograd(Kernel& kernel, const Target& target, const Integers& hints);
 void schedule_attention(Kernel& kernel, const Target& target);
 
+/// A scheduled kernel, followed by the same under each other schedule that may suit it.
+std::vector<Kernel> schedules_to_try(const Kernel& kernel, const Target& target,
+                                     const Integers& hints);
+
 /// The length of the pieces, if `total` is cut into as few equal pieces of at most `most` as it can
 /// be.
 inline int64_t even_piece(int64_t total, int64_t most) {

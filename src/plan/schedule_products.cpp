@@ -123,14 +123,13 @@ void schedule_winograd(Kernel& kernel, const Target& target, const Integers& hin
   kernel.loop(Role::Depth).unroll = depth_unroll;
   Loop& tiles = kernel.loop(Role::Tiles);
   Loop& panels = kernel.loop(Role::Panels);
-  // A task that transforms its own patches takes every panel, so that none is transformed twice.
+  // A task that transforms its own patches takes every panel, so that none is transformed twice,
+  // and few patches, so that they stay in the L2 cache.
   const bool transforms_input = !kernel.loops_with(Role::Source).empty();
-  // It keeps them few, to stay in the L2 cache.
   const bool has_few_tasks =
       ceil_div(length(tiles, hints), 2 * tiles_per_fetch) * length(panels, hints) < wanted_tasks;
-  const int64_t most = transforms_input ? tiles_per_fetch / 2
-                       : has_few_tasks  ? tiles_per_fetch / 2
-                                        : 2 * tiles_per_fetch;
+  const int64_t most =
+      transforms_input || has_few_tasks ? tiles_per_fetch / 2 : 2 * tiles_per_fetch;
   tiles.chunk = even_piece(length(tiles, hints), most);
   panels.chunk = transforms_input ? length(panels, hints) : 1;
 }
@@ -142,6 +141,29 @@ void schedule_attention(Kernel& kernel, const Target& target) {
   kernel.loop(Role::Depth).unroll = depth_unroll;
   kernel.loop(Role::Key).unroll = depth_unroll;
   kernel.loop(Role::Key).chunk = int64_t{key_tiles} * target.isa.tile_rows;
+}
+
+std::vector<Kernel> schedules_to_try(const Kernel& kernel, const Target& target,
+                                     const Integers& hints) {
+  std::vector<Kernel> kernels{kernel};
+  for (const int64_t quarters : {1, 2, 8}) {
+    Kernel other = kernel;
+    if (kernel.skeleton == Skeleton::Tile) {
+      // The blocks that another size of cache would get.
+      Target imagined = target;
+      imagined.l2_bytes = target.l2_bytes * quarters / 4;
+      other.loop(Role::Depth).chunk = 0;
+      schedule_tile(other, imagined, hints);
+    } else if (kernel.skeleton == Skeleton::Winograd) {
+      Loop& tiles = other.loop(Role::Tiles);
+      tiles.chunk = even_piece(length(tiles, hints), ceil_div(tiles.chunk * quarters, 4));
+    } else if (kernel.skeleton == Skeleton::Attention && quarters > 1) {
+      other.loop(Role::Key).chunk = kernel.loop(Role::Key).chunk * quarters / 4;
+    }
+    const auto is_same = [&](const Kernel& known) { return to_string(known) == to_string(other); };
+    if (std::ranges::none_of(kernels, is_same)) kernels.push_back(other);
+  }
+  return kernels;
 }
 
 }  // namespace vitrify::plan

@@ -63,7 +63,7 @@ double overlapped(double arithmetic, double streaming) {
 }
 
 void add_options(const Graph& graph, const Target& target, Value value,
-                 std::vector<Option>& options) {
+                 const ConvolutionTimer& timer, std::vector<Option>& options) {
   const Shape result = graph.shape(value);
   const auto size = [&](int axis) { return graph.estimate(result[axis]); };
   const int64_t lanes = target.loop_lanes();
@@ -76,7 +76,8 @@ void add_options(const Graph& graph, const Target& target, Value value,
                       byte_cost * static_cast<double>(bytes(taps)));
   };
 
-  const double direct = product_cost(size(0) * size(2) * size(3), 9);
+  std::vector<int> forms;
+  std::vector<double> costs{product_cost(size(0) * size(2) * size(3), 9)};
   for (int number = 0; number < std::ssize(winograd_forms()); ++number) {
     const WinogradForm& form = winograd_form(number);
     if (form.doubles() && !has_doubled_input(graph, graph[value])) continue;
@@ -84,11 +85,16 @@ void add_options(const Graph& graph, const Target& target, Value value,
         size(0) * checked::ceil_div(size(2), form.patch) * checked::ceil_div(size(3), form.patch);
     const int64_t vectors =
         patches * form.positions() * (checked::ceil_div(channels, lanes) + filters / lanes);
-    const double cost =
-        product_cost(patches, form.positions()) + transform_cost * static_cast<double>(vectors);
-    if (cost < direct * (1 - least_gain)) {
-      options.push_back({value, number, direct - cost, bytes(form.positions()) - bytes(9)});
-    }
+    forms.push_back(number);
+    costs.push_back(product_cost(patches, form.positions()) +
+                    transform_cost * static_cast<double>(vectors));
+  }
+  if (timer) costs = timer(graph, value, forms);
+  for (size_t i = 0; i < forms.size(); ++i) {
+    const double saving = costs[0] - costs.at(i + 1);
+    if (saving <= costs[0] * least_gain) continue;
+    options.push_back(
+        {value, forms[i], saving, bytes(winograd_form(forms[i]).positions()) - bytes(9)});
   }
 }
 
@@ -104,11 +110,13 @@ int64_t default_budget(const Graph& graph) {
 }  // namespace
 
 PerValue<std::optional<int>> choose_winograd(const Graph& graph, const Target& target,
-                                             std::optional<int64_t> extra_bytes) {
+                                             std::optional<int64_t> extra_bytes,
+                                             const ConvolutionTimer& timer) {
+  if (extra_bytes == 0) return PerValue<std::optional<int>>(graph);
   const PerValue<bool> frozen = find_frozen(graph);
   std::vector<Option> options;
   for (const Value value : graph.values()) {
-    if (is_eligible(graph, graph[value], frozen)) add_options(graph, target, value, options);
+    if (is_eligible(graph, graph[value], frozen)) add_options(graph, target, value, timer, options);
   }
   std::ranges::stable_sort(options, std::greater(), [](const Option& option) {
     return option.saving / static_cast<double>(option.extra_bytes);

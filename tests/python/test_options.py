@@ -126,3 +126,21 @@ def test_a_debug_folder_gets_each_stage(tmp_path, monkeypatch):
     assert "aten.exp" in captured
     assert any("exp(%" in stage for stage in stages)
     assert "def run" in calls
+
+
+def test_max_autotune_times_alternatives_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("VITRIFY_CACHE_DIR", str(tmp_path / "cache"))
+    model = torch.nn.Conv2d(32, 32, 3).eval().requires_grad_(False)
+    x = torch.randn(1, 32, 40, 40)
+
+    def timed(**settings):
+        torch.compiler.reset()
+        # A debug folder keeps the program of an earlier compilation from being reused.
+        result = compile_fully(model, debug=tmp_path / "debug", **settings)(x)
+        torch.testing.assert_close(result, model(x), rtol=0, atol=1e-4)
+        return last_record().segments[0].report.alternatives_timed
+
+    assert timed() == 0
+    assert timed(max_autotune=True) > 0
+    assert timed(max_autotune=True) == 0
+    assert options.parse(mode="max-autotune").max_autotune

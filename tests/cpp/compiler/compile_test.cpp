@@ -70,7 +70,8 @@ TEST_P(Kernels, AttentionWithWholeBlocksOfKeysHidden) {
   const Value per_query = g.input({2, 19, keys});
   const Value per_key = build::broadcast(g, g.input({2, 1, keys}), {2, 19, keys});
   const Values operands{g.input({2, 19, 7}), g.input({2, keys, 7}), g.input({2, keys, 5})};
-  for (const Value bias : {per_query, per_key}) g.output(attend({operands[0], operands[1], operands[2], bias}));
+  for (const Value bias : {per_query, per_key})
+    g.output(attend({operands[0], operands[1], operands[2], bias}));
   check({{}}, [](std::vector<Array>& inputs) {
     for (Array& bias : std::span(inputs).first(2)) {
       for (int64_t i = 0; i < std::ssize(bias.elements); ++i) {
@@ -81,6 +82,15 @@ TEST_P(Kernels, AttentionWithWholeBlocksOfKeysHidden) {
     }
     inputs[0].elements[5 * keys + 7] = NAN;
   });
+}
+
+TEST_P(Kernels, TuningKeepsTheAnswers) {
+  g.output(g.relu(g.linear(g.input({g.symbol(70), 1200}), 50)));
+  g.output(g.convolve(g.input({1, 24, 30, 30}), {24, 3, 1, 1}));
+  g.output(attend({g.input({300, 24}), g.input({300, 24}), g.input({300, 24})}));
+  const Compiled compiled = compile(g, GetParam().target, {.tuning_threads = 2});
+  EXPECT_GE(compiled.report.alternatives_timed, 8);
+  EXPECT_TRUE(Trial(g, {5}).passes(*compiled.program));
 }
 
 TEST_P(Kernels, MatmulOfOtherTypes) {

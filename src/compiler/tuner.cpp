@@ -1,0 +1,198 @@
+#include "compiler/tuner.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <deque>
+#include <fstream>
+#include <sstream>
+
+#include "base/text.h"
+#include "graph/print.h"
+#include "jit/disk_cache.h"
+#include "kernels/generate.h"
+#include "plan/convolution.h"
+#include "plan/schedule.h"
+#include "runtime/launch.h"
+#include "runtime/memory.h"
+
+namespace vitrify {
+namespace {
+
+/// Each alternative counts with its best round, which other processes disturbed least.
+constexpr int rounds = 5;
+/// Writing this much leaves nothing else in the caches of most processors.
+constexpr size_t sweep_bytes = 64 << 20;
+/// A smaller gain over the default schedule may be noise.
+constexpr double least_gain = 0.02;
+/// In multiply-adds: about a tenth of a millisecond.
+constexpr int64_t least_tuned_work = 1 << 22;
+
+/// What the system says of the processor's make and model, since a cache may serve several.
+const std::string& host_processor() {
+  static const std::string description = [] {
+    std::ifstream facts("/proc/cpuinfo");
+    std::string found;
+    for (std::string line; std::getline(facts, line) && !line.empty();) {
+      for (const std::string_view field : {"cpu family", "model", "CPU implementer", "CPU part"}) {
+        if (line.starts_with(field)) found += line;
+      }
+    }
+    return found;
+  }();
+  return description;
+}
+
+/// Zeros are valid indices, and as quick to multiply as any numbers.
+struct Zeros : runtime::Block {
+  explicit Zeros(size_t bytes) : Block(bytes + 1) { touch(); }
+  ~Zeros() { runtime::forget_weights(data(), size()); }
+  Zeros(const Zeros&) = delete;
+  Zeros& operator=(const Zeros&) = delete;
+
+  void touch() const { std::memset(data(), 0, size()); }
+};
+
+int64_t span_in_bytes(const Graph& graph, Value value, const Shape& strides) {
+  const Shape shape = graph.shape(value);
+  Extent elements = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    elements += max(shape[axis] - 1, 0) * strides[axis];
+  return graph.estimate(elements) * size_in_bytes(graph.dtype(value));
+}
+
+int64_t span_in_bytes(const Graph& graph, const plan::Buffer& buffer) {
+  if (buffer.kind == plan::Buffer::Kind::Arena) return graph.estimate(buffer.bytes);
+  if (buffer.kind == plan::Buffer::Kind::Output) {
+    const Output& output = graph.outputs()[buffer.position];
+    return span_in_bytes(graph, output.value, output.strides);
+  }
+  const Input& input = graph.inputs()[buffer.position];
+  return span_in_bytes(graph, input.value, input.strides);
+}
+
+/// A graph of one convolution, on a channels-last input of the typical size.
+Graph alone(const Graph& graph, Value convolution, const Target& target, std::optional<int> form) {
+  const Node& node = graph[convolution];
+  const auto channels_last = [](const Shape& shape) {
+    return Shape{product(std::span(shape).last(3)), 1, shape[1] * shape[3], shape[1]};
+  };
+  Type images = graph[node.operands[0]].type;
+  for (Extent& size : images.shape) size = graph.estimate(size);
+  const Type& filters = graph[node.operands[1]].type;
+  Graph layer;
+  const Value input = layer.add_input(images, channels_last(images.shape));
+  const Value weights =
+      layer.add_input(filters, row_major_strides(filters.shape), /*is_weight=*/true);
+  const Value result =
+      plan::convolve(layer, target, *node.as<op::Convolution>(), input, weights, form);
+  layer.add_output(result, channels_last(layer.shape(result)));
+  return layer;
+}
+
+}  // namespace
+
+struct Tuner::Trial {
+  std::deque<Zeros> weights;
+  std::deque<Zeros> activations;  ///< An earlier step would have left these in the caches.
+  std::vector<std::function<void()>> alternatives;
+};
+
+std::vector<double> Tuner::times(const std::string& subject,
+                                 const std::function<Trial()>& prepare) {
+  const Digest key = digest(fmt::format("timings on {} with {}, {} threads\n{}", host_processor(),
+                                        target_.isa.name, threads_, subject));
+  std::vector<double>& seconds = known_[key];
+  if (!seconds.empty()) return seconds;
+  std::istringstream stored(jit::disk_cache::find(key).value_or(""));
+  for (double entry = 0; stored >> entry;) seconds.push_back(entry);
+  if (!seconds.empty()) return seconds;
+
+  const Trial trial = prepare();
+  const Zeros sweep(sweep_bytes);
+  seconds.assign(trial.alternatives.size(), std::numeric_limits<double>::max());
+  for (int round = 0; round < rounds; ++round) {
+    for (size_t i = 0; i < seconds.size(); ++i) {
+      // Not `memset`, which bypasses the caches at this size.
+      for (size_t line = 0; line < sweep_bytes; line += cache_line_bytes)
+        sweep.data()[line] ^= std::byte{1};
+      for (const Zeros& activation : trial.activations) activation.touch();
+      const auto start = std::chrono::steady_clock::now();
+      trial.alternatives[i]();
+      const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+      seconds[i] = std::min(seconds[i], took.count());
+    }
+  }
+  timed_ += static_cast<int>(seconds.size());
+  jit::disk_cache::insert(key,
+                          join(seconds, " ", [](double each) { return fmt::format("{}", each); }));
+  return seconds;
+}
+
+std::vector<double> Tuner::time_convolution(const Graph& graph, Value convolution,
+                                            const std::vector<int>& forms) {
+  std::vector<Graph> layers{alone(graph, convolution, target_, std::nullopt)};
+  for (const int form : forms) layers.push_back(alone(graph, convolution, target_, form));
+  return times(join(layers, "", [](const Graph& layer) { return to_string(layer); }), [&] {
+    const Graph& model = layers.front();
+    const auto add = [&](std::deque<Zeros>& blocks, const auto& tensor) {
+      return blocks.emplace_back(span_in_bytes(model, tensor.value, tensor.strides)).data();
+    };
+    Trial trial;
+    const std::vector<runtime::Argument> inputs{{add(trial.activations, model.inputs()[0])},
+                                                {add(trial.weights, model.inputs()[1])}};
+    const std::vector<void*> outputs{add(trial.activations, model.outputs()[0])};
+    for (const Graph& layer : layers) {
+      trial.alternatives.emplace_back([=, this, program = compile(layer, target_).program] {
+        program->run({{}, inputs, outputs, threads_});
+      });
+    }
+    return trial;
+  });
+}
+
+void Tuner::tune(const Graph& graph, plan::Plan& plan) {
+  const Integers& sizes = graph.hints();
+  for (plan::Step& step : plan.steps) {
+    for (plan::PlannedRegion& region : step.regions) tune(*region.graph, region.plan);
+    if (graph.estimate(step.kernel.multiply_adds()) < least_tuned_work) continue;
+    const std::vector<plan::Kernel> kernels = plan::schedules_to_try(step.kernel, target_, sizes);
+    if (kernels.size() < 2) continue;
+
+    const auto prepare = [&] {
+      Trial trial;
+      std::vector<void*> slots;
+      for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
+        const plan::Buffer& buffer = plan.buffers[step.buffers[slot]];
+        const bool is_weight =
+            buffer.kind == plan::Buffer::Kind::Input && graph.inputs()[buffer.position].is_weight;
+        std::deque<Zeros>& blocks = is_weight ? trial.weights : trial.activations;
+        slots.push_back(blocks.emplace_back(span_in_bytes(graph, buffer)).data() +
+                        step.origins[slot]);
+      }
+      for (const plan::Kernel& kernel : kernels) {
+        kernels::Generated generated = kernels::generate(kernel, target_);
+        const int64_t scratch =
+            graph.estimate(ceil_div(generated.scratch_bytes, cache_line_bytes) * cache_line_bytes);
+        const int64_t tasks = graph.estimate(kernel.task_count());
+        trial.alternatives.emplace_back([=, this,
+                                         code = jit::load(std::move(generated.module)).code] {
+          const runtime::Launch launch{code->function, slots.data(), tasks};
+          runtime::run_launches({&launch, 1}, sizes.data(),
+                                {runtime::working_memory(scratch * threads_), scratch}, threads_);
+        });
+      }
+      return trial;
+    };
+    const std::string subject =
+        join(kernels, "", [](const plan::Kernel& kernel) { return to_string(kernel); });
+    std::vector<double> seconds =
+        times(to_string(Shape(sizes.begin(), sizes.end())) + subject, prepare);
+    seconds.front() *= 1 - least_gain;
+    step.kernel = kernels.at(std::ranges::min_element(seconds) - seconds.begin());
+  }
+}
+
+}  // namespace vitrify
