@@ -12,6 +12,7 @@
 #include "graph/rewrite.h"
 #include "graph/types.h"
 #include "passes/fold_scales.h"
+#include "passes/fuse_attention.h"
 #include "passes/join_projections.h"
 #include "passes/simplify.h"
 #include "plan/algorithms.h"
@@ -22,8 +23,8 @@
 namespace vitrify {
 namespace {
 
-constexpr std::array<std::string_view, 5> pass_names{"simplify", "fold_scales", "join_projections",
-                                                     "winograd", "fuse"};
+constexpr std::array<std::string_view, 6> pass_names{
+    "simplify", "fuse_attention", "fold_scales", "join_projections", "winograd", "fuse"};
 
 bool is_enabled(const CompileOptions& options, std::string_view pass) {
   return std::ranges::count(options.disabled_passes, pass) == 0;
@@ -45,6 +46,7 @@ plan::Hoisted optimize(const Graph& source, const Target& target, const CompileO
   if (enabled("simplify")) advance("simplify", passes::simplify(graph));
   // Before anything composes the indices of views.
   advance("untangle", plan::untangle(graph));
+  if (enabled("fuse_attention")) advance("fuse_attention", passes::fuse_attention(graph));
   // These two move work to the weights, which pays only if it is then done once. Folding comes
   // first: a layer with a scale after it would be kept apart for the sake of its epilogue.
   if (options.freeze && enabled("fold_scales")) advance("fold_scales", passes::fold_scales(graph));

@@ -203,12 +203,18 @@ struct Convolution {
 
 /// softmax(scale * Q K^T + bias) V in float32 or float64, for Q [batch..., L, D], K [batch..., S,
 /// D], V [batch..., S, E] and, if there is a fourth operand, a bias [batch..., L, S]. If `causal`,
-/// query i sees keys 0 to i. A query that sees no key, or only scores of minus infinity, gives
-/// zeros.
+/// query i sees keys 0 to i. A query that sees no key gives zeros.
 struct Attention {
+  /// Masks are often made of the lowest finite number. A bias up to this hides its key.
+  static constexpr double hiding_bias = -1e30;
+
   Scalar scale;
   bool causal = false;
-  VITRIFY_OPERATION(Attention, "attention", scale, causal);
+  /// Whether a query whose scores are all minus infinity gives zeros, and not NaN.
+  bool zeros_if_blind = true;
+  /// Whether a hiding bias replaces its score, even a NaN, as `masked_fill` does.
+  bool bias_hides = false;
+  VITRIFY_OPERATION(Attention, "attention", scale, causal, zeros_if_blind, bias_hides);
 };
 
 // Control flow, which regions.h builds. A branch or a loop has no value but its items.

@@ -28,9 +28,7 @@ using plan::Loop;
 using plan::Role;
 
 constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
-/// Masks are often made of the lowest finite number. A bias below the first of these leaves its key
-/// no weight beside a score above the second.
-constexpr double hiding_bias = -1e30;
+/// Beside a score above this, a key with a hiding bias has no weight.
 constexpr double visible_score = -1e20;
 
 class AttentionEmitter {
@@ -88,7 +86,8 @@ class AttentionEmitter {
     Values reciprocals;
     for (int v = 0; v < vectors_; ++v) {
       const Value& total = state[vectors_ + v];
-      reciprocals.push_back(select(equal(total, 0.0), 0.0, 1.0 / total));
+      reciprocals.push_back(kernel_.zeros_if_blind ? select(equal(total, 0.0), 0.0, 1.0 / total)
+                                                   : 1.0 / total);
     }
     unpack_results(scope, reciprocals);
     run_epilogue(scope);
@@ -141,7 +140,7 @@ class AttentionEmitter {
     const Value lowest = builder_.constant(Scalar::real(dtype_, minus_infinity), lanes_);
     Values limits;
     for (int v = 0; v < vectors_; ++v)
-      limits.push_back(select(maxima[v] > visible_score, hiding_bias, lowest));
+      limits.push_back(select(maxima[v] > visible_score, op::Attention::hiding_bias, lowest));
     const Value none = builder_.constant(Scalar::integer(DType::Bool, 0), lanes_);
     return any(builder_.loop(keys.begin, keys.end, 1, {none}, [&](const Value& key, Values seen) {
       Scope step = scope.with(key_.variable, key);

@@ -38,13 +38,20 @@ Value attend_row_by_row(Graph& graph, const op::Attention& attention, const Valu
   Value scores = contract(with_axis(operands[0], last), operands[1], last + 1);
   scores = map(ElementOp::Mul, {scores, graph.add(op::Constant{attention.scale})});
   if (operands.size() == 4) scores = map(ElementOp::Add, {scores, operands[3]});
+  if (operands.size() == 4 && attention.bias_hides) {
+    const Value limit = build::constant(graph, dtype, op::Attention::hiding_bias);
+    scores = map(ElementOp::Select,
+                 {map(ElementOp::LessEqual, {operands[3], limit}), operands[3], scores});
+  }
   scores = graph.add(op::Dense{}, {scores});
   const Value most = build::reduce(graph, ElementOp::Max, scores, {last});
   const Value shift = map(ElementOp::Select, {map(ElementOp::Equal, {most, hidden}), zero, most});
   const Value weights = map(ElementOp::Exp, {map(ElementOp::Sub, {scores, shift})});
   const Value total = build::reduce(graph, ElementOp::Add, weights, {last});
   // The largest weight is 1, so this changes only the total of a query that sees no key.
-  const Value divisor = map(ElementOp::Max, {total, build::constant(graph, dtype, 1)});
+  const Value divisor = attention.zeros_if_blind
+                            ? map(ElementOp::Max, {total, build::constant(graph, dtype, 1)})
+                            : total;
   return contract(with_axis(map(ElementOp::Div, {weights, divisor}), last + 1), operands[2], last);
 }
 

@@ -185,6 +185,7 @@ std::string to_string(const Kernel& kernel) {
                         static_cast<int>(kernel.order));
   }
   if (kernel.bias >= 0) text += fmt::format(", bias %{}", kernel.bias);
+  if (kernel.zeros_if_blind) text += ", zeros if blind";
   if (kernel.causal) text += ", causal";
   if (!kernel.kept.empty()) text += ", keeping %" + join(kernel.kept, " %", number);
   text += '\n';

@@ -159,6 +159,7 @@ struct Kernel {
   int score = -1;
   int bias = -1;  ///< In attention, the instruction that is added to each score, if any.
   bool causal = false;
+  bool zeros_if_blind = false;
   int winograd = -1;  ///< The number of its form.
   bool descending = false;
   op::Sort::Order order = op::Sort::Order::Stable;

@@ -228,6 +228,15 @@ class StepBuilder {
       kernel_.bias = body_.compute(node.operands[3], in_batch({query, key}));
       kernel_.score = apply(ElementOp::Add, kernel_.score, kernel_.bias);
     }
+    if (attention.bias_hides && kernel_.bias >= 0) {
+      const int limit = body_.add(
+          {instruction::Constant{Scalar::real(dtype, op::Attention::hiding_bias)}, dtype, {}});
+      const int hides =
+          body_.add({instruction::Apply{ElementOp::LessEqual}, DType::Bool, {kernel_.bias, limit}});
+      kernel_.score = body_.add(
+          {instruction::Apply{ElementOp::Select}, dtype, {hides, kernel_.bias, kernel_.score}});
+    }
+    kernel_.zeros_if_blind = attention.zeros_if_blind;
     kernel_.causal = attention.causal;
     reshape_loops(kernel_);
     schedule_attention(kernel_, target_);
