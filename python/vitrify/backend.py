@@ -27,6 +27,7 @@ DYNAMO_DEFAULTS = {
 
 internals.set_dynamo_defaults(DYNAMO_DEFAULTS)
 recurrent.keep_whole()
+weights.follow_optimisers()
 
 
 def backend(
@@ -102,7 +103,9 @@ def _compile(
             if recomputing and recomputing.has_run_backward and may_decline:
                 reporter.decline("the model is being trained")
             elif overlaps and not overlaps.are_as_traced(arguments):
-                reporter.decline("it writes to an input that overlaps others in a new way")
+                reporter.decline(
+                    "it writes to an input that overlaps others in a way that was not traced"
+                )
             else:
                 return compiled(*arguments)
         except (_core.IndexOutOfRange, _core.DivisionByZero):
@@ -116,7 +119,16 @@ def _compile(
             reporter.decline(f"a call failed with {type(fault).__name__}: {fault}", cause=fault)
         return module.forward(*arguments)
 
-    return call
+    def call_and_announce_writes(*arguments: Any) -> Any:
+        """To another graph a written tensor may be a weight, and one with no count of writes."""
+        try:
+            return call(*arguments)
+        finally:
+            for position in written:
+                if isinstance(tensor := arguments[position], Tensor) and tensor.is_inference():
+                    weights.forget(tensor)
+
+    return call_and_announce_writes if written else call
 
 
 def _refuse_training(*_: object) -> NoReturn:

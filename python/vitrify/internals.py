@@ -210,6 +210,8 @@ _INTERPOLATIONS = (
 def _interpolate(operation: Operation, x: Tensor, size: Any, *rest: Any) -> Any:
     *align_corners, factors = rest
     size = upsample_compute_output_size(x.shape, size, factors)
+    if type(x.size(0)) is int and x.size(0) == 0:  # PyTorch cannot trace this whole.
+        return x.new_empty(*x.shape[:2], *size)
     return operation(x, size, *align_corners, *(factors or ()))
 
 

@@ -33,7 +33,12 @@ class Overlaps:
             for position, example in enumerate(examples)
             if isinstance(example, Tensor) and internals.is_plain(example)
         ]
-        self._traced = self._find(examples)
+        # Capture goes by storages, so it is blind to two of them on the same memory.
+        self._traced = {
+            pair
+            for pair in self._find(examples)
+            if examples[pair[0]].untyped_storage() is examples[pair[1]].untyped_storage()
+        }
 
     def are_as_traced(self, inputs: Sequence[Any]) -> bool:
         return self._find(inputs) == self._traced

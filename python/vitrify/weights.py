@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from vitrify import _core, internals, nodes
 
@@ -57,8 +58,24 @@ def refresh(model: object) -> None:
     if not isinstance(model, nn.Module | Tensor):
         raise TypeError(f"refresh takes a module or a tensor, not {type(model).__name__}")
     for tensor in _tensors_in(model, set()):
-        if tensor.layout == torch.strided and (span := _watched.get(id(tensor.untyped_storage()))):
-            _core.forget_weights(*span)
+        forget(tensor)
+
+
+def forget(tensor: Tensor) -> None:
+    """Drops whatever was prepared from a tensor's storage."""
+    if tensor.layout == torch.strided and (span := _watched.get(id(tensor.untyped_storage()))):
+        _core.forget_weights(*span)
+
+
+def follow_optimisers() -> None:
+    """A fused step counts no write, and with sparse gradients it may miss every sample."""
+
+    def after_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+        if _watched:
+            for tensor in _tensors_in([group["params"] for group in optimiser.param_groups], set()):
+                forget(tensor)
+
+    register_optimizer_step_post_hook(after_step)
 
 
 def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:

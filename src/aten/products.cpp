@@ -12,6 +12,10 @@ using std::optional;
 
 Tensor matmul(const Tensor& a, const Tensor& b, const optional<Tensor>& bias = std::nullopt) {
   require(a.dtype() == b.dtype(), "{} cannot multiply {}", name(a.dtype()), name(b.dtype()));
+  // Eager has no kernel for bools, but needs none if an operand is empty.
+  if (a.dtype() == DType::Bool && !bias && product(a.shape()) * product(b.shape()) == 0) {
+    return matmul(a.to(DType::U8), b.to(DType::U8)).to(DType::Bool);
+  }
   Tensors operands{b.widen()};
   if (bias) operands.push_back(*bias);
   return a.widen().apply(op::Matmul{}, operands);

@@ -14,8 +14,7 @@ struct Executable::Binding {
   std::vector<int64_t> tasks;                                        ///< By step.
   std::vector<std::vector<std::shared_ptr<const Binding>>> regions;  ///< By step.
   int64_t regions_offset = 0;  ///< Where in the arena that of a running region starts.
-  // These three cover the regions too.
-  int64_t most_tasks = 1;
+  // These two cover the regions too.
   int64_t arena_bytes = 0;
   int64_t scratch_bytes = 0;
 };
@@ -59,8 +58,8 @@ class Executable::Frame {
   void run_kernels(size_t begin, size_t end, Scratch scratch, int threads,
                    std::vector<StepTime>* times) const {
     const std::span launches = std::span(launches_).subspan(begin, end - begin);
-    threads = static_cast<int>(
-        std::clamp<int64_t>(std::ranges::max(launches, {}, &Launch::tasks).tasks, 1, threads));
+    // All or one: OpenMP ends the threads that a smaller team leaves out.
+    if (std::ranges::max(launches, {}, &Launch::tasks).tasks < 2) threads = 1;
     std::vector<double> seconds(times != nullptr ? launches.size() : 0);
     const uint32_t faults =
         run_launches(launches, binding_.sizes.data(), scratch, threads, seconds);
@@ -147,14 +146,12 @@ std::shared_ptr<const Executable::Binding> Executable::bind(std::span<const int6
     binding->offsets[lifetimes_[i].buffer] = layout.offsets[i];
   for (const Step& step : steps_) {
     binding->tasks.push_back(step.tasks.evaluate(sizes));
-    binding->most_tasks = std::max(binding->most_tasks, binding->tasks.back());
     const int64_t scratch =
         checked::round_up(step.routine.scratch_bytes.evaluate(sizes), cache_line_bytes);
     binding->scratch_bytes = std::max(binding->scratch_bytes, scratch);
     binding->regions.emplace_back();
     for (const auto& region : step.regions) {
       const Binding& inner = *binding->regions.back().emplace_back(region->bind(sizes));
-      binding->most_tasks = std::max(binding->most_tasks, inner.most_tasks);
       binding->scratch_bytes = std::max(binding->scratch_bytes, inner.scratch_bytes);
       binding->arena_bytes =
           std::max(binding->arena_bytes, checked::add(layout.bytes, inner.arena_bytes));
@@ -175,7 +172,7 @@ void Executable::run(std::span<const int64_t> sizes, std::span<const void* const
   require(outputs.size() == output_bytes_.size(), "{} outputs were given, not {}", outputs.size(),
           output_bytes_.size());
   const std::shared_ptr<const Binding> binding = bind(sizes);
-  threads = static_cast<int>(std::clamp<int64_t>(threads, 1, binding->most_tasks));
+  threads = std::max(threads, 1);
   std::byte* arena = working_memory(
       checked::add(binding->arena_bytes, checked::multiply(binding->scratch_bytes, threads)));
   for (size_t i = 0; i < outputs.size(); ++i) {

@@ -68,9 +68,25 @@ def by_transposing(cache, new, at, _):
     cache.transpose(1, 2)[:, at] = new.transpose(1, 2)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def by_pages(cache, new, at, _):
+    cache[1].view(-1, 16)[at + 700] = new[0, 0]
+
+
+def by_sequence(cache, new, at, _):
+    cache[1:][torch.arange(1), :, at[:1]] = new[:1, :, 0]
+
+
+def by_suffix(cache, new, at, _):
+    cache[:, :, 100::2].index_copy_(2, at % 200, new)
+
+
+WRITES = [by_index_copy, by_index, by_slice, by_layer, by_rows, by_transposing]
+
+
 @pytest.mark.parametrize(
-    "write", [by_index_copy, by_index, by_slice, by_layer, by_rows, by_transposing]
+    ("write", "dtype"),
+    [(write, torch.float32) for write in (*WRITES, by_pages, by_sequence, by_suffix)]
+    + [(write, torch.bfloat16) for write in WRITES],
 )
 def test_a_cache_is_updated_in_place(write, dtype, tmp_path):
     def step(cache, new, at, start):
@@ -82,6 +98,28 @@ def test_a_cache_is_updated_in_place(write, dtype, tmp_path):
         new = torch.randn(2, 3, count, 16).to(dtype)
         assert_acts_like_eager(compiled, step, cache, new, torch.arange(count) + start, start)
         assert_nothing_is_copied(tmp_path, cache)
+
+
+def test_an_index_outside_a_part_of_a_cache_raises_and_writes_nothing():
+    def step(cache, new, at):
+        cache[:4].index_copy_(0, at, new)
+
+    cache = torch.zeros(8, 3)
+    with pytest.raises(IndexError):
+        compile_fully(step)(cache, torch.ones(1, 3), torch.tensor([4]))
+    assert not cache.any()
+
+
+def test_inputs_that_share_memory_but_no_storage_run_in_pytorch():
+    def step(a, b):
+        a.add_(1)
+        return b * 2
+
+    memory = torch.zeros(8).numpy()
+    with fallback_warnings() as messages:
+        result = compile_partly(step)(torch.from_numpy(memory), torch.from_numpy(memory))
+    assert_same(result, torch.full((8,), 2.0))
+    assert "overlaps" in messages[0]
 
 
 def test_a_cache_stays_in_place_around_an_operation_of_pytorch(tmp_path):

@@ -159,3 +159,24 @@ def test_a_cache_that_is_written_elsewhere_is_never_stale(mode):
         for row in (3, 101, 254):
             model.keys[row, 17] += 1
             assert_same(compiled(query), model.keys)
+
+
+def test_a_fused_step_that_changes_one_column_is_seen():
+    model = nn.Linear(500, 64, bias=False)
+    x = nn.functional.one_hot(torch.tensor([77]), 500).float()
+    compiled = compile_fully(model)
+    assert_runs_like_eager(compiled, model, x)
+    model(x).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.5, fused=True).step()
+    assert_runs_like_eager(compiled, model, x)
+
+
+@torch.inference_mode()
+def test_a_write_by_one_graph_is_seen_by_another_under_inference_mode():
+    model = nn.Module()
+    model.register_buffer("rows", torch.zeros(4096))
+    put = compile_fully(lambda at, new: model.rows.view(256, 16).index_copy_(0, at, new))
+    total = compile_fully(lambda x: (x @ model.rows.view(256, 16).T).sum())
+    for count, row in enumerate((3, 5, 7), 1):
+        put(torch.tensor([row]), torch.ones(1, 16))
+        assert total(torch.ones(1, 16)) == 16 * count

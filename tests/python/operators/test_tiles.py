@@ -109,3 +109,9 @@ SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ran
 def test_agrees_with_eager(make, seed):
     function, inputs = make(random.Random(seed))
     check(function, *inputs, dynamic=make is not convolution and seed % 4 == 3)
+
+
+def test_bools_multiply_if_there_is_nothing_to_sum():
+    check(
+        torch.matmul, torch.ones(2, 4, 0, dtype=torch.bool), torch.ones(2, 0, 3, dtype=torch.bool)
+    )

@@ -125,3 +125,11 @@ def test_symbolic_sizes_hold_beyond_the_traced_ones(name):
     optimized = compiled(function, dynamic=None)
     for height, width in ((8, 9), (10, 13), (11, 20), (6, 5), (15, 14), (23, 31)):
         assert_agrees(function, optimized, [torch.randn(2, 4, height, width)])
+
+
+def test_an_empty_batch_is_resized():
+    def resize(volume):
+        parts = volume, volume[:, :, 0], volume[:, :, 0, 0]
+        return [functional.interpolate(x, scale_factor=2.0) for x in parts]
+
+    check(resize, torch.randn(0, 2, 1, 12, 1))
