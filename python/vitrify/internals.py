@@ -180,6 +180,7 @@ def capture(
         from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
 
         module = inline_invoke_subgraph(module)
+    _touch_operands_of_control_flow(module)
     # The flag keeps random numbers that nothing reads, without which the later ones would differ.
     with _whole_interpolation(), inductor_config.patch(fallback_random=True):
         wrapped = aot_module_simplified(
@@ -191,6 +192,25 @@ def capture(
             keep_inference_input_mutations=True,
         )
     return unwrapped or wrapped
+
+
+def _touch_operands_of_control_flow(module: fx.GraphModule) -> None:
+    """Has an ordinary operation read each operand of a branch or a loop first.
+
+    That brings a view of an updated tensor up to date. Control flow would do so untraced, and leave
+    a fake tensor in the graph as a constant.
+    """
+    for part in module.modules():
+        if not isinstance(part, fx.GraphModule):
+            continue
+        calls = [node for node in part.graph.nodes if is_higher_order(node.target)]
+        for call in calls:
+            for operand in call.all_input_nodes:
+                if isinstance(operand.meta.get("example_value"), Tensor):
+                    with part.graph.inserting_before(call):
+                        part.graph.call_method("detach", (operand,))
+        if calls:
+            part.recompile()
 
 
 def _has_subclasses(module: fx.GraphModule) -> bool:

@@ -11,7 +11,15 @@ namespace {
 
 using std::optional;
 
-enum class Mode : uint8_t { Nearest, NearestExact, Linear, Cubic, SmoothLinear, SmoothCubic, Lanczos };
+enum class Mode : uint8_t {
+  Nearest,
+  NearestExact,
+  Linear,
+  Cubic,
+  SmoothLinear,
+  SmoothCubic,
+  Lanczos
+};
 
 /// One axis that is resized.
 struct Resize {
@@ -153,7 +161,8 @@ Tensor average_areas(const Tensor& x, const Resize& resize) {
   const Tensor covered = minimum(index + 1, end) - maximum(index, start);
   const Tensor counts = covered > sliver;
   const Tensor read = where(counts, index, floor((start + end) / 2)).to(DType::I64);
-  return weighted_sum(x, resize.axis, read, where(counts, covered / (end - start), 0).to(x.dtype()));
+  return weighted_sum(x, resize.axis, read,
+                      where(counts, covered / (end - start), 0).to(x.dtype()));
 }
 
 /// Each output is the first input that it covers, mixed with the next if it covers some of that.

@@ -4,6 +4,7 @@ import pytest
 import torch
 from checks import (
     assert_runs_like_eager,
+    assert_same,
     compile_fully,
     compile_partly,
     last_record,
@@ -226,3 +227,15 @@ def test_a_recurrent_layer_and_a_convolution_within_a_loop():
         return loop(lambda i, _: i < 3, body, (torch.tensor(0), x * 2))
 
     check(model, [torch.randn(5, 3, 8)])
+
+
+def test_a_branch_reads_a_view_of_an_updated_input():
+    def model(x, row):
+        x[1, 2:5].copy_(row)
+        view = x.T
+        return torch.cond(row.sum() > 0, lambda: view.sum(1), lambda: view.amax(1))
+
+    compiled = compile_fully(model)
+    for row in (torch.ones(3), -torch.ones(3)):
+        x = torch.randn(2, 6)
+        assert_same(compiled(x.clone(), row), model(x.clone(), row))

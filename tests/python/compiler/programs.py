@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor, nn
@@ -33,10 +34,17 @@ def repeated(count, step, tensor):
     return torch.while_loop(lambda done, _: done < count, body, start)[1]
 
 
+def average_in_float32(tensor, size):
+    """Eager sums a 16-bit volume in 16 bits, and a long sum stops growing."""
+    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return nn.functional.adaptive_avg_pool3d(wide, size).to(tensor.dtype)
+
+
 NAMES = {"torch": torch, "F": nn.functional, "updated": updated, "fresh": fresh}
 COMPILED = {**NAMES, "overwritten": overwritten, "cond": torch.cond, "repeated": repeated}
 EAGER = {
     **NAMES,
+    "F": SimpleNamespace(**vars(nn.functional) | {"adaptive_avg_pool3d": average_in_float32}),
     "overwritten": updated,
     "cond": lambda condition, then, otherwise: then() if condition else otherwise(),
     "repeated": lambda count, step, x: functools.reduce(lambda y, _: step(y), range(count), x),
