@@ -163,7 +163,9 @@ def tolerances(program, call):
             if line.rounds and is_noisy:
                 scale = max(map(largest, [value, *(values[name] for name in line.operands)]))
                 signs = torch.randint(2, value.shape, generator=noise) * 2 - 1
-                error = signs.double() * ROUNDING[value.dtype] * max(scale, 1)
+                # Errors of one size would cancel exactly, along a path that passes them on.
+                sizes = 1 - torch.rand(value.shape, generator=noise, dtype=torch.float64) / 2
+                error = signs * sizes * ROUNDING[value.dtype] * max(scale, 1)
                 value = torch.empty_like(value).copy_(value + error)
             values[line.name] = value
         return values
