@@ -55,13 +55,7 @@ struct Zeros : runtime::Block {
   void touch() const { std::memset(data(), 0, size()); }
 };
 
-int64_t span_in_bytes(const Graph& graph, Value value, const Shape& strides) {
-  const Shape shape = graph.shape(value);
-  Extent elements = 1;
-  for (size_t axis = 0; axis < shape.size(); ++axis)
-    elements += max(shape[axis] - 1, 0) * strides[axis];
-  return graph.estimate(elements) * size_in_bytes(graph.dtype(value));
-}
+using runtime::span_in_bytes;
 
 int64_t span_in_bytes(const Graph& graph, const plan::Buffer& buffer) {
   if (buffer.kind == plan::Buffer::Kind::Arena) return graph.estimate(buffer.bytes);

@@ -6,19 +6,14 @@
 #include "base/error.h"
 
 namespace vitrify::runtime {
-namespace {
 
-/// From the first byte of an input to its last.
-int64_t span_in_bytes(const Graph& graph, const Input& input) {
-  const Shape shape = graph.shape(input.value);
-  if (product(shape) == 0) return 0;
+int64_t span_in_bytes(const Graph& graph, Value value, const Shape& strides) {
+  const Shape shape = graph.shape(value);
+  if (graph.estimate(product(shape)) == 0) return 0;
   Extent elements = 1;
-  for (size_t axis = 0; axis < shape.size(); ++axis)
-    elements += (shape[axis] - 1) * input.strides[axis];
-  return elements.evaluate({}) * size_in_bytes(graph.dtype(input.value));
+  for (size_t axis = 0; axis < shape.size(); ++axis) elements += (shape[axis] - 1) * strides[axis];
+  return graph.estimate(elements) * size_in_bytes(graph.dtype(value));
 }
-
-}  // namespace
 
 Program::Program(const Graph& graph, std::shared_ptr<const Executable> main,
                  std::vector<Preparation> preparations)
@@ -27,7 +22,8 @@ Program::Program(const Graph& graph, std::shared_ptr<const Executable> main,
       source_bytes_(graph.inputs().size()) {
   for (const Preparation& preparation : preparations_) {
     for (const int source : preparation.sources) {
-      source_bytes_[source] = span_in_bytes(graph, graph.inputs()[source]);
+      const Input& input = graph.inputs()[source];
+      source_bytes_[source] = span_in_bytes(graph, input.value, input.strides);
     }
   }
 }

@@ -9,6 +9,9 @@
 
 namespace vitrify::runtime {
 
+/// From the first byte of a tensor to its last, with each symbol at its hint.
+int64_t span_in_bytes(const Graph& graph, Value value, const Shape& strides);
+
 /// One input of a call, laid out as the graph declared it.
 struct Argument {
   const void* data;
