@@ -23,8 +23,17 @@ Value map(Graph& graph, ElementOp function, Values operands) {
   return graph.add(op::Map{function, dtype}, std::move(operands));
 }
 
+Value with_number(Graph& graph, ElementOp function, Value value, double number) {
+  return map(graph, function, {value, constant(graph, graph.dtype(value), number)});
+}
+
 Value cast(Graph& graph, Value value, DType dtype) {
   return graph.dtype(value) == dtype ? value : graph.add(op::Map{ElementOp::Cast, dtype}, {value});
+}
+
+Value bit_cast(Graph& graph, Value value, DType dtype) {
+  return graph.dtype(value) == dtype ? value
+                                     : graph.add(op::Map{ElementOp::BitCast, dtype}, {value});
 }
 
 Shape common_shape(Graph& graph, const Values& values) {
@@ -85,6 +94,14 @@ Value slice(Graph& graph, Value value, int axis, const Extent& start, const Exte
 Value pad(Graph& graph, Value value, const Shape& before, const Shape& after, Scalar fill) {
   const Shape none(graph.rank(value), 0);
   return before == none && after == none ? value : graph.add(op::Pad{before, after, fill}, {value});
+}
+
+Value pad_to_multiple(Graph& graph, Value value, int axis, int64_t multiple, int64_t fill) {
+  const Shape none(graph.rank(value), 0);
+  const Extent length = graph.shape(value).at(axis);
+  Shape after = none;
+  after[axis] = ceil_div(length, multiple) * multiple - length;
+  return pad(graph, value, none, after, Scalar::integer(graph.dtype(value), fill));
 }
 
 Value concat(Graph& graph, const Values& values, int axis) {

@@ -9,9 +9,12 @@ namespace vitrify::build {
 Value constant(Graph& graph, DType dtype, double value);
 Value full(Graph& graph, const Shape& shape, Scalar value);
 
-/// Applies any function but `Cast`, after broadcasting the operands together by NumPy's rule.
+/// Applies any function but the casts, after broadcasting the operands together by NumPy's rule.
 Value map(Graph& graph, ElementOp function, Values operands);
+/// Applies a function of two operands, of which the second is a number of the first's type.
+Value with_number(Graph& graph, ElementOp function, Value value, double number);
 Value cast(Graph& graph, Value value, DType dtype);
+Value bit_cast(Graph& graph, Value value, DType dtype);
 
 /// The shape to which NumPy's rule broadcasts all of `values`.
 Shape common_shape(Graph& graph, const Values& values);
@@ -26,6 +29,8 @@ Value move_axis(Graph& graph, Value value, int from, int to);
 Value slice(Graph& graph, Value value, int axis, const Extent& start, const Extent& length,
             int64_t step = 1);
 Value pad(Graph& graph, Value value, const Shape& before, const Shape& after, Scalar fill);
+/// Lengthens an axis at its end, to a multiple of `multiple`.
+Value pad_to_multiple(Graph& graph, Value value, int axis, int64_t multiple, int64_t fill = 0);
 Value concat(Graph& graph, const Values& values, int axis);
 /// `value`, with `part` in place of what `slice` would give.
 Value update_slice(Graph& graph, Value value, Value part, int axis, const Extent& start,

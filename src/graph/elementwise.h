@@ -10,7 +10,7 @@ namespace vitrify {
 
 // The elementwise operations: identifier, name, operands, the types taken, and a rough cost in
 // vector instructions. Operands share one type, which is also the result's, but for comparisons
-// (bool), `Select` (its first operand is bool) and `Cast`.
+// (bool), `Select` (its first operand is bool), `Cast` and `BitCast`, which keeps the size.
 //
 // Integers wrap. `Max` and `Min` pass NaN on. `Round` goes to even. On integers `Div` truncates and
 // raises for a zero divisor, as does `Rem`, which has the sign of the dividend on all types. A
@@ -18,6 +18,7 @@ namespace vitrify {
 // nearest even. `MulAdd` is a * b + c, rounded once where the processor can.
 #define VITRIFY_ELEMENT_OPS(X)                 \
   X(Cast, "cast", 1, Any, 1)                   \
+  X(BitCast, "bit_cast", 1, Any, 0)            \
   X(Select, "select", 3, Any, 1)               \
   X(Neg, "neg", 1, Numbers, 1)                 \
   X(Abs, "abs", 1, Numbers, 1)                 \
@@ -88,7 +89,7 @@ struct ElementOpInfo {
 std::span<const ElementOpInfo> element_ops();
 const ElementOpInfo& info(ElementOp op);
 
-/// The type of the result of any operation but `Cast`, given the type of its last operand.
+/// The type of the result of any operation but the casts, given the type of its last operand.
 DType result_dtype(ElementOp op, DType operand);
 
 /// The value that leaves others unchanged under `Add`, `Mul`, `Max` or `Min`.

@@ -10,6 +10,7 @@
 #include "base/dtype.h"
 #include "base/extent.h"
 #include "graph/elementwise.h"
+#include "graph/packing.h"
 
 namespace vitrify {
 
@@ -175,6 +176,23 @@ struct Sort {
   VITRIFY_OPERATION(Sort, "sort", axis, count, descending, order);
 };
 
+// Compressed tensors, which encoded.h builds. A product reads them as they are.
+
+/// The float32 (value of the code - `zero`) * scale + offset. The operands are the codes, the
+/// scales and perhaps the offsets, all of one shape. Codes of int8 may also be uint8.
+struct Decode {
+  Format format;
+  int64_t zero = 0;
+  VITRIFY_OPERATION(Decode, "decode", format, zero);
+};
+
+/// Undoes 2:4 pruning: of every four rows of [batch..., 2 K, N], two hold the elements of operand
+/// 0, [batch..., K, N], and the others zeros. Operand 1 holds each element's place among its four,
+/// as a uint8 that differs from its partner's.
+struct Spread {
+  VITRIFY_OPERATION(Spread, "spread", );
+};
+
 // Sums and products.
 
 /// Folds `axes` (ascending) with `Add`, `Mul`, `Max` or `Min`. They stay, with size 1.
@@ -254,10 +272,14 @@ struct Dense {
 };
 
 /// [batch..., M, K] times a right side cut into panels, [batch..., panels, K, width], giving the
-/// first `columns` columns. The panels may be of a narrower type, and are widened as they are read.
+/// first `columns` columns. The panels may be of a narrower type, and are widened as they are read;
+/// or they have fewer rows, and any side panels follow, as `packing` says.
 struct PanelMatmul {
   Extent columns;
-  VITRIFY_OPERATION(PanelMatmul, "panel_matmul", columns);
+  Packing packing;
+  /// Whether the last batch axis counts groups of the depth, over which what follows will sum.
+  bool in_groups = false;
+  VITRIFY_OPERATION(PanelMatmul, "panel_matmul", columns, packing, in_groups);
 };
 
 /// Winograd's transform of a dense [batch, height, width, channels] that is padded to whole
@@ -284,9 +306,9 @@ struct Winograd {
 using Operation =
     std::variant<op::Input, op::Constant, op::Size, op::Iota, op::Map, op::Reshape, op::Permute,
                  op::Broadcast, op::Slice, op::Extend, op::Unfold, op::Pad, op::Concat, op::Gather,
-                 op::Scatter, op::Sort, op::Reduce, op::Matmul, op::Convolution, op::Attention,
-                 op::Parameter, op::Branch, op::Loop, op::Item, op::Dense, op::PanelMatmul,
-                 op::WinogradInput, op::Winograd>;
+                 op::Scatter, op::Sort, op::Decode, op::Spread, op::Reduce, op::Matmul,
+                 op::Convolution, op::Attention, op::Parameter, op::Branch, op::Loop, op::Item,
+                 op::Dense, op::PanelMatmul, op::WinogradInput, op::Winograd>;
 
 std::string_view name(const Operation& operation);
 

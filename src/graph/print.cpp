@@ -15,6 +15,8 @@ std::string print(bool flag) { return flag ? "true" : "false"; }
 std::string print(const Extent& extent) { return extent.to_string(); }
 std::string print(const Scalar& scalar) { return scalar.to_string(); }
 std::string print(ElementOp function) { return std::string(info(function).name); }
+std::string print(Format format) { return std::string(info(format).name); }
+std::string print(const Packing& packing) { return "{" + to_string(packing) + "}"; }
 std::string print(Value value) { return fmt::format("%{}", value.index); }
 
 std::string print(std::optional<ElementOp> function) {

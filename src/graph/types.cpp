@@ -54,7 +54,10 @@ class Rules {
       require(in_[i].dtype == (is_condition ? DType::Bool : dtype), "the dtypes do not match");
       same_shape(in_[i].shape, in_[0].shape);
     }
-    require(map.function == ElementOp::Cast || map.dtype == result_dtype(map.function, dtype),
+    const bool keeps_bits = size_in_bytes(map.dtype) == size_in_bytes(dtype) &&
+                            map.dtype != DType::Bool && dtype != DType::Bool;
+    require(map.function == ElementOp::Cast || map.dtype == result_dtype(map.function, dtype) ||
+                (map.function == ElementOp::BitCast && keeps_bits),
             "{} cannot give {}", function.name, name(map.dtype));
     return {map.dtype, in_[0].shape};
   }
@@ -175,6 +178,30 @@ class Rules {
     return {DType::I64, in_[0].shape};
   }
 
+  Type operator()(const op::Decode& decode) {
+    count(2, 3);
+    const FormatInfo& format = info(decode.format);
+    require(in_[0].dtype == format.dtype || in_[0].dtype == DType::U8, "{} is not held as {}",
+            format.name, name(in_[0].dtype));
+    require(decode.zero == 0 || (format.is_integer() && decode.zero >= -128 && decode.zero < 256),
+            "{} cannot be the zero of {}", decode.zero, format.name);
+    for (size_t i = 1; i < in_.size(); ++i) {
+      require(in_[i].dtype == DType::F32, "scales and offsets must be float32");
+      same_shape(in_[i].shape, in_[0].shape);
+    }
+    return {DType::F32, in_[0].shape};
+  }
+
+  Type operator()(const op::Spread& /*spread*/) {
+    count(2);
+    require(in_[1].dtype == DType::U8, "the places must be uint8");
+    same_shape(in_[1].shape, in_[0].shape);
+    Extent& rows = size_at(in_[0].rank() - 2);
+    graph_.require_equal(mod(rows, 2), 0, "the rows left by the pairs");
+    rows *= 2;
+    return in_[0];
+  }
+
   Type operator()(const op::Reduce& reduce) {
     count(1);
     fold(reduce.function);
@@ -195,10 +222,14 @@ class Rules {
   }
 
   Type operator()(const op::PanelMatmul& matmul) {
-    count(2);
+    const Packing& packing = matmul.packing;
+    count(packing.has_side() ? 3 : 2);
     const Shape& panels = in_[1].shape;
     require(in_[0].rank() >= 2 && in_[1].rank() == in_[0].rank() + 1, "the ranks do not match");
-    same_size(in_[0].shape.back(), panels[panels.size() - 2]);
+    require(!packing.dot || packing.dot == in_[0].dtype, "the left side does not suit the dot");
+    in_[0].dtype = packing.sum_dtype(in_[0].dtype);
+    same_size(in_[0].shape.back() * packing.step_rows(),
+              panels[panels.size() - 2] * packing.step_depth());
     same_size(ceil_div(matmul.columns, panels.back()), panels[panels.size() - 3]);
     return batched_product(1, matmul.columns);
   }

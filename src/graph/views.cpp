@@ -92,14 +92,26 @@ Shape result_index(const Graph& graph, const Node& node, const Shape& index) {
   return result;
 }
 
+Extent element_shown(const Graph& graph, Value value) {
+  Shape index = generic_index(graph.shape(value));
+  for (; is_view(graph[value]); value = graph[value].operands[0]) {
+    index = source_index(graph, graph[value], index);
+  }
+  return dot(index, row_major_strides(graph.shape(value)));
+}
+
+Value without_views(const Graph& graph, Value value) {
+  while (is_view(graph[value])) value = graph[value].operands[0];
+  return value;
+}
+
 Value without_broadcast(const Graph& graph, Value value) {
   while (graph[value].is<op::Broadcast>()) value = graph[value].operands[0];
   return value;
 }
 
 std::optional<Scalar> uniform_value(const Graph& graph, Value value) {
-  while (is_view(graph[value])) value = graph[value].operands[0];
-  const auto* constant = graph[value].as<op::Constant>();
+  const auto* constant = graph[without_views(graph, value)].as<op::Constant>();
   return constant ? std::optional(constant->value) : std::nullopt;
 }
 
@@ -108,6 +120,17 @@ bool is_widening_cast(const Graph& graph, const Node& node) {
   const DType from = graph.dtype(node.operands[0]);
   const DType to = node.type.dtype;
   return size_in_bytes(to) > size_in_bytes(from) && (is_float(to) || !is_float(from));
+}
+
+bool is_stored_narrow(const Graph& graph, Value value) {
+  const Node& node = graph[without_views(graph, value)];
+  return node.is<op::Decode, op::Spread>() || is_widening_cast(graph, node);
+}
+
+Value as_stored(Graph& graph, Value value) {
+  const Node node = graph[value];
+  if (is_widening_cast(graph, node)) return as_stored(graph, node.operands[0]);
+  return is_view(node) ? graph.add(node.operation, {as_stored(graph, node.operands[0])}) : value;
 }
 
 }  // namespace vitrify

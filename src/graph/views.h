@@ -20,11 +20,20 @@ Shape source_index(const Graph& graph, const Node& node, const Shape& index);
 /// Where the rearrangement `node` shows its operand's element at `index`.
 Shape result_index(const Graph& graph, const Node& node, const Shape& index);
 
+/// The row-major position, in what a chain of views starts from, of the element at a generic index.
+Extent element_shown(const Graph& graph, Value value);
+
+/// What a chain of views starts from.
+Value without_views(const Graph& graph, Value value);
 /// What a chain of broadcasts starts from.
 Value without_broadcast(const Graph& graph, Value value);
 /// The value of every element, if this is a view of a constant.
 std::optional<Scalar> uniform_value(const Graph& graph, Value value);
 /// Whether this is a cast that loses nothing, to a larger type.
 bool is_widening_cast(const Graph& graph, const Node& node);
+/// Whether this is a view of a decoded or spread tensor, or of a widening cast.
+bool is_stored_narrow(const Graph& graph, Value value);
+/// The same views over what the widening casts beneath them read, if there are such casts.
+Value as_stored(Graph& graph, Value value);
 
 }  // namespace vitrify

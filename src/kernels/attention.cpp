@@ -191,8 +191,7 @@ class AttentionEmitter {
       Scope inner = scope;
       const Tile tile{row_addresses(inner, matrix, step, key_, key, keys.end - 1, height_),
                       step,
-                      queries_,
-                      depth_.index() * width_,
+                      {{queries_, depth_.index() * width_}},
                       {&depth_, 1},
                       depth};
       store_sums(scores + key * width_,
@@ -230,8 +229,7 @@ class AttentionEmitter {
       for (size_t i = 0; i < sums.size(); ++i) sums[i] = sums[i] * decays[i % vectors_];
       const Tile tile{row_addresses(inner, matrix, step, column_, column, columns - 1, height_),
                       step,
-                      probabilities,
-                      key_.index() * width_,
+                      {{probabilities, key_.index() * width_}},
                       {&key_, 1},
                       keys};
       store_sums(sums_ + column * width_, multiply(inner, tile, sums));

@@ -62,6 +62,7 @@ Value emit_elementwise(ElementOp function, DType dtype, const jit::Values& opera
 
   switch (function) {
     case ElementOp::Cast: return convert(a, dtype);
+    case ElementOp::BitCast: return bit_cast(a, dtype);
     case ElementOp::Select: return select(a, b, c);
     case ElementOp::Neg: return -a;
     case ElementOp::Abs: return abs(a);

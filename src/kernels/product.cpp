@@ -4,14 +4,22 @@
 // into *tiles*, so that two heights serve them all. A task is a block of tiles and panels:
 //
 //   for each chunk of the depth
-//     for each panel, and each tile (or the other way round)
-//       run the register tile, starting from the sums that the previous chunk left
-//       leave the sums in scratch memory
-//       after the last chunk: for each row, run the body on the sums and store
+//     for each panel (or within each tile, if the weights are small)
+//       if it is compressed and serves several tiles: decode it into scratch memory
+//       for each tile
+//         run the register tile, starting from the sums that the previous chunk left
+//         leave the sums in scratch memory
+//         after the last chunk: for each row, run the body on the sums and store
+//
+// If the depth is cut into *groups* with their own scales, the tile starts from zero in each. The
+// body scales its results while they are in registers, and they are added to the sums.
 //
 // The sums pass through memory so that the epilogue is one short loop, not a copy for each
 // register.
 
+#include <cmath>
+
+#include "base/checked.h"
 #include "jit/arithmetic.h"
 #include "kernels/skeletons.h"
 #include "kernels/tile.h"
@@ -25,99 +33,210 @@ using jit::Values;
 using plan::Loop;
 using plan::Role;
 
+/// How far ahead a tile fetches a panel that it alone uses.
+constexpr int64_t bytes_ahead = 2048;
+
 class ProductEmitter {
  public:
   explicit ProductEmitter(Scope& scope)
       : builder_(scope.builder()),
         kernel_(scope.kernel()),
+        packing_(kernel_.packing),
         left_(kernel_.operands[0]),
-        right_(kernel_.operands[1]),
-        width_(builder_.target().panel_width(left_.dtype)),
+        over_groups_(kernel_.find<plan::instruction::Reduce>()),
+        tile_dtype_(packing_.sum_dtype(left_.dtype)),
+        sum_dtype_(over_groups_ >= 0 ? kernel_.body[over_groups_].dtype : tile_dtype_),
+        width_(builder_.target().panel_width(tile_dtype_)),
         tiles_(kernel_.loop(Role::Tiles)),
         panels_(kernel_.loop(Role::Panels)),
-        depth_(kernel_.loops_with(Role::Depth)),
+        row_(kernel_.loop(Role::Row)),
+        depth_(kernel_.loops_with(Role::Reduced)),
         intervals_(task_intervals(scope)) {
-    std::vector<int> variables;
-    for (const Loop& loop : depth_) variables.push_back(loop.variable);
-    row_step_ = plan::terms_with(left_.offset, variables);
-    panel_step_ = plan::terms_with(right_.offset, variables);
+    std::ranges::copy(kernel_.loops_with(Role::Depth), std::back_inserter(depth_));
+    for (size_t i = 1; i < depth_.size(); ++i) inner_steps_ *= depth_[i].extent;
   }
 
   void run(Scope scope) {
     for (const Loop& loop : kernel_.loops_with(Role::Parallel)) {
       scope = scope.with(loop.variable, intervals_.at(loop.variable).begin);
     }
-    const Interval& tiles = intervals_.at(tiles_.variable);
-    const Interval& panels = intervals_.at(panels_.variable);
-    const bool swapped = kernel_.tile.panels_inside;
-    const Interval& outer = swapped ? tiles : panels;
-    const Interval& inner = swapped ? panels : tiles;
-    for_each_chunk(
-        scope, depth_[0], {}, [&](Scope& chunk, const Interval& depth, const Values& none) {
-          builder_.loop(outer.begin, outer.end, 1, [&](const Value& i) {
-            builder_.loop(inner.begin, inner.end, 1, [&](const Value& j) {
-              run_tile(chunk.with(panels_.variable, swapped ? j : i), swapped ? i : j, depth);
-            });
-          });
-          return none;
-        });
+    const auto run_task = [&](bool decodes) {
+      Scope task = scope;
+      return for_each_chunk(task, depth_[0], {},
+                            [&](Scope& chunk, const Interval& depth, const Values& none) {
+                              run_chunk(chunk, depth, decodes);
+                              return none;
+                            });
+    };
+    if (!kernel_.tile.decodes_panels || tiles_.extent.range().low > 1) {
+      run_task(kernel_.tile.decodes_panels);
+      return;
+    }
+    builder_.branch(
+        scope.index(tiles_.extent) > 1, [&] { return run_task(true); },
+        [&] { return run_task(false); });
   }
 
-  int64_t scratch_bytes() const {
-    const int64_t tiles = is_chunked() ? tiles_.chunk * panels_.chunk : 1;
-    return tiles * tile_elements() * size_in_bytes(left_.dtype);
+  Extent scratch_bytes() const {
+    if (!kernel_.tile.decodes_panels) return sums_bytes();
+    const Extent steps = inner_steps_ * (is_chunked() ? depth_[0].chunk : depth_[0].extent);
+    return sums_bytes() + steps * (packing_.slices() * width_ * size_in_bytes(tile_dtype_));
   }
 
  private:
   bool is_chunked() const { return depth_[0].chunk > 0; }
   int64_t tile_elements() const { return kernel_.tile.heights.front() * width_; }
+  int64_t sums_bytes() const {
+    const int64_t tiles = is_chunked() ? tiles_.chunk * panels_.chunk : 1;
+    return checked::round_up(tiles * tile_elements() * size_in_bytes(sum_dtype_), cache_line_bytes);
+  }
 
-  void run_tile(Scope scope, const Value& tile, const Interval& depth) {
+  /// The terms of an operand's offset that the depth's loops move.
+  Extent step_of(const plan::Access& operand) const {
+    std::vector<int> variables;
+    for (const Loop& loop : depth_) variables.push_back(loop.variable);
+    return plan::terms_with(operand.offset, variables);
+  }
+
+  Stream stream(Scope& scope, int operand) const {
+    const plan::Access& access = kernel_.operands[operand];
+    return {scope.advance(scope.buffer(access), access.offset - step_of(access)), step_of(access)};
+  }
+
+  /// The work on the current panel, for rows that are still to be named.
+  Tile prepare_panel(Scope& scope, const Interval& depth, bool decodes) const {
+    const Panel panel{stream(scope, 1), packing_,
+                      packing_.has_side() ? stream(scope, 2) : Stream()};
+    Tile work{{}, step_of(left_), panel, depth_, depth};
+    if (!decodes) return work;
+    const Pointer copy = builder_.scratch(packing_.dot ? DType::I32 : tile_dtype_, sums_bytes());
+    work.panel = decode_panel(scope, work, tile_dtype_, copy);
+    return work;
+  }
+
+  void run_chunk(const Scope& scope, const Interval& depth, bool decodes) {
+    const auto for_each = [&](const Loop& loop, const std::function<void(const Value&)>& body) {
+      builder_.loop(intervals_.at(loop.variable).begin, intervals_.at(loop.variable).end, 1, body);
+    };
+    if (kernel_.tile.panels_inside) {
+      for_each(tiles_, [&](const Value& tile) {
+        for_each(panels_, [&](const Value& panel) {
+          Scope inner = scope.with(panels_.variable, panel);
+          run_tile(inner, tile, prepare_panel(inner, depth, false));
+        });
+      });
+      return;
+    }
+    for_each(panels_, [&](const Value& panel) {
+      Scope inner = scope.with(panels_.variable, panel);
+      const Tile work = prepare_panel(inner, depth, decodes);
+      for_each(tiles_, [&](const Value& tile) { run_tile(inner, tile, work); });
+    });
+  }
+
+  void run_tile(Scope scope, const Value& tile, Tile work) {
+    const Interval depth = work.outer_depth;
     const Value tile_in_block = tile - intervals_.at(tiles_.variable).begin;
-    Pointer sums = builder_.scratch(left_.dtype, 0);
+    Pointer sums = builder_.scratch(sum_dtype_, 0);
     if (is_chunked()) {
       const Value panel = scope.variable(panels_.variable) - intervals_.at(panels_.variable).begin;
       sums = sums + (panel * tiles_.chunk + tile_in_block) * tile_elements();
     }
-    const Loop& row = kernel_.loop(Role::Row);
-    const Interval rows = deal_rows(scope, row, tile);
-    Tile work{{}, row_step_, panel_address(scope), panel_step_, depth_, depth};
-    // A panel that is used once arrives faster by the processor's own prefetching.
-    if (!kernel_.tile.panels_inside && tiles_.extent != 1)
-      work.prefetches = {share_of_next_panel(scope, tile_in_block, depth)};
+    const Interval rows = deal_rows(scope, row_, tile);
+    if (const std::optional<Prefetch> prefetch = what_to_fetch(scope, tile_in_block, work)) {
+      work.prefetches = {*prefetch};
+    }
     builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
-      prefetch_epilogue(scope.with(row.variable, number), scope.variable(panels_.variable),
-                        left_.dtype);
+      prefetch_epilogue(scope.with(row_.variable, number), scope.variable(panels_.variable),
+                        sum_dtype_);
     });
     at_height(scope, rows, [&](Scope& inner, int height) {
-      work.rows = row_addresses(inner, left_, row_step_, row, rows.begin, rows.end - 1, height);
+      work.rows =
+          row_addresses(inner, left_, work.row_step, row_, rows.begin, rows.end - 1, height);
+      if (over_groups_ >= 0) return sum_groups(inner, work, rows, sums);
       const Values start = builder_.branch(
           depth.begin > 0, [&] { return load_sums(sums, height); },
-          [&] { return zero_sums(builder_, left_.dtype, height); });
+          [&] { return zero_sums(builder_, tile_dtype_, height); });
       store_sums(sums, multiply(inner, work, start));
     });
 
     const auto for_each_row = [&](Scope& strip, const FinishRow& finish_row) {
       builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
-        finish_row(strip.with(row.variable, number), sums + (number - rows.begin) * width_);
+        finish_row(strip.with(row_.variable, number), sums + (number - rows.begin) * width_);
       });
     };
     const Value is_last = is_chunked() ? equal(depth.end, scope.index(depth_[0].extent))
                                        : builder_.constant(Scalar::integer(DType::Bool, 1));
     builder_.when(is_last, [&] {
-      finish_panel(scope, scope.variable(panels_.variable), left_.dtype, for_each_row);
+      finish_panel(scope, scope.variable(panels_.variable), sum_dtype_, for_each_row);
     });
   }
 
-  Pointer panel_address(Scope& scope) const {
-    return scope.advance(scope.buffer(right_), right_.offset - panel_step_);
+  /// Runs the tile on each group in turn, and adds what the body makes of its results to `sums`.
+  void sum_groups(const Scope& scope, const Tile& work, const Interval& rows, const Pointer& sums) {
+    const Interval& groups = work.outer_depth;
+    const auto height = static_cast<int>(work.rows.size());
+    builder_.when(equal(groups.begin, 0),
+                  [&] { store_sums(sums, zero_sums(builder_, sum_dtype_, height)); });
+    builder_.loop(groups.begin, groups.end, 1, [&](const Value& group) {
+      Scope inner = scope.with(depth_[0].variable, group);
+      Tile part = work;
+      part.depth = work.depth.subspan(1);
+      part.outer_depth = {builder_.index(0), inner.index(depth_[1].extent)};
+      for (Prefetch& prefetch : part.prefetches) {
+        const double steps = static_cast<double>(inner_steps_.constant_term());
+        prefetch.from =
+            prefetch.from +
+            (group - groups.begin) * std::llround(std::ceil(prefetch.elements_per_step * steps));
+      }
+      add_group(inner, multiply(inner, part, zero_sums(builder_, tile_dtype_, height)), rows, sums);
+    });
+  }
+
+  void add_group(const Scope& scope, const Values& results, const Interval& rows,
+                 const Pointer& sums) {
+    const int column = kernel_.loop(Role::Column).variable;
+    const int lanes = results.front().lanes;
+    const int term = kernel_.body[over_groups_].operands[0];
+    const auto* apply = kernel_.body[term].as<plan::instruction::Apply>();
+    const bool is_product = apply && apply->function == ElementOp::Mul;
+    const Scope strip =
+        scope.with_lanes(column, scope.variable(panels_.variable) * width_, lanes, {});
+    for (int64_t i = 0; i < std::ssize(results); ++i) {
+      Scope row =
+          strip.with(row_.variable, jit::min(rows.begin + i * lanes / width_, rows.end - 1));
+      const Shift shift{{column, i * lanes % width_}};
+      row.provide(kernel_.find<plan::instruction::Result>(), results[i], shift);
+      const auto factor = [&](int side) {
+        return row.value(kernel_.body[term].operands[side], shift);
+      };
+      const Value old = builder_.load(sums + i * lanes, lanes);
+      builder_.store(sums + i * lanes, is_product ? mul_add(factor(0), factor(1), old)
+                                                  : old + row.value(term, shift));
+    }
+  }
+
+  std::optional<Prefetch> what_to_fetch(Scope& scope, const Value& tile_in_block,
+                                        const Tile& work) const {
+    if (kernel_.tile.panels_inside) return std::nullopt;
+    const bool is_alone =
+        tiles_.extent == 1 || (kernel_.tile.decodes_panels && !work.panel.is_decoded);
+    if (!is_alone) return share_of_next_panel(scope, tile_in_block, work.outer_depth);
+    // A panel that is used once, and read in streams, arrives faster by the processor's own
+    // prefetching.
+    if (packing_.slices() == 1) return std::nullopt;
+    const Pointer start = stream(scope, 1).start;
+    const int64_t per_step = width_ * packing_.step_rows();
+    return Prefetch{start + work.outer_depth.begin * scope.index(inner_steps_ * per_step) +
+                        bytes_ahead / size_in_bytes(start.dtype),
+                    static_cast<double>(per_step)};
   }
 
   /// Each tile that uses a panel fetches its share of the piece of a panel that is needed next.
   Prefetch share_of_next_panel(Scope& scope, const Value& tile_in_block,
                                const Interval& depth) const {
-    Extent inner = width_;
-    for (size_t i = 1; i < depth_.size(); ++i) inner *= depth_[i].extent;
+    const int64_t step_elements = width_ * packing_.step_rows();
+    const Extent inner = inner_steps_ * step_elements;
     const Value per_step = scope.index(inner);
     const Value panel_elements = scope.index(inner * depth_[0].extent);
     Value next = panel_elements;
@@ -130,21 +249,24 @@ class ProductEmitter {
       next = select(panel + 1 < panels.end, next + depth.begin * per_step, after_last);
     }
     const Value share = unsigned_div((depth.end - depth.begin) * per_step, tiles_.chunk);
-    return {panel_address(scope) + (next + share * tile_in_block),
-            static_cast<double>(width_) / static_cast<double>(tiles_.chunk)};
+    return {stream(scope, 1).start + (next + share * tile_in_block),
+            static_cast<double>(step_elements) / static_cast<double>(tiles_.chunk)};
   }
 
   jit::Builder& builder_;
   const plan::Kernel& kernel_;
+  const Packing& packing_;
   const plan::Access& left_;
-  const plan::Access& right_;
+  int over_groups_;  ///< The instruction that sums over the groups, or -1.
+  DType tile_dtype_;
+  DType sum_dtype_;
   int64_t width_;
   const Loop& tiles_;
   const Loop& panels_;
-  std::vector<Loop> depth_;
+  const Loop& row_;
+  std::vector<Loop> depth_;  ///< The groups, if any, and then the steps.
+  Extent inner_steps_ = 1;   ///< In one trip of the outermost of those loops.
   std::map<int, Interval> intervals_;
-  Extent row_step_;
-  Extent panel_step_;
 };
 
 }  // namespace

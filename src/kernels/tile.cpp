@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "jit/arithmetic.h"
+#include "jit/dot.h"
 
 namespace vitrify::kernels {
 namespace {
@@ -12,22 +14,62 @@ using jit::Pointer;
 using jit::Value;
 using jit::Values;
 
-void step_once(Scope& scope, const Tile& tile, const Shift& shift, Values& sums) {
-  jit::Builder& builder = scope.builder();
-  const int vectors = builder.target().isa.tile_vectors;
-  const int64_t lanes = sums.front().lanes;
-  const Pointer panel = scope.advance(tile.panel, tile.panel_step, shift);
-  Values weights;
-  for (int v = 0; v < vectors; ++v) {
-    weights.push_back(
-        convert(builder.load(panel + v * lanes, sums.front().lanes), sums.front().dtype));
-  }
+/// Sums in flight that keep two multiply-add units busy.
+constexpr size_t busy_sums = 8;
+
+/// A row's elements in one slice of the current step: a number, or a word of them.
+Value load_left(Scope& scope, const Tile& tile, const Pointer& row, int slice, const Shift& shift) {
+  Pointer step = scope.advance(row, tile.row_step, shift);
+  if (tile.panel.packing.dot) step.dtype = DType::I32;
+  return splat(scope.builder().load(step + slice), scope.builder().target().tile_lanes(step.dtype));
+}
+
+void multiply_slice(Scope& scope, const Tile& tile, int slice, const Shift& shift,
+                    std::span<Value> sums) {
+  const std::optional<DType> dot = tile.panel.packing.dot;
+  const Values weights = read_slice(scope, tile.panel, sums.front().dtype, slice, shift);
   auto sum = sums.begin();
   for (const Pointer& row : tile.rows) {
-    const Value element = splat(builder.load(scope.advance(row, tile.row_step, shift)), sum->lanes);
+    const Value element = load_left(scope, tile, row, slice, shift);
     for (const Value& weight : weights) {
-      *sum = mul_add(element, weight, *sum);
+      *sum = dot ? jit::dot(*dot, element, weight, *sum) : mul_add(element, weight, *sum);
       ++sum;
+    }
+  }
+}
+
+/// Two slices by Winograd's inner product.
+void multiply_crossed(Scope& scope, const Tile& tile, int slice, const Shift& shift,
+                      std::span<Value> sums) {
+  const auto add = [](const Value& a, const Value& b) {
+    return reinterpret(reinterpret(a, DType::I16) + reinterpret(b, DType::I16), DType::I32);
+  };
+  const int partner = slice + Packing::crossing;
+  const Values near = read_slice(scope, tile.panel, DType::I32, slice, shift);
+  const Values far = read_slice(scope, tile.panel, DType::I32, partner, shift);
+  auto sum = sums.begin();
+  for (const Pointer& row : tile.rows) {
+    const Value first = load_left(scope, tile, row, slice, shift);
+    const Value second = load_left(scope, tile, row, partner, shift);
+    for (size_t v = 0; v < near.size(); ++v, ++sum) {
+      *sum = jit::dot(DType::I16, add(first, far[v]), add(second, near[v]), *sum);
+    }
+    scope.builder().keep_order();
+  }
+}
+
+/// `sums` may be several sets, which take the slices in turn.
+void run_steps(Scope& scope, const Tile& tile, const std::vector<Shift>& steps,
+               std::span<Value> sums) {
+  const Packing& packing = tile.panel.packing;
+  const size_t set = tile.rows.size() * scope.builder().target().isa.tile_vectors;
+  size_t turn = 0;
+  for (const Shift& shift : steps) {
+    for (int slice = 0; slice < packing.slices(); ++slice) {
+      if (packing.is_crossed() && slice / Packing::crossing % 2 == 1) continue;
+      const auto run = packing.is_crossed() ? multiply_crossed : multiply_slice;
+      run(scope, tile, slice, shift, sums.subspan(turn++ * set % sums.size(), set));
+      scope.builder().keep_order();
     }
   }
 }
@@ -43,34 +85,69 @@ void prefetch_for(jit::Builder& builder, const Prefetch& prefetch, size_t steps,
   position = position + elements;
 }
 
-/// The last of the carried values are how far each prefetch has come.
-Values run_depth(Scope& scope, const Tile& tile, size_t level, const Values& carried) {
-  jit::Builder& builder = scope.builder();
+/// Runs the depth's loops from `level` on, and `innermost` within the last.
+Values run_depth(Scope& scope, const Tile& tile, size_t level, const Values& carried,
+                 const Trip& innermost) {
   const plan::Loop& loop = tile.depth[level];
   const Interval interval =
-      level == 0 ? tile.outer_depth : Interval{builder.index(0), scope.index(loop.extent)};
+      level == 0 ? tile.outer_depth : Interval{scope.builder().index(0), scope.index(loop.extent)};
+  if (level + 1 == tile.depth.size()) return iterate(scope, loop, interval, 1, carried, innermost);
   return iterate(scope, loop, interval, 1, carried,
-                 [&](Scope& inner, const std::vector<Shift>& steps, Values now) {
-                   if (level + 1 < tile.depth.size()) return run_depth(inner, tile, level + 1, now);
-                   auto position = now.rbegin();
-                   for (const Prefetch& prefetch : tile.prefetches)
-                     prefetch_for(builder, prefetch, steps.size(), *position++);
-                   for (const Shift& shift : steps) {
-                     step_once(inner, tile, shift, now);
-                     builder.keep_order();
-                   }
-                   return now;
+                 [&](Scope& inner, const std::vector<Shift>& /*one*/, const Values& now) {
+                   return run_depth(inner, tile, level + 1, now, innermost);
                  });
 }
 
 }  // namespace
 
 Values multiply(Scope& scope, const Tile& tile, const Values& sums) {
+  jit::Builder& builder = scope.builder();
+  // Narrow weights arrive faster than a short tile's few chains of additions could take them.
+  const Packing& packing = tile.panel.packing;
+  const bool is_narrow = packing != Packing() || tile.panel.rows.start.dtype != sums[0].dtype;
+  const size_t sets =
+      is_narrow && !packing.is_crossed() ? std::max<size_t>(busy_sums / sums.size(), 1) : 1;
+  const size_t count = sets * sums.size();
   Values carried = sums;
-  carried.resize(sums.size() + tile.prefetches.size(), scope.builder().index(0));
-  carried = run_depth(scope, tile, 0, carried);
+  carried.resize(count, builder.constant(Scalar::integer(sums[0].dtype, 0), sums[0].lanes));
+  // The last of the carried values are how far each prefetch has come.
+  carried.resize(count + tile.prefetches.size(), builder.index(0));
+  carried = run_depth(scope, tile, 0, carried,
+                      [&](Scope& inner, const std::vector<Shift>& steps, Values now) {
+                        auto position = now.rbegin();
+                        for (const Prefetch& prefetch : tile.prefetches)
+                          prefetch_for(builder, prefetch, steps.size(), *position++);
+                        run_steps(inner, tile, steps, std::span(now).first(count));
+                        return now;
+                      });
+  for (size_t i = sums.size(); i < count; ++i) {
+    carried[i % sums.size()] = carried[i % sums.size()] + carried[i];
+  }
   carried.resize(sums.size());
   return carried;
+}
+
+Panel decode_panel(Scope& scope, const Tile& tile, DType dtype, const Pointer& to) {
+  const Packing& packing = tile.panel.packing;
+  const int64_t width = scope.builder().target().panel_width(dtype);
+  Extent step = 0;
+  Extent inner = width * packing.slices();
+  for (const plan::Loop& loop : std::views::reverse(tile.depth)) {
+    step += loop.index() * inner;
+    if (&loop != &tile.depth.front()) inner *= loop.extent;
+  }
+  const Stream copy{to + -(tile.outer_depth.begin * scope.index(inner)), step};
+  run_depth(scope, tile, 0, {},
+            [&](Scope& now, const std::vector<Shift>& steps, const Values& none) {
+              for (const Shift& shift : steps) {
+                for (int slice = 0; slice < packing.slices(); ++slice) {
+                  store_sums(now.advance(copy.start, step + slice * width, shift),
+                             read_slice(now, tile.panel, dtype, slice, shift));
+                }
+              }
+              return none;
+            });
+  return {copy, packing, {}, /*is_decoded=*/true};
 }
 
 std::vector<Pointer> row_addresses(const Scope& scope, const plan::Access& matrix,
@@ -115,7 +192,8 @@ void finish_panel(Scope scope, const Value& panel, DType dtype,
   const plan::Kernel& kernel = scope.kernel();
   const int lanes = builder.target().tile_lanes(dtype);
   const int64_t width = builder.target().panel_width(dtype);
-  const int result = kernel.find<plan::instruction::Result>();
+  const int over_groups = kernel.find<plan::instruction::Reduce>();
+  const int result = over_groups >= 0 ? over_groups : kernel.find<plan::instruction::Result>();
   plan::Loop columns = kernel.loop(plan::Role::Column);
   columns.vectorized = true;
   columns.unroll = builder.target().isa.tile_vectors;

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "kernels/iterate.h"
+#include "kernels/panel.h"
 
 namespace vitrify::kernels {
 
@@ -18,8 +19,7 @@ struct Prefetch {
 struct Tile {
   std::vector<jit::Pointer> rows;
   Extent row_step;  ///< From the start of a row to its element, over the depth's variables.
-  jit::Pointer panel;
-  Extent panel_step;
+  Panel panel;
   std::span<const plan::Loop> depth;  ///< Outermost first.
   Interval outer_depth;               ///< The part of the outermost loop to cover.
   std::vector<Prefetch> prefetches;
@@ -27,6 +27,9 @@ struct Tile {
 
 /// Adds the tile's product to `sums`, which holds the vectors of each row in turn.
 jit::Values multiply(Scope& scope, const Tile& tile, const jit::Values& sums);
+
+/// Writes the slices of the part of its panel that `tile` covers to `to`, and gives that copy.
+Panel decode_panel(Scope& scope, const Tile& tile, DType dtype, const jit::Pointer& to);
 
 /// The addresses of `height` rows of `matrix` from `first` on, less the terms in `step`. Rows past
 /// `last` repeat it, so a short tile reads nothing that is not there.

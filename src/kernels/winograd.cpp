@@ -256,8 +256,7 @@ class WinogradEmitter {
       at_height(inner, patches, [&](Scope& branch, int height) {
         Tile work{{},
                   depth_.index(),
-                  current,
-                  panel_step,
+                  {{current, panel_step}},
                   {&depth_, 1},
                   {builder_.index(0), channels},
                   {{next, share}, {next_rows, static_cast<double>(height)}}};

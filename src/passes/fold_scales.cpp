@@ -86,8 +86,7 @@ Graph fold_scales(const Graph& graph) {
     if (node.is<op::Matmul, op::Convolution>()) {
       // Scaling weights that are stored narrow would have to store them wide.
       open[value] = single_use && is_float(node.type.dtype) && frozen[node.operands[1]] &&
-                    frozen[node.operands.back()] &&
-                    !is_widening_cast(graph, graph[node.operands[1]]);
+                    frozen[node.operands.back()] && !is_stored_narrow(graph, node.operands[1]);
     } else if (is_rearrangement(node)) {
       open[value] = single_use && open[node.operands[0]];
     }

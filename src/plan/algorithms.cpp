@@ -6,7 +6,8 @@
 #include "graph/rewrite.h"
 #include "plan/attention.h"
 #include "plan/convolution.h"
-#include "plan/panels.h"
+#include "plan/expand.h"
+#include "plan/matmul.h"
 
 namespace vitrify::plan {
 namespace {
@@ -67,36 +68,38 @@ Graph choose_algorithms(const Graph& graph, const Target& target,
                         std::optional<int64_t> extra_weight_bytes, const ConvolutionTimer& timer) {
   const PerValue<std::optional<int>> forms =
       choose_winograd(graph, target, extra_weight_bytes, timer);
-  return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
-    const Node& node = graph[value];
-    const Values operands = rewriter.operands(value);
-    Graph& out = rewriter.graph();
-    const auto zeros = [&] {
-      return build::full(out, node.type.shape, Scalar::integer(node.type.dtype, 0));
-    };
-    // With empty values gone, no index is ever divided by a size of zero.
-    if (product(node.type.shape) == 0) return zeros();
-    if (node.is<op::Scatter>() && product(out.shape(operands[1])) == 0) return operands[0];
-    if (const auto* reduce = node.as<op::Reduce>())
-      return reduce_in_parts(out, *reduce, operands[0]);
+  const Graph chosen =
+      Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
+        const Node& node = graph[value];
+        const Values operands = rewriter.operands(value);
+        Graph& out = rewriter.graph();
+        const auto zeros = [&] {
+          return build::full(out, node.type.shape, Scalar::integer(node.type.dtype, 0));
+        };
+        // With empty values gone, no index is ever divided by a size of zero.
+        if (product(node.type.shape) == 0) return zeros();
+        if (node.is<op::Scatter>() && product(out.shape(operands[1])) == 0) return operands[0];
+        if (const auto* reduce = node.as<op::Reduce>())
+          return reduce_in_parts(out, *reduce, operands[0]);
 
-    const auto sums_nothing = [&] { return product(out.shape(operands[1])) == 0; };
-    if (node.is<op::Attention>() && out.shape(operands[1]).end()[-2] == 0) return zeros();
-    if (const auto* attention = node.as<op::Attention>())
-      return attend(out, target, *attention, operands);
-    if (node.is<op::Matmul>()) {
-      const Value result =
-          sums_nothing() ? zeros() : multiply_by_panels(out, target, operands[0], operands[1]);
-      return add_bias(out, result, operands, node.type.rank() - 1);
-    }
-    if (const auto* convolution = node.as<op::Convolution>()) {
-      const Value result = sums_nothing() ? zeros()
-                                          : convolve(out, target, *convolution, operands[0],
-                                                     operands[1], forms[value]);
-      return add_bias(out, result, operands, 1);
-    }
-    return std::nullopt;
-  });
+        const auto sums_nothing = [&] { return product(out.shape(operands[1])) == 0; };
+        if (node.is<op::Attention>() && out.shape(operands[1]).end()[-2] == 0) return zeros();
+        if (const auto* attention = node.as<op::Attention>())
+          return attend(out, target, *attention, operands);
+        if (node.is<op::Matmul>()) {
+          const Value result =
+              sums_nothing() ? zeros() : multiply(out, target, operands[0], operands[1]);
+          return add_bias(out, result, operands, node.type.rank() - 1);
+        }
+        if (const auto* convolution = node.as<op::Convolution>()) {
+          const Value result = sums_nothing() ? zeros()
+                                              : convolve(out, target, *convolution, operands[0],
+                                                         operands[1], forms[value]);
+          return add_bias(out, result, operands, 1);
+        }
+        return std::nullopt;
+      });
+  return expand_encodings(chosen);
 }
 
 }  // namespace vitrify::plan

@@ -1,11 +1,14 @@
 #include "plan/convolution.h"
 
 #include "graph/build.h"
-#include "plan/panels.h"
+#include "plan/integer_matmul.h"
+#include "plan/matmul.h"
 #include "plan/winograd.h"
 
 namespace vitrify::plan {
 namespace {
+
+using Product = std::function<Value(Value left, Value right)>;
 
 /// `value` in row-major order, with its last axis lengthened where rows of that length would crowd
 /// into a few sets of the L1 cache.
@@ -24,20 +27,21 @@ Value spread_out(Graph& graph, Value value) {
   return build::slice(graph, graph.add(op::Dense{}, {graph.add(pad, {value})}), last, 0, length);
 }
 
-/// [batch, spatial..., channels] in memory, within a halo of zeros that is `extra` wider at its
-/// end.
+/// [batch, spatial..., channels] in memory, within a halo of `fill` that is `extra` wider at its
+/// end, along each axis after the batch.
 Value padded_channels_last(Graph& graph, const op::Convolution& convolution, Value input,
-                           const Shape& extra, bool spread = false) {
+                           const Shape& extra, int64_t fill = 0, bool spread = false) {
   const int rank = graph.rank(input);
   Shape before(rank, 0);
   Shape after(rank, 0);
+  after.back() = extra.back();
   for (int axis = 1; axis < rank - 1; ++axis) {
     before[axis] = convolution.before[axis - 1];
     after[axis] = convolution.after[axis - 1] + extra[axis - 1];
   }
   const Value moved = build::move_axis(graph, input, 1, rank - 1);
   const Value padded =
-      build::pad(graph, moved, before, after, Scalar::integer(graph.dtype(input), 0));
+      build::pad(graph, moved, before, after, Scalar::integer(graph.dtype(input), fill));
   return padded == moved || !spread ? graph.add(op::Dense{}, {padded}) : spread_out(graph, padded);
 }
 
@@ -64,8 +68,8 @@ Value depthwise(Graph& graph, Value windows, Value weights) {
 }
 
 /// A matmul for each group, whose rows are the windows, read where they lie.
-Value implicit_matmul(Graph& graph, const Target& target, int64_t groups, Value windows,
-                      Value weights) {
+Value implicit_matmul(Graph& graph, int64_t groups, Value windows, Value weights,
+                      const Product& product_of) {
   const Shape filter = graph.shape(weights);
   const Shape shape = graph.shape(windows);
   const size_t spatial = filter.size() - 2;
@@ -80,7 +84,78 @@ Value implicit_matmul(Graph& graph, const Target& target, int64_t groups, Value 
   Value right = build::reshape(graph, weights, {groups, outputs, inputs, taps});
   right = build::reshape(graph, build::permute(graph, right, {0, 3, 2, 1}),
                          {groups, taps * inputs, outputs});
-  return build::move_axis(graph, multiply_by_panels(graph, target, left, right), 0, 1);
+  return build::move_axis(graph, product_of(left, right), 0, 1);
+}
+
+/// `result`, which has an element for each window and filter, as [batch, filters, positions...].
+Value as_images(Graph& graph, Value result, Value windows, const Shape& filter) {
+  const int last = static_cast<int>(filter.size()) - 1;
+  Shape shape = graph.shape(windows);
+  shape.resize(last);
+  shape.push_back(filter[0]);
+  return build::move_axis(graph, build::reshape(graph, result, shape), last, 1);
+}
+
+/// By implicit matmuls, with the channels filled up to a multiple of `multiple`.
+Value directly(Graph& graph, const op::Convolution& convolution, Value input, Value weights,
+               const Product& product_of, int64_t multiple = 1, int64_t fill = 0) {
+  weights = build::pad_to_multiple(graph, weights, 1, multiple);
+  const Shape filter = graph.shape(weights);
+  Shape extra(filter.size() - 1, 0);
+  extra.back() = filter[1] * convolution.groups - graph.shape(input)[1];
+  const Value padded = padded_channels_last(graph, convolution, input, extra, fill);
+  const Value windows = windows_of(graph, convolution, padded, filter);
+  return as_images(graph, implicit_matmul(graph, convolution.groups, windows, weights, product_of),
+                   windows, filter);
+}
+
+/// Whether a group's channels fill whole steps, or can be filled up at little cost.
+bool fills_steps(const Graph& graph, const op::Convolution& convolution, Value weights,
+                 int64_t step) {
+  const int64_t channels = graph.shape(weights)[1].constant().value_or(0);
+  return channels >= step && (convolution.groups == 1 || channels % step == 0);
+}
+
+std::optional<Value> by_integers(Graph& graph, const Target& target,
+                                 const op::Convolution& convolution, Value input, Value weights) {
+  const std::optional<Encoded> images = as_encoded(graph, input);
+  const std::optional<Encoded> filters = as_encoded(graph, weights);
+  const int64_t step = Packing{.dot = target.isa.integer_dot}.step_depth();
+  if (!images || !filters || images->offsets || filters->offsets || filters->zero != 0 ||
+      !fills_steps(graph, convolution, weights, step)) {
+    return std::nullopt;
+  }
+  const Shape filter = graph.shape(weights);
+  if (!suits_integer_dot(graph, target, *images, *filters, product(std::span(filter).subspan(1)))) {
+    return std::nullopt;
+  }
+  Values scales{images->scales, filters->scales};
+  for (Value& each : scales) {
+    for (int axis = 1; axis < graph.rank(input); ++axis) {
+      if (group_along(graph, each, axis) != 0) return std::nullopt;
+      each = build::slice(graph, each, axis, 0, 1);
+    }
+  }
+  scales[1] = build::move_axis(graph, scales[1], 0, 1);
+
+  const DotOperand codes = for_integer_dot(graph, target, images->codes, images->zero);
+  const auto sums = [&](Value left, Value right) {
+    return sum_codes(graph, target, {left, codes.zero}, filters->format, right);
+  };
+  Value result = build::cast(
+      graph, directly(graph, convolution, codes.value, filters->codes, sums, step, codes.zero),
+      DType::F32);
+  for (const Value each : scales) result = build::map(graph, ElementOp::Mul, {result, each});
+  return result;
+}
+
+std::optional<Value> by_bfloat16(Graph& graph, const Target& target,
+                                 const op::Convolution& convolution, Value input, Value weights) {
+  const std::optional<Value> images = for_bfloat16_dot(graph, target, input);
+  const std::optional<Value> filters = for_bfloat16_dot(graph, target, weights);
+  if (!images || !filters || !fills_steps(graph, convolution, weights, 2)) return std::nullopt;
+  return directly(graph, convolution, *images, *filters,
+                  std::bind_front(multiply_bfloat16, std::ref(graph), target), 2);
 }
 
 Value by_winograd(Graph& graph, const Target& target, const op::Convolution& convolution,
@@ -95,6 +170,7 @@ Value by_winograd(Graph& graph, const Target& target, const op::Convolution& con
     extra.push_back(ceil_div(result[i], form.patch) * form.step + 2 - padding -
                     graph.shape(input)[i + 2]);
   }
+  extra.emplace_back(0);
   const Value padded = padded_channels_last(graph, convolution, input, extra);
   return winograd_convolve(graph, target, number, padded, weights, result[0], result[1]);
 }
@@ -109,18 +185,19 @@ Value convolve(Graph& graph, const Target& target, const op::Convolution& convol
     return build::move_axis(graph, by_winograd(graph, target, convolution, *form, input, weights),
                             last, 1);
   }
-  const bool is_depthwise = filter[0] == convolution.groups && filter[1] == 1;
-  const Value padded =
-      padded_channels_last(graph, convolution, input, Shape(last - 1, 0), is_depthwise);
-  const Value windows = windows_of(graph, convolution, padded, filter);
-
-  const Value result = is_depthwise
-                           ? depthwise(graph, windows, weights)
-                           : implicit_matmul(graph, target, convolution.groups, windows, weights);
-  Shape shape = graph.shape(windows);
-  shape.resize(last);
-  shape.push_back(filter[0]);
-  return build::move_axis(graph, build::reshape(graph, result, shape), last, 1);
+  if (filter[0] == convolution.groups && filter[1] == 1) {
+    const Value padded =
+        padded_channels_last(graph, convolution, input, Shape(last, 0), 0, /*spread=*/true);
+    const Value windows = windows_of(graph, convolution, padded, filter);
+    return as_images(graph, depthwise(graph, windows, weights), windows, filter);
+  }
+  for (const auto way : {by_integers, by_bfloat16}) {
+    if (const std::optional<Value> result = way(graph, target, convolution, input, weights)) {
+      return *result;
+    }
+  }
+  return directly(graph, convolution, input, weights,
+                  std::bind_front(multiply, std::ref(graph), target));
 }
 
 }  // namespace vitrify::plan

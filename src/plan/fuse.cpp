@@ -26,6 +26,14 @@ constexpr int64_t small_domain = 1 << 15;
 /// A broadcast that repeats its operand this often makes a copy of that operand negligible.
 constexpr int64_t wide_broadcast = 16;
 
+/// Whether `reduce` is the sum for which the product in `host` was cut into groups.
+bool sums_groups(const Graph& graph, const Group& host, const op::Reduce& reduce) {
+  if (host.skeleton != Skeleton::Tile || !host.reduced.empty()) return false;
+  const Value product = host.members.front();
+  return graph[product].as<op::PanelMatmul>()->in_groups && reduce.function == ElementOp::Add &&
+         reduce.axes == Axes{graph.rank(product) - 3};
+}
+
 }  // namespace
 
 Fuser::Fuser(const Graph& graph, bool fusion)
@@ -153,12 +161,16 @@ void Fuser::visit_reduce(Value value, const op::Reduce& reduce) {
   const bool starves = graph_.estimate(product(graph_.shape(value))) < least_rows &&
                        graph_.estimate(product(domain)) > small_domain;
   Search search = find_host(operand, [&](const Group& host, const Alignment& at) -> const char* {
-    if (host.skeleton != Skeleton::Loops) return "an epilogue cannot reduce";
+    if (host.skeleton != Skeleton::Loops && !sums_groups(graph_, host, reduce)) {
+      return "an epilogue cannot reduce";
+    }
     if (host.domain != domain || at.index != generic_index(domain) ||
         (!host.reduced.empty() && host.reduced != reduce.axes)) {
       return "the producer's loops run over other rows";
     }
-    return host.reduced.empty() && starves ? "too few rows to share among threads" : nullptr;
+    return host.skeleton == Skeleton::Loops && host.reduced.empty() && starves
+               ? "too few rows to share among threads"
+               : nullptr;
   });
   if (search.group == no_group) {
     note(value, search);
@@ -172,10 +184,10 @@ void Fuser::visit_product(Value value) {
   const Node& node = graph_[value];
   const bool is_attention = node.is<op::Attention>();
   Group product{is_attention ? Skeleton::Attention : Skeleton::Tile, node.type.shape};
-  for (size_t i = 0; i < (is_attention ? 3 : 2); ++i) {
+  for (size_t i = 0; i < (is_attention ? 3 : node.operands.size()); ++i) {
     const Value operand = node.operands[i];
     std::optional<Placement> placement = locate(graph_, result_, operand);
-    const bool is_panels = !is_attention && i == 1;
+    const bool is_panels = !is_attention && i > 0;
     if (!placement || (!is_panels && !has_usable_rows(operand, placement->offset))) {
       placement = allocate(operand, build::all_axes(graph_.rank(operand)));
       sources_[value].insert(write(operand, *placement));

@@ -49,7 +49,8 @@ std::optional<Alignment> align(const Graph& graph, const Groups& groups, int gro
     return Alignment{result_index(graph, node, found->index), at_index(found->offset, source)};
   }
   const Group& host = groups.groups[group];
-  const bool spreads_row = !host.reduced.empty() && node.type.shape == host.domain &&
+  const bool spreads_row = host.skeleton == Skeleton::Loops && !host.reduced.empty() &&
+                           node.type.shape == host.domain &&
                            found->index == align_reduced(host).index;
   return spreads_row ? std::optional(align_domain(host)) : std::nullopt;
 }

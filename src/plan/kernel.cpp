@@ -86,7 +86,9 @@ Extent Kernel::multiply_adds() const {
     return total;
   };
   switch (skeleton) {
-    case Skeleton::Tile: return size({Role::Parallel, Role::Row, Role::Column, Role::Depth});
+    case Skeleton::Tile:
+      return size({Role::Parallel, Role::Reduced, Role::Row, Role::Column, Role::Depth}) *
+             packing.step_depth();
     case Skeleton::Winograd: return size({Role::Position, Role::Patch, Role::Column, Role::Depth});
     case Skeleton::Attention:
       return size({Role::Parallel, Role::Row, Role::Key}) *
@@ -177,7 +179,9 @@ std::string to_string(const Kernel& kernel) {
   std::string text = skeletons.at(static_cast<size_t>(kernel.skeleton));
   if (!kernel.tile.heights.empty())
     text += " of " + join(kernel.tile.heights, " or ", number) + " rows";
+  if (kernel.packing != Packing()) text += ", " + to_string(kernel.packing);
   if (kernel.tile.panels_inside) text += ", panels inside";
+  if (kernel.tile.decodes_panels) text += ", panels decoded once";
   if (kernel.score >= 0) text += fmt::format(", scores %{}", kernel.score);
   if (kernel.winograd >= 0) text += fmt::format(", form {}", kernel.winograd);
   if (kernel.skeleton == Skeleton::Sort) {

@@ -24,7 +24,7 @@ enum class Skeleton : uint8_t {
 
 enum class Role : uint8_t {
   Parallel,  ///< Independent results; in a product, its batch.
-  Reduced,   ///< Folded by the body's reductions.
+  Reduced,   ///< Folded by the body's reductions. In a product, the groups of its depth.
   Row,       ///< Of a product's result. Attention's queries.
   Column,    ///< Of a product's result.
   Depth,     ///< Summed by a product. In attention, by that of queries and keys.
@@ -141,19 +141,23 @@ struct TileSchedule {
   std::vector<int> heights;
   /// Whether a task takes each tile across its panels, rather than each panel down its tiles.
   bool panels_inside = false;
+  /// Whether a panel that serves several tiles is first decoded, once, into scratch memory.
+  bool decodes_panels = false;
 };
 
 /// All that decides one kernel's code, and nothing else: two kernels that print alike share it.
 struct Kernel {
   Skeleton skeleton = Skeleton::Loops;
   std::vector<Loop> loops;  ///< Outermost first.
-  /// What the skeleton itself reads: a product's left side and panels, or attention's Q, K and V.
+  /// What the skeleton itself reads: a product's left side, panels and side panels, or attention's
+  /// Q, K and V.
   std::vector<Access> operands;
   std::vector<Instruction> body;
   std::vector<Store> stores;
 
   /// Instructions that a row keeps in scratch memory between its passes, instead of redoing them.
   std::vector<int> kept;
+  Packing packing;  ///< Of a product. Its depth loops count steps.
   TileSchedule tile;
   /// In attention, the instruction that gives the adjusted score. In a sort, the key.
   int score = -1;

@@ -6,21 +6,9 @@
 namespace vitrify::plan {
 namespace {
 
-/// The same views over what a widening cast beneath them reads, if there is such a cast.
-Value as_stored(Graph& graph, Value value) {
-  const Node node = graph[value];
-  if (is_widening_cast(graph, node)) return node.operands[0];
-  return is_view(node) ? graph.add(node.operation, {as_stored(graph, node.operands[0])}) : value;
-}
-
 /// The first element of each batch axis along which `value` does not change.
 Value without_repeats(Graph& graph, Value value) {
-  Shape index = generic_index(graph.shape(value));
-  Value source = value;
-  for (; is_view(graph[source]); source = graph[source].operands[0]) {
-    index = source_index(graph, graph[source], index);
-  }
-  const Extent element = dot(index, row_major_strides(graph.shape(source)));
+  const Extent element = element_shown(graph, value);
   for (int axis = 0; axis < graph.rank(value) - 2; ++axis) {
     const bool has_first = graph.shape(value)[axis].range().low > 0;
     if (has_first && !element.depends_on(axis)) value = build::slice(graph, value, axis, 0, 1);
@@ -28,14 +16,46 @@ Value without_repeats(Graph& graph, Value value) {
   return value;
 }
 
-}  // namespace
+/// Packs each column of a matrix of integers into words.
+Value pack_bits(Graph& graph, Value matrix, const BitStream& stream) {
+  using enum ElementOp;
+  const int axis = graph.rank(matrix) - 2;
+  const int period = stream.period();
+  Shape shape = graph.shape(matrix);
+  Shape periods = shape;
+  periods[axis] = floor_div(shape[axis], period);
+  periods.insert(periods.begin() + axis + 1, period);
+  matrix = build::reshape(graph, matrix, periods);
 
-Value pack_panels(Graph& graph, Value matrix, int64_t width) {
+  Values words(stream.words_for(period), build::constant(graph, DType::I32, 0));
+  for (int i = 0; i < period; ++i) {
+    const Value element =
+        build::cast(graph, build::slice(graph, matrix, axis + 1, i, 1), DType::I32);
+    const Value field = build::with_number(graph, And, element, (1 << stream.bits) - 1);
+    const auto place = [&](int word, ElementOp direction, int count) {
+      words[word] =
+          build::map(graph, Or, {words[word], build::with_number(graph, direction, field, count)});
+    };
+    const int word = i / stream.ways * stream.bits / stream.lane_bits();
+    const int shift = i / stream.ways * stream.bits % stream.lane_bits();
+    place(word, ShiftLeft, i % stream.ways * stream.lane_bits() + shift);
+    if (shift + stream.bits > stream.lane_bits()) {
+      place(word + 1, ShiftRight, stream.lane_bits() - shift);
+    }
+  }
+  for (Value& word : words) word = build::cast(graph, word, stream.word);
+  shape[axis] = periods[axis] * std::ssize(words);
+  return build::reshape(graph, build::concat(graph, words, axis + 1), shape);
+}
+
+/// Packs what `transform` makes of a matrix, once along each batch axis that repeats it.
+Value pack_transformed(Graph& graph, Value matrix, int64_t width,
+                       const std::function<Value(Value)>& transform) {
   const int last = graph.rank(matrix) - 1;
   Shape batch = graph.shape(matrix);
   batch.resize(last - 1);
 
-  matrix = without_repeats(graph, as_stored(graph, matrix));
+  matrix = transform(without_repeats(graph, as_stored(graph, matrix)));
   Shape shape = graph.shape(matrix);
   const Extent panels = ceil_div(shape[last], width);
   // The lanes past the last column are computed and never stored, so any finite filler serves.
@@ -49,9 +69,32 @@ Value pack_panels(Graph& graph, Value matrix, int64_t width) {
   return build::broadcast(graph, graph.add(op::Dense{}, {cut}), batch);
 }
 
-Value multiply_by_panels(Graph& graph, const Target& target, Value left, Value right) {
-  const Value panels = pack_panels(graph, right, target.panel_width(graph.dtype(left)));
-  return graph.add(op::PanelMatmul{graph.shape(right).back()}, {left, panels});
+}  // namespace
+
+Value pack_panels(Graph& graph, Value matrix, int64_t width) {
+  return pack_transformed(graph, matrix, width, std::identity());
+}
+
+Values pack_right_side(Graph& graph, const Packing& packing, Value matrix, int64_t multiple,
+                       int64_t width) {
+  const int axis = graph.rank(matrix) - 2;
+  const auto pack = [&](Value part, int64_t rows, const std::optional<BitStream>& stream) {
+    return pack_transformed(graph, part, width, [&](Value once) {
+      if (stream && is_half(graph.dtype(once))) once = build::bit_cast(graph, once, DType::I16);
+      const Value filled = build::pad_to_multiple(graph, once, axis, rows);
+      return stream ? pack_bits(graph, filled, *stream) : filled;
+    });
+  };
+  if (!packing.sparse) return {pack(matrix, multiple, packing.stream())};
+  const Values parts = graph[matrix].operands;
+  return {pack(parts[0], multiple / 2, std::nullopt),
+          pack(parts[1], multiple / 2, Packing::positions)};
+}
+
+Value fill_left_side(Graph& graph, Value matrix, int64_t multiple, int64_t fill) {
+  if (multiple == 1) return matrix;
+  return graph.add(op::Dense{},
+                   {build::pad_to_multiple(graph, matrix, graph.rank(matrix) - 1, multiple, fill)});
 }
 
 }  // namespace vitrify::plan

@@ -9,7 +9,13 @@ namespace vitrify::plan {
 /// stream. A broadcast batch axis is packed once, and a widening cast is left to the tile.
 Value pack_panels(Graph& graph, Value matrix, int64_t width);
 
-/// `left` times `right`, as a `PanelMatmul`.
-Value multiply_by_panels(Graph& graph, const Target& target, Value left, Value right);
+/// The panels of `matrix` as `packing` describes them, then any panels of positions. The depth is
+/// filled up with zeros to a multiple of `multiple`, which must be one of a step. A sparse matrix
+/// is a `Spread`.
+Values pack_right_side(Graph& graph, const Packing& packing, Value matrix, int64_t multiple,
+                       int64_t width);
+
+/// A left side whose rows lie in memory, filled up with `fill` to a multiple of `multiple`.
+Value fill_left_side(Graph& graph, Value matrix, int64_t multiple, int64_t fill = 0);
 
 }  // namespace vitrify::plan

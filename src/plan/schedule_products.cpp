@@ -37,12 +37,13 @@ void read_in_streams(Kernel& kernel) {
   kernel.loops.push_back(stream);
 }
 
+bool is_summed(const Loop& loop) { return loop.role == Role::Reduced || loop.role == Role::Depth; }
+
 int64_t length(const Loop& loop, const Integers& hints) {
   return std::max<int64_t>(loop.extent.evaluate(hints), 1);
 }
 
-std::vector<int> tile_heights(const Loop& rows, const Target& target, const Integers& hints) {
-  const int most = target.isa.tile_rows;
+std::vector<int> tile_heights(const Loop& rows, int most, const Integers& hints) {
   const int64_t count = length(rows, hints);
   if (rows.extent.is_constant()) {
     const auto height = static_cast<int>(even_piece(count, most));
@@ -57,20 +58,26 @@ std::vector<int> tile_heights(const Loop& rows, const Target& target, const Inte
 }  // namespace
 
 void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) {
-  const DType dtype = kernel.operands[0].dtype;
-  const int64_t bytes = size_in_bytes(dtype);
+  const Packing& packing = kernel.packing;
+  const DType dtype = packing.sum_dtype(kernel.operands[0].dtype);
   const int64_t width = target.panel_width(dtype);
-  const int64_t height = target.isa.tile_rows;
+  const int64_t height = target.tile_rows(packing.dot);
+  // For one step: of a row, and of a column once it is decoded.
+  const int64_t bytes = int64_t{packing.step_depth()} * size_in_bytes(kernel.operands[0].dtype);
   const int64_t tiles = length(kernel.loop(Role::Tiles), hints);
   const int64_t panels = length(kernel.loop(Role::Panels), hints);
-  kernel.tile.heights = tile_heights(kernel.loop(Role::Row), target, hints);
-  if (kernel.loop(Role::Tiles).extent == 1) read_in_streams(kernel);
-  kernel.loops.back().unroll = depth_unroll;
+  kernel.tile.heights = tile_heights(kernel.loop(Role::Row), target.tile_rows(packing.dot), hints);
+  const bool is_one_tile = kernel.loop(Role::Tiles).extent == 1;
+  const bool is_ready = kernel.operands[1].dtype == dtype || packing.dot == DType::BF16;
+  kernel.tile.decodes_panels =
+      !is_one_tile && (!is_ready || packing.sparse || packing.step_rows() != packing.slices());
+  if (is_one_tile && packing.slices() == 1) read_in_streams(kernel);
+  kernel.loops.back().unroll = std::max(depth_unroll / packing.slices(), 1);
 
   int64_t batch = 1;
   int64_t depth = 1;
   for (Loop& loop : kernel.loops) {
-    if (loop.role == Role::Depth) depth *= length(loop, hints);
+    if (is_summed(loop)) depth *= length(loop, hints);
     if (loop.role != Role::Parallel) continue;
     batch *= length(loop, hints);
     loop.chunk = 1;
@@ -78,7 +85,7 @@ void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) 
 
   // One tile after another uses a panel, so cut a depth that would give it much of the L2 cache.
   const int64_t longest_depth = target.l2_bytes / 8 / (width * bytes);
-  Loop& outer_depth = kernel.loop(Role::Depth);
+  Loop& outer_depth = *std::ranges::find_if(kernel.loops, is_summed);
   const int64_t inner_depth = depth / length(outer_depth, hints);
   const bool is_cut = depth > longest_depth && tiles > 1;
   if (is_cut) {
@@ -87,11 +94,12 @@ void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) 
         checked::round_up(even_piece(length(outer_depth, hints), most), outer_depth.unroll);
   }
 
-  const int64_t tile_work = height * width * depth;
+  const int64_t tile_work = height * width * depth * packing.step_depth();
   int64_t block_tiles = 1;
   int64_t block_panels = panels;
   // Small weights stay in the L2 cache while the rows stream past, and results come in sequence.
-  kernel.tile.panels_inside = !is_cut && tiles * height >= panels * width &&
+  kernel.tile.panels_inside = !is_cut && !kernel.tile.decodes_panels &&
+                              tiles * height >= panels * width &&
                               depth * panels * width * bytes <= target.l2_bytes / 2;
   if (kernel.tile.panels_inside) {
     block_tiles =
@@ -119,7 +127,7 @@ void schedule_winograd_input(Kernel& kernel, const Integers& hints) {
 }
 
 void schedule_winograd(Kernel& kernel, const Target& target, const Integers& hints) {
-  kernel.tile.heights = tile_heights(kernel.loop(Role::Patch), target, hints);
+  kernel.tile.heights = tile_heights(kernel.loop(Role::Patch), target.isa.tile_rows, hints);
   kernel.loop(Role::Depth).unroll = depth_unroll;
   Loop& tiles = kernel.loop(Role::Tiles);
   Loop& panels = kernel.loop(Role::Panels);
@@ -152,7 +160,7 @@ std::vector<Kernel> schedules_to_try(const Kernel& kernel, const Target& target,
       // The blocks that another size of cache would get.
       Target imagined = target;
       imagined.l2_bytes = target.l2_bytes * quarters / 4;
-      other.loop(Role::Depth).chunk = 0;
+      std::ranges::find_if(other.loops, is_summed)->chunk = 0;
       schedule_tile(other, imagined, hints);
     } else if (kernel.skeleton == Skeleton::Winograd) {
       Loop& tiles = other.loop(Role::Tiles);

@@ -188,16 +188,25 @@ class StepBuilder {
   }
 
   void finish_tile() {
+    const Packing& packing = kernel_.packing =
+        std::get<op::PanelMatmul>(product_node().operation).packing;
     const Shape packed = graph_.shape(product_node().operands[1]);
     const Extent& rows = group_.domain[rank_ - 2];
     add_parallel_loops(rank_ - 2);
-    add_loop(rank_ + Tiles, ceil_div(rows, target_.isa.tile_rows), Role::Tiles);
+    add_loop(rank_ + Tiles, ceil_div(rows, target_.tile_rows(packing.dot)), Role::Tiles);
     const Extent panel = add_loop(rank_ + Panels, packed[rank_ - 2], Role::Panels);
     const Extent row = add_loop(rank_ - 2, rows, Role::Row);
     add_loop(rank_ - 1, group_.domain.back(), Role::Column);
-    const Extent depth = add_loop(rank_ + Depth, packed[rank_ - 1], Role::Depth);
+    for (const int axis : group_.reduced) add_loop(axis, group_.domain[axis], Role::Reduced);
+    const Extent step =
+        add_loop(rank_ + Depth, floor_div(packed[rank_ - 1], packing.step_rows()), Role::Depth);
+    const Extent depth = step * packing.step_depth();
     add_operand(in_batch({row, depth}));
-    add_operand(in_batch({panel, depth, 0}));
+    add_operand(in_batch({panel, step * packing.step_rows(), 0}));
+    if (packing.has_side()) {
+      const Extent side_row = packing.sparse ? step : floor_div(depth, packing.group) * 2;
+      add_operand(in_batch({panel, side_row, 0}));
+    }
     reshape_loops(kernel_);
     schedule_tile(kernel_, target_, graph_.hints());
   }

@@ -33,9 +33,9 @@ bool is_eligible(const Graph& graph, const Node& node, const PerValue<bool>& fro
   const Value weights = node.operands[1];
   const Shape filter = graph.shape(weights);
   const Integers ones{1, 1};
-  return frozen[weights] && !is_widening_cast(graph, graph[weights]) && convolution->groups == 1 &&
-         convolution->strides == ones && convolution->dilations == ones && filter[2] == 3 &&
-         filter[3] == 3 && product(filter) != 0 && product(node.type.shape) != 0;
+  return frozen[weights] && convolution->groups == 1 && convolution->strides == ones &&
+         convolution->dilations == ones && filter[2] == 3 && filter[3] == 3 &&
+         product(filter) != 0 && product(node.type.shape) != 0;
 }
 
 /// Whether the input is a view that shows each pixel twice in both directions, as nearest
@@ -57,6 +57,21 @@ bool has_doubled_input(const Graph& graph, const Node& node) {
   });
 }
 
+/// The bytes of an element, as it is stored.
+int64_t stored_bytes(const Graph& graph, Value value) {
+  const Node& node = graph[without_views(graph, value)];
+  return size_in_bytes(is_stored_narrow(graph, value) ? graph.dtype(node.operands[0])
+                                                      : node.type.dtype);
+}
+
+/// How many times as fast as in float32 a direct convolution multiplies.
+double dot_speed(const Graph& graph, const Target& target, const Values& operands) {
+  const int64_t bytes =
+      std::max(stored_bytes(graph, operands[0]), stored_bytes(graph, operands[1]));
+  if (bytes == 1 && target.isa.integer_dot) return target.isa.integer_dot == DType::I16 ? 1.4 : 3;
+  return bytes == 2 && target.isa.has_bfloat16_dot ? 2 : 1;
+}
+
 /// Arithmetic and streaming overlap, though never wholly.
 double overlapped(double arithmetic, double streaming) {
   return std::max(arithmetic, streaming) + std::min(arithmetic, streaming) / 4;
@@ -70,14 +85,16 @@ void add_options(const Graph& graph, const Target& target, Value value,
   const int64_t channels = graph.estimate(graph.shape(graph[value].operands[1])[1]);
   const int64_t filters = checked::round_up(size(1), target.panel_width(DType::F32));
   const auto bytes = [&](int64_t taps) { return taps * channels * filters * 4; };
-  const auto product_cost = [&](int64_t rows, int64_t taps) {
+  const int64_t direct_bytes = bytes(9) / 4 * stored_bytes(graph, graph[value].operands[1]);
+  const auto product_cost = [&](int64_t rows, int64_t taps, int64_t streamed, double speed = 1) {
     const int64_t multiply_adds = rows * taps * channels * (filters / lanes);
-    return overlapped(static_cast<double>(multiply_adds),
-                      byte_cost * static_cast<double>(bytes(taps)));
+    return overlapped(static_cast<double>(multiply_adds) / speed,
+                      byte_cost * static_cast<double>(streamed));
   };
 
   std::vector<int> forms;
-  std::vector<double> costs{product_cost(size(0) * size(2) * size(3), 9)};
+  std::vector<double> costs{product_cost(size(0) * size(2) * size(3), 9, direct_bytes,
+                                         dot_speed(graph, target, graph[value].operands))};
   for (int number = 0; number < std::ssize(winograd_forms()); ++number) {
     const WinogradForm& form = winograd_form(number);
     if (form.doubles() && !has_doubled_input(graph, graph[value])) continue;
@@ -86,7 +103,7 @@ void add_options(const Graph& graph, const Target& target, Value value,
     const int64_t vectors =
         patches * form.positions() * (checked::ceil_div(channels, lanes) + filters / lanes);
     forms.push_back(number);
-    costs.push_back(product_cost(patches, form.positions()) +
+    costs.push_back(product_cost(patches, form.positions(), bytes(form.positions())) +
                     transform_cost * static_cast<double>(vectors));
   }
   if (timer) costs = timer(graph, value, forms);
@@ -94,7 +111,7 @@ void add_options(const Graph& graph, const Target& target, Value value,
     const double saving = costs[0] - costs.at(i + 1);
     if (saving <= costs[0] * least_gain) continue;
     options.push_back(
-        {value, forms[i], saving, bytes(winograd_form(forms[i]).positions()) - bytes(9)});
+        {value, forms[i], saving, bytes(winograd_form(forms[i]).positions()) - direct_bytes});
   }
 }
 

@@ -1,5 +1,6 @@
 #include "target/target.h"
 
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,11 +16,18 @@ namespace {
 // A tile takes rows * vectors accumulators, one register for each vector of weights and one for a
 // broadcast; without FMA, one more for the product. It needs at least 8 accumulators to cover the
 // latency of two FMA units.
-constexpr std::array<Isa, 4> isas{{
-    {"sse4", Architecture::X86, "x86-64-v2", "", 16, 16, false, 5, 2},
-    {"avx2", Architecture::X86, "x86-64-v3", "+prfchw", 32, 16, true, 6, 2},
-    {"avx512", Architecture::X86, "x86-64-v4", "+prfchw", 64, 32, true, 6, 4},
+constexpr std::array<Isa, 8> isas{{
+    {"sse4", Architecture::X86, "x86-64-v2", "", 16, 16, false, 5, 2, DType::I16},
+    {"avx2", Architecture::X86, "x86-64-v3", "+prfchw", 32, 16, true, 6, 2, DType::I16},
+    {"avx2_vnni", Architecture::X86, "x86-64-v3", "+prfchw,+avxvnni", 32, 16, true, 6, 2,
+     DType::U8},
+    {"avx512", Architecture::X86, "x86-64-v4", "+prfchw", 64, 32, true, 6, 4, DType::I16},
+    {"avx512_vnni", Architecture::X86, "x86-64-v4", "+prfchw,+avx512vnni", 64, 32, true, 6, 4,
+     DType::U8},
+    {"avx512_bf16", Architecture::X86, "x86-64-v4", "+prfchw,+avx512vnni,+avx512bf16", 64, 32, true,
+     6, 4, DType::U8, true},
     {"neon", Architecture::Arm, "generic", "+neon", 16, 32, true, 6, 4},
+    {"neon_dot", Architecture::Arm, "generic", "+neon,+dotprod", 16, 32, true, 6, 4, DType::I8},
 }};
 
 #if defined(__x86_64__)
@@ -50,18 +58,22 @@ std::span<const Isa> known_isas() { return isas; }
 bool host_supports(const Isa& isa) {
   if (isa.architecture != host_architecture) return false;
 #if defined(__x86_64__)
-  if (isa.name == "avx512") {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+  const bool needs_dots = !isa.emulates_dots;
+  if (needs_dots && isa.has_bfloat16_dot && !__builtin_cpu_supports("avx512bf16")) return false;
+  const bool needs_vnni = needs_dots && isa.integer_dot == DType::U8;
+  if (isa.name.starts_with("avx512")) {
+    return (!needs_vnni || __builtin_cpu_supports("avx512vnni")) &&
+           __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vl");
   }
-  if (isa.name == "avx2") {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-           __builtin_cpu_supports("bmi2");
+  if (isa.name.starts_with("avx2")) {
+    return (!needs_vnni || __builtin_cpu_supports("avxvnni")) && __builtin_cpu_supports("avx2") &&
+           __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
   }
   return __builtin_cpu_supports("sse4.2");
 #else
-  return true;
+  return !isa.integer_dot || isa.emulates_dots || (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #endif
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -23,6 +24,13 @@ struct Isa {
   /// The register tile: its rows, and the vectors in a row.
   int tile_rows;
   int tile_vectors;
+  /// The left elements of its integer dot product, which sums into int32: int16 by int16, or uint8
+  /// or int8 by int8.
+  std::optional<DType> integer_dot;
+  bool has_bfloat16_dot = false;
+  /// Whether plain arithmetic stands in for the dot products, so that a row's kernels can run on a
+  /// processor that lacks them.
+  bool emulates_dots = false;
 };
 
 /// All that code generation knows about a processor.
@@ -38,6 +46,9 @@ struct Target {
   int tile_lanes(DType dtype) const {
     return size_in_bytes(dtype) > 4 ? lanes(dtype) : loop_lanes();
   }
+  /// The rows of a register tile. The dot product of int16 holds two slices of each side, and sums
+  /// of them, in registers.
+  int tile_rows(std::optional<DType> dot) const { return dot == DType::I16 ? 4 : isa.tile_rows; }
   /// The columns of a register tile, and so of a packed panel.
   int panel_width(DType dtype) const { return isa.tile_vectors * tile_lanes(dtype); }
 };

@@ -32,7 +32,7 @@ class Kernels : public testing::TestWithParam<NamedTarget> {
   Sketch g;
 };
 
-INSTANTIATE_TEST_SUITE_P(, Kernels, testing::ValuesIn(runnable_targets()),
+INSTANTIATE_TEST_SUITE_P(, Kernels, testing::ValuesIn(float_targets()),
                          [](const auto& test) { return test.param.name; });
 
 TEST_P(Kernels, MatmulAtOddSizes) {

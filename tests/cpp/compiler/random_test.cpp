@@ -378,7 +378,7 @@ std::pair<int, int> seeds() {
 }
 
 TEST(RandomGraphs, GiveTheAnswersOfTheReference) {
-  const std::vector<NamedTarget> targets = runnable_targets();
+  const std::vector<NamedTarget> targets = float_targets();
   const auto [first, end] = seeds();
   int trials = 0;
   for (int seed = first; seed < end; ++seed) {

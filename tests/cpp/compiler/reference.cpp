@@ -216,6 +216,22 @@ struct Evaluator {
       std::ranges::copy(results(loop.body, out.items), out.items.begin());
   }
 
+  void operator()(const op::Decode& decode) const {
+    fill([&](Integers& index) {
+      const double number = value_of(info(decode.format), std::llround(at(*in[0], index)));
+      return (number - static_cast<double>(decode.zero)) * at(*in[1], index) +
+             (in.size() > 2 ? at(*in[2], index) : 0);
+    });
+  }
+
+  void operator()(const op::Spread& /*spread*/) const {
+    for_each_index(in[0]->shape, [&](const Integers& index) {
+      Integers to = index;
+      to.end()[-2] = index.end()[-2] / 2 * 4 + std::llround(at(*in[1], index));
+      out.elements[position(out, to)] = at(*in[0], index);
+    });
+  }
+
   void operator()(const op::Reduce& reduce) const {
     std::ranges::fill(out.elements, identity(reduce.function, DType::F64).as_real());
     const double* next = in[0]->elements.data();
@@ -306,6 +322,16 @@ struct Evaluator {
 };
 
 }  // namespace
+
+double value_of(const FormatInfo& format, int64_t code) {
+  if (format.is_integer()) return static_cast<double>(code);
+  const int64_t one = int64_t{1} << format.fraction_bits();
+  const auto exponent = static_cast<int>(code / one % (1 << format.exponent_bits));
+  const double magnitude =
+      std::ldexp(code % one + (exponent > 0 ? one : 0),
+                 std::max(exponent, 1) - format.bias() - format.fraction_bits());
+  return code >> (format.bits - 1) == 0 ? magnitude : -magnitude;
+}
 
 Integers evaluate(const Shape& shape, const Integers& sizes) {
   Integers numbers;

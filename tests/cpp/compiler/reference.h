@@ -14,6 +14,9 @@ struct Array {
   std::vector<Array> items;      ///< Of a branch or a loop.
 };
 
+/// The number for which a code stands.
+double value_of(const FormatInfo& format, int64_t code);
+
 Integers evaluate(const Shape& shape, const Integers& sizes);
 int64_t count_elements(const Integers& shape);
 

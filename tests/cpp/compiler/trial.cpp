@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -28,7 +29,9 @@ void with_element(DType dtype, void* data, const Visit& visit) {
     case DType::F32: return visit(static_cast<float*>(data));
     case DType::F64: return visit(static_cast<double*>(data));
     case DType::I64: return visit(static_cast<int64_t*>(data));
+    case DType::I32: return visit(static_cast<int32_t*>(data));
     case DType::I8: return visit(static_cast<int8_t*>(data));
+    case DType::U8: return visit(static_cast<uint8_t*>(data));
     default: fail(ErrorKind::Unsupported, "a trial cannot hold {}", name(dtype));
   }
 }
@@ -101,9 +104,19 @@ std::vector<NamedTarget> runnable_targets() {
       isa.llvm_cpu = host.llvm_cpu;
       isa.llvm_features = host.llvm_features;
       isa.has_fma = host.has_fma;
+      isa.emulates_dots = true;
     }
     targets.push_back({name, Target{isa}});
   }
+  return targets;
+}
+
+std::vector<NamedTarget> float_targets() {
+  std::vector<NamedTarget> targets = runnable_targets();
+  const auto tile = [](const NamedTarget& each) {
+    return std::pair(each.target.isa.vector_bytes, each.target.isa.tile_vectors);
+  };
+  targets.erase(std::ranges::unique(targets, {}, tile).begin(), targets.end());
   return targets;
 }
 
@@ -122,8 +135,10 @@ Trial::Trial(const Graph& graph, Integers sizes, const Edit& edit)
   }
   if (edit) edit(inputs);
   values_ = reference::interpret(graph, sizes_, inputs);
-  for (const Array& array : values_) {
-    for (const double element : array.elements) {
+  for (const Value value : graph.values()) {
+    // Codes are exact, however large.
+    if (size_in_bytes(graph.dtype(value)) == 1) continue;
+    for (const double element : values_[value.index].elements) {
       is_finite_ &= std::isfinite(element);
       if (std::isfinite(element) && std::abs(element) > largest_) largest_ = std::abs(element);
     }
@@ -169,10 +184,11 @@ testing::AssertionResult Trial::passes(const runtime::Program& program) const {
   const std::vector<std::vector<double>> results = run(program, 1);
   for (size_t output = 0; output < results.size(); ++output) {
     const Array& answer = values_[graph_.outputs()[output].value.index];
+    const bool is_real = is_float(graph_.dtype(graph_.outputs()[output].value));
     for (size_t i = 0; i < answer.elements.size(); ++i) {
       const double ours = results[output][i];
       const double right = answer.elements[i];
-      if (ours == right || std::abs(ours - right) <= tolerance * largest_) continue;
+      if (ours == right || (is_real && std::abs(ours - right) <= tolerance * largest_)) continue;
       if (std::isnan(ours) && std::isnan(right)) continue;
       return testing::AssertionFailure() << where << ", element " << i << " of output " << output
                                          << " is " << ours << ", not " << right;

@@ -19,6 +19,8 @@ struct NamedTarget {
 /// Every row of the processor table. One that the host cannot run lends its vectors and its tile to
 /// the host's instructions, so that its schedules run here too.
 std::vector<NamedTarget> runnable_targets();
+/// Those of them that differ in more than their dot products.
+std::vector<NamedTarget> float_targets();
 
 /// One call's inputs, with the reference's answers. Floats lie in [-1, 1], and integers in [0, 2].
 class Trial {

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "graph/packing.h"
+#include "kernels/scope.h"
+
+namespace vitrify::kernels {
+
+/// Memory that a tile walks through.
+struct Stream {
+  jit::Pointer start;
+  Extent step;  ///< From there to a step's first element, over the depth's variables.
+};
+
+/// One panel of a product's right side.
+struct Panel {
+  Stream rows;
+  Packing packing;
+  Stream side;
+  /// Whether `rows` holds what `read_slice` gives, one slice after another.
+  bool is_decoded = false;
+};
+
+/// The vectors of one slice of the current step, as the tile multiplies them: numbers of `dtype`,
+/// or words for a dot product.
+jit::Values read_slice(Scope& scope, const Panel& panel, DType dtype, int slice,
+                       const Shift& shift);
+
+}  // namespace vitrify::kernels

@@ -1,0 +1,105 @@
+#include "plan/matmul.h"
+
+#include "base/checked.h"
+#include "graph/build.h"
+#include "graph/encoded.h"
+#include "graph/views.h"
+#include "plan/integer_matmul.h"
+#include "plan/panels.h"
+
+namespace vitrify::plan {
+namespace {
+
+using enum ElementOp;
+
+Value multiply_packed(Graph& graph, const Target& target, const Packing& packing, Value left,
+                      Value right, std::optional<Value> side = std::nullopt) {
+  const int64_t multiple = std::max<int64_t>(packing.step_depth(), packing.group);
+  const int64_t width = target.panel_width(packing.sum_dtype(graph.dtype(left)));
+  Values operands = pack_right_side(graph, packing, right, multiple, width);
+  operands.insert(operands.begin(), packing.dot ? left : fill_left_side(graph, left, multiple));
+  if (side) operands.push_back(pack_panels(graph, *side, width));
+  return graph.add(op::PanelMatmul{graph.shape(right).back(), packing}, operands);
+}
+
+/// A row of scales and a row of offsets for each group, which apply to codes in the format's unit.
+Value scales_and_offsets(Graph& graph, const Encoded& right, int64_t group) {
+  const int axis = graph.rank(right.codes) - 2;
+  const Value scales = one_per_group(graph, right.scales, axis, group);
+  Values rows{build::with_number(graph, Mul, scales, info(right.format).unit()),
+              offsets_from_code_zero(graph, right, group)};
+  Shape shape = build::common_shape(graph, rows);
+  shape[axis] = ceil_div(graph.shape(right.codes)[axis], group);
+  shape.back() = graph.shape(right.codes).back();
+  Shape apart = shape;
+  apart.insert(apart.begin() + axis + 1, 1);
+  for (Value& row : rows) row = build::reshape(graph, build::broadcast(graph, row, shape), apart);
+  shape[axis] *= 2;
+  const Value both = build::reshape(graph, build::concat(graph, rows, axis + 1), shape);
+  std::ranges::copy(std::span(graph[right.codes].type.shape).first(axis), shape.begin());
+  return build::broadcast(graph, both, shape);
+}
+
+/// Floats times codes, which the tile decodes.
+std::optional<Value> multiply_by_codes(Graph& graph, const Target& target, Value left,
+                                       const Encoded& right) {
+  const FormatInfo& format = info(right.format);
+  const int axis = graph.rank(right.codes) - 2;
+  if (graph.dtype(right.codes) != format.dtype) return std::nullopt;
+  Packing packing{.format = right.format, .group = group_along(graph, right, axis)};
+  if (packing.group == 0 && right.zero == 0 && !right.offsets) {
+    // Bytes are widened fastest as they are loaded.
+    if (right.format == Format::Int8) packing = {.sparse = graph[right.codes].is<op::Spread>()};
+    const Value scales =
+        build::with_number(graph, Mul, one_per_group(graph, right.scales, axis, 0), format.unit());
+    return build::map(graph, Mul,
+                      {multiply_packed(graph, target, packing, left, right.codes), scales});
+  }
+  if (packing.group % packing.step_depth() != 0) return std::nullopt;
+  if (packing.group == 0) {
+    const int64_t depth = graph.shape(right.codes)[axis].constant_term();
+    packing.group = checked::round_up(depth, packing.step_depth());
+  }
+  return multiply_packed(graph, target, packing, left, right.codes,
+                         scales_and_offsets(graph, right, packing.group));
+}
+
+/// Any way that suits how the two sides are stored.
+std::optional<Value> multiply_as_stored(Graph& graph, const Target& target, Value left,
+                                        Value right) {
+  if (const std::optional<Value> result = multiply_integers(graph, target, left, right)) {
+    return result;
+  }
+  if (const std::optional<Encoded> encoded = as_encoded(graph, right)) {
+    return multiply_by_codes(graph, target, left, *encoded);
+  }
+  if (const Value stored = as_stored(graph, right); graph[stored].is<op::Spread>()) {
+    if (graph.dtype(left) != DType::F32) return std::nullopt;
+    return multiply_packed(graph, target, {.sparse = true}, left, stored);
+  }
+  const std::optional<Value> half_left = for_bfloat16_dot(graph, target, left);
+  const std::optional<Value> half_right = for_bfloat16_dot(graph, target, right);
+  if (!half_left || !half_right) return std::nullopt;
+  return multiply_bfloat16(graph, target, fill_left_side(graph, *half_left, 2), *half_right);
+}
+
+}  // namespace
+
+Value multiply(Graph& graph, const Target& target, Value left, Value right) {
+  const bool has_known_depth = graph.shape(left).back().is_constant();
+  const std::optional<Value> result =
+      has_known_depth ? multiply_as_stored(graph, target, left, right) : std::nullopt;
+  return result ? *result : multiply_packed(graph, target, {}, left, right);
+}
+
+std::optional<Value> for_bfloat16_dot(Graph& graph, const Target& target, Value value) {
+  if (!target.isa.has_bfloat16_dot || graph.dtype(value) != DType::F32) return std::nullopt;
+  const Value stored = as_stored(graph, value);
+  return graph.dtype(stored) == DType::BF16 ? std::optional(stored) : std::nullopt;
+}
+
+Value multiply_bfloat16(Graph& graph, const Target& target, Value left, Value right) {
+  return multiply_packed(graph, target, {.dot = DType::BF16}, left, right);
+}
+
+}  // namespace vitrify::plan

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "graph/graph.h"
+#include "target/target.h"
+
+namespace vitrify::plan {
+
+/// `left` times `right`, as a `PanelMatmul` and the arithmetic around it. The panels hold the right
+/// side as it is stored: narrow, encoded or sparse.
+Value multiply(Graph& graph, const Target& target, Value left, Value right);
+
+/// The bfloat16 values that `value` widens, if it does so and the processor can multiply them.
+std::optional<Value> for_bfloat16_dot(Graph& graph, const Target& target, Value value);
+/// The float32 product of two bfloat16 matrices. The left's rows lie in memory, in pairs.
+Value multiply_bfloat16(Graph& graph, const Target& target, Value left, Value right);
+
+}  // namespace vitrify::plan
