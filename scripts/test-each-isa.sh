@@ -7,8 +7,8 @@ set -eu
 python=$1
 shift
 case $(uname -m) in
-x86_64) isas="sse4 avx2 avx512" ;;
-*) isas=neon ;;
+x86_64) isas="sse4 avx2 avx2_vnni avx512 avx512_vnni avx512_bf16" ;;
+*) isas="neon neon_dot" ;;
 esac
 
 for isa in $isas; do

@@ -372,7 +372,7 @@ TEST(Assembly, TheInnerLoopOfAProductMultipliesWholeRegistersAndSpillsNone) {
     const std::vector<std::string> loops = innermost_loops(text);
     ASSERT_FALSE(loops.empty()) << text;
     const auto products = [&](const std::string& loop) {
-      return matches(loop, multiplies.at(isa.name));
+      return matches(loop, multiplies.at(isa.name.substr(0, isa.name.find('_'))));
     };
     const std::string& loop = *std::ranges::max_element(loops, {}, products);
     SCOPED_TRACE(loop);

@@ -171,9 +171,20 @@ VITRIFY_ON_EACH_ISA(Elementwise);
 TEST_P(Elementwise, EveryOperationIsRightOnEveryDtypeThatItTakes) {
   for (const ElementOpInfo& row : element_ops()) {
     for (const DType dtype : all_dtypes) {
-      if (row.op != Cast && row.accepts(dtype) && !is_half(dtype)) check(GetParam(), row, dtype);
+      const bool is_cast = row.op == Cast || row.op == BitCast;
+      if (!is_cast && row.accepts(dtype) && !is_half(dtype)) check(GetParam(), row, dtype);
     }
   }
+}
+
+TEST_P(Elementwise, ABitCastKeepsTheBits) {
+  std::array<int32_t, 4> data{0x3f800000, 0x40400000, 0, 0x7f800000};
+  compile([&](jit::Builder& b) {
+    const jit::Pointer p = b.buffer(0, DType::I32, false);
+    const jit::Value doubled = emit_elementwise(BitCast, DType::F32, {b.load(p, 4)}) * 2;
+    b.store(p, emit_elementwise(BitCast, DType::I32, {doubled}));
+  })({data.data()});
+  EXPECT_EQ(data, (std::array{0x40000000, 0x40c00000, 0, 0x7f800000}));
 }
 
 TEST_P(Elementwise, CastsAndSelectsHalves) {

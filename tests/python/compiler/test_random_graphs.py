@@ -15,7 +15,8 @@ import vitrify
 from vitrify import _core
 
 X86 = ["sse4", "avx2", "avx512"]
-HOST = _core.host_isa()
+# These programs use no dot product, which is all that a suffix adds.
+HOST = _core.host_isa().partition("_")[0]
 ISAS = X86[: X86.index(HOST) + 1] if HOST in X86 else [HOST]
 QUICK_GRAPHS = 120
 """Shared out among the instruction sets."""
