@@ -1,0 +1,5 @@
+import sys
+
+from vitrify.cli import main
+
+sys.exit(main())
