@@ -1,6 +1,7 @@
 #include "graph/graph.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/error.h"
@@ -11,6 +12,12 @@ namespace vitrify {
 std::string_view name(const Operation& operation) {
   if (const auto* map = std::get_if<op::Map>(&operation)) return info(map->function).name;
   return std::visit([](const auto& held) { return held.name; }, operation);
+}
+
+void unite(Provenance& all, const Provenance& more) {
+  Provenance both;
+  std::ranges::set_union(all, more, std::back_inserter(both));
+  all = std::move(both);
 }
 
 Extent Graph::add_symbol(Symbol symbol) {
@@ -61,6 +68,7 @@ Value Graph::add(Operation operation, Values operands) {
   checks_ = std::move(earlier_checks);
   const Value value{size()};
   nodes_.push_back({key.second, key.first, std::move(type)});
+  provenance_.push_back(stamp_.value_or(Provenance{value.index}));
   numbering_.emplace(std::move(key), value);
   return value;
 }
@@ -79,6 +87,10 @@ void Graph::require_equal(const Extent& a, const Extent& b, std::string_view wha
           b.to_string());
   require_less_equal(a, b, what);
   require_less_equal(b, a, what);
+}
+
+std::optional<Provenance> Graph::stamp_with(std::optional<Provenance> provenance) {
+  return std::exchange(stamp_, std::move(provenance));
 }
 
 Graph Graph::with_same_sizes() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,13 @@ struct Node {
   }
   bool is(ElementOp function) const { return is<op::Map>() && as<op::Map>()->function == function; }
 };
+
+/// The nodes of the first graph, the one that was lowered, whose work a node does: their positions,
+/// ascending. It is for reports alone, and is never compared, hashed or printed.
+using Provenance = std::vector<int>;
+
+/// Adds `more` to `all`.
+void unite(Provenance& all, const Provenance& more);
 
 /// A size that each call supplies.
 struct Symbol {
@@ -72,6 +80,13 @@ class Graph {
   /// A graph with the same symbols and checks, and nothing else.
   Graph with_same_sizes() const;
 
+  /// Gives `provenance` to the nodes that are added from now on, and returns the one before. With
+  /// none, a new node stands for itself.
+  std::optional<Provenance> stamp_with(std::optional<Provenance> provenance);
+  /// Notes that `value` does the work of `more` too.
+  void credit(Value value, const Provenance& more) { unite(provenance_.at(value.index), more); }
+  const Provenance& provenance(Value value) const { return provenance_.at(value.index); }
+
   /// References stay valid only until the next node is added.
   const Node& operator[](Value value) const { return nodes_.at(value.index); }
   Shape shape(Value value) const { return (*this)[value].type.shape; }
@@ -93,6 +108,8 @@ class Graph {
  private:
   std::vector<Node> nodes_;
   std::map<std::pair<Values, Operation>, Value> numbering_;
+  std::vector<Provenance> provenance_;  ///< By node.
+  std::optional<Provenance> stamp_;
   std::vector<Input> inputs_;
   std::vector<Output> outputs_;
   std::vector<Symbol> symbols_;

@@ -1,6 +1,7 @@
 #include "graph/rewrite.h"
 
 #include "graph/analysis.h"
+#include "graph/views.h"
 
 namespace vitrify {
 
@@ -14,8 +15,11 @@ Rewriter::Rewriter(const Graph& old, Rule rule)
 
 Value Rewriter::operator()(Value old) {
   std::optional<Value>& result = rewritten_[old];
-  if (!result && rule_) result = rule_(*this, old);
+  if (result) return *result;
+  std::optional<Provenance> outer = graph_.stamp_with(old_.provenance(old));
+  if (rule_) result = rule_(*this, old);
   if (!result) result = graph_.add(old_[old].operation, operands(old));
+  graph_.stamp_with(std::move(outer));
   return *result;
 }
 
@@ -31,13 +35,35 @@ Graph Rewriter::run_once(const Graph& old, const Rule& rule) {
   for (const Output& output : old.outputs()) {
     copy_output(rewriter.graph_, output, rewriter(output.value));
   }
+  if (rule) rewriter.credit_absorbed_work();
   return std::move(rewriter.graph_);
+}
+
+/// A node's replacement may be a view of another's, as when layers are joined. And a replacement
+/// that nothing reads was absorbed by a reader, as a softmax is by attention.
+void Rewriter::credit_absorbed_work() {
+  PerValue<bool> is_read(graph_);
+  for (const Value value : ancestors(graph_, output_values(graph_))) is_read[value] = true;
+  PerValue<Provenance> unclaimed(old_);
+  for (const Value old : old_.values()) {
+    if (!rewritten_[old]) continue;
+    Provenance work = does_work(old_[old]) ? old_.provenance(old) : Provenance();
+    for (const Value operand : old_[old].operands) unite(work, unclaimed[operand]);
+    const Value heir = without_views(graph_, *rewritten_[old]);
+    if (is_read[heir]) {
+      graph_.credit(heir, work);
+    } else {
+      unclaimed[old] = std::move(work);
+    }
+  }
 }
 
 Graph Rewriter::run(const Graph& old, const Rule& rule) {
   Graph graph = run_once(old, rule);
   return rule ? run_once(graph, {}) : std::move(graph);
 }
+
+bool does_work(const Node& node) { return !node.operands.empty() && !is_view(node); }
 
 Graph prune(const Graph& graph) { return Rewriter::run(graph, {}); }
 
@@ -55,7 +81,9 @@ Values copy_nodes(Graph& graph, const Graph& source, const Values& roots,
     if (copies.contains(value)) continue;
     Values operands;
     for (const Value operand : source[value].operands) operands.push_back(copies.at(operand));
+    std::optional<Provenance> outer = graph.stamp_with(source.provenance(value));
     copies[value] = graph.add(source[value].operation, operands);
+    graph.stamp_with(std::move(outer));
   }
   Values results;
   for (const Value root : roots) results.push_back(copies.at(root));

@@ -8,6 +8,7 @@
 namespace vitrify {
 
 /// Builds a new graph from an old one, node by node. The new graph has the same inputs and outputs.
+/// It carries provenance over, so a rule need not know of it.
 class Rewriter {
  public:
   /// Gives the new value for an old one, or nothing to have its node copied.
@@ -26,12 +27,17 @@ class Rewriter {
  private:
   Rewriter(const Graph& old, Rule rule);
   static Graph run_once(const Graph& old, const Rule& rule);
+  void credit_absorbed_work();
 
   const Graph& old_;
   Rule rule_;
   Graph graph_;
   PerValue<std::optional<Value>> rewritten_;
 };
+
+/// Whether a node's provenance means something. Sources and views compute nothing, and unrelated
+/// operations share them.
+bool does_work(const Node& node);
 
 /// The same graph without the nodes that no output needs.
 Graph prune(const Graph& graph);

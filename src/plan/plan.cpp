@@ -6,8 +6,10 @@
 #include <ranges>
 
 #include "base/text.h"
+#include "graph/analysis.h"
 #include "graph/build.h"
 #include "graph/regions.h"
+#include "graph/rewrite.h"
 #include "plan/fuse.h"
 #include "plan/step.h"
 
@@ -27,6 +29,33 @@ Step control_step(const Graph& graph, const Target& target, const Group& group, 
     step.origins.push_back(group.operands[i].offset.constant_term() * bytes);
   }
   return step;
+}
+
+/// A kernel that only copies or fills works for the values whose memory it writes.
+Values work_of(const Graph& graph, const Groups& groups, int id) {
+  const Group& group = groups.groups[id];
+  Values roots = group.members;
+  if (group.anchor) roots.push_back(*group.anchor);
+  for (const Write& write : group.writes) {
+    if (const Value* value = std::get_if<Value>(&write.source)) roots.push_back(*value);
+  }
+  const auto is_loaded = [&](Value value) {
+    return groups.fates[value].placement && groups.fates[value].group != id &&
+           value != group.anchor;
+  };
+  Values work = ancestors(graph, roots, is_loaded);
+  std::erase_if(work, [&](Value value) { return is_loaded(value) || !does_work(graph[value]); });
+  for (int index = 0; work.empty() && !group.writes.empty() && index < graph.size(); ++index) {
+    const std::optional<Placement>& placement = groups.fates[{index}].placement;
+    if (placement && placement->buffer == group.writes.front().to.buffer &&
+        graph[{index}].is<op::Pad, op::Concat, op::Scatter>()) {
+      work.push_back({index});
+    }
+  }
+  std::ranges::stable_sort(work, {}, [&](Value value) {
+    return std::pair(std::ranges::count(roots, value) == 0, graph[value].is<op::Map>());
+  });
+  return work;
 }
 
 }  // namespace
@@ -55,6 +84,7 @@ Plan make_plan(const Graph& graph, const Target& target, bool fusion) {
                                    ? control_step(graph, target, groups.groups[group], fusion)
                                    : make_step(graph, target, groups, group, needed);
     if (!step) continue;
+    step->work = work_of(graph, groups, group);
     for (const int buffer : step->buffers) needed[buffer] = true;
     plan.steps.push_back(std::move(*step));
   }

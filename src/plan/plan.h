@@ -29,6 +29,8 @@ struct Step {
   Integers origins;
   Values values;  ///< What was fused into it, besides views and cheap operands.
   std::vector<PlannedRegion> regions;  ///< A loop's body, or a branch's two sides.
+  /// For reports: every value that it computes, cheap operands too. The costliest comes first.
+  Values work;
 };
 
 /// Why a value got a kernel of its own, though one that it reads could have been a host.
