@@ -38,8 +38,8 @@ void add_activations(Table& table) {
   table.add("threshold", [](Promoted x, Precise threshold, Stored value) {
     return where(x <= threshold, value.widen(), x);
   });
-  table.add("hardsigmoid", [](Promoted x) { return clamp(x + 3, 0, 6) / 6; });
-  table.add("hardswish", [](Promoted x) { return x * clamp(x + 3, 0, 6) / 6; });
+  table.add("hardsigmoid", [](Promoted x) { return clamp(x + 3, 0, 6) * (1.0 / 6); });
+  table.add("hardswish", [](Promoted x) { return x * (clamp(x + 3, 0, 6) * (1.0 / 6)); });
   table.add("hardshrink", [](Promoted x, Promoted bound) { return where(abs(x) <= bound, 0, x); });
   table.add("softshrink", [](Promoted x, Precise bound) {
     return where(abs(x) <= bound, 0, x - copy_sign(bound, x));

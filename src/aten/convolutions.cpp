@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "aten/quantized.h"
 #include "aten/table.h"
 
 namespace vitrify::aten {
@@ -11,6 +12,8 @@ using std::optional;
 
 Tensor convolve(const Tensor& x, const Tensor& weights, const optional<Tensor>& bias,
                 const op::Convolution& convolution) {
+  if (const auto result = convolve_apart_from_offsets(x, weights, bias, convolution))
+    return *result;
   return x.apply(convolution, bias ? Tensors{weights, *bias} : Tensors{weights});
 }
 

@@ -11,10 +11,11 @@ namespace {
 const Table& table() {
   static const Table filled = [] {
     Table all;
-    for (const auto add : {add_activations, add_arithmetic, add_convolutions, add_creation,
-                           add_indexing, add_joining, add_logic, add_normalization, add_pooling,
-                           add_products, add_recurrent, add_reductions, add_resampling, add_scans,
-                           add_scatters, add_searches, add_sorting, add_views}) {
+    for (const auto add :
+         {add_activations, add_arithmetic, add_convolutions, add_creation, add_indexing,
+          add_joining, add_logic, add_normalization, add_pooling, add_products, add_quantized,
+          add_recurrent, add_reductions, add_resampling, add_scans, add_scatters, add_searches,
+          add_sorting, add_views}) {
       add(all);
     }
     return all;

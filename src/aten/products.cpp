@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "aten/quantized.h"
 #include "aten/table.h"
 
 namespace vitrify::aten {
@@ -16,7 +17,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, const optional<Tensor>& bias = s
   if (a.dtype() == DType::Bool && !bias && product(a.shape()) * product(b.shape()) == 0) {
     return matmul(a.to(DType::U8), b.to(DType::U8)).to(DType::Bool);
   }
-  Tensors operands{b.widen()};
+  Tensors operands{recognise_codes(b.widen())};
   if (bias) operands.push_back(*bias);
   return a.widen().apply(op::Matmul{}, operands);
 }

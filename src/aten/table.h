@@ -75,6 +75,7 @@ void add_logic(Table& table);
 void add_normalization(Table& table);
 void add_pooling(Table& table);
 void add_products(Table& table);
+void add_quantized(Table& table);
 void add_recurrent(Table& table);
 void add_reductions(Table& table);
 void add_resampling(Table& table);
