@@ -4,21 +4,64 @@ Importing this package does not import PyTorch.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from vitrify.errors import CompilationError, FallbackWarning, OptionError
 from vitrify.records import statistics
+
+if TYPE_CHECKING:
+    from vitrify.parts import Part
 
 __all__ = [
     "CompilationError",
     "FallbackWarning",
     "OptionError",
+    "compile",
+    "compiled_parts",
     "refresh",
     "register_decomposition",
+    "restore",
     "statistics",
 ]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Target = TypeVar("_Target")
+_NOTHING: Any = object()
+
+
+@overload
+def compile(target: _Target, /, **options: Any) -> _Target: ...
+@overload
+def compile(**options: Any) -> Callable[[_Target], _Target]: ...
+def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
+    """Compiles in place the modules inside any object, and returns that object.
+
+    Each module compiles when it is first called with tensors. Given a function, returns a compiled
+    one; given only options, returns a decorator. It takes the backend's options, `mode`, `dynamic`
+    and `fullgraph` as `torch.compile` does, and `regional`, which says whether repeated blocks
+    are compiled on their own.
+    """
+    from vitrify import inplace
+
+    settings = inplace.read_settings(options)
+    if target is _NOTHING:
+        return lambda target: inplace.compile(target, settings)
+    return inplace.compile(target, settings)
+
+
+def restore(target: _Target) -> _Target:
+    """Undoes `compile`. Returns the same object, or for a function the original."""
+    from vitrify import inplace
+
+    restored: _Target = inplace.restore(target)
+    return restored
+
+
+def compiled_parts(target: object) -> "dict[str, Part]":
+    """The methods inside an object that have run compiled, by paths such as "unet.forward"."""
+    from vitrify import inplace
+
+    return inplace.parts(target)
 
 
 def refresh(model: object) -> None:

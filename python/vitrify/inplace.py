@@ -1,0 +1,127 @@
+"""`vitrify.compile` and `vitrify.restore`."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from vitrify import methods, walk
+from vitrify.errors import OptionError
+from vitrify.mounts import Mount
+from vitrify.options import parse
+from vitrify.parts import Compiler, Function, Method, Part, Settings
+
+
+def read_settings(keywords: Mapping[str, Any]) -> Settings:
+    """Raises `OptionError` now, where `torch.compile` would on the first call."""
+    options = dict(keywords)
+    switches = {name: options.pop(name, None) for name in ("dynamic", "fullgraph", "regional")}
+    for name, value in switches.items():
+        if value is not None and not isinstance(value, bool):
+            raise OptionError(f"{name} must be True, False or None, not {value!r}")
+    mode = options.pop("mode", None)
+    if parse(options, mode).max_autotune:
+        options["max_autotune"] = True
+    return Settings(options, switches["dynamic"], bool(switches["fullgraph"]), switches["regional"])
+
+
+def compile(target: Any, settings: Settings) -> Any:
+    compiler = Compiler(settings)
+    if isinstance(target, Function):
+        if target.compiler is None or target.compiler.settings != settings:
+            target.compiler = compiler
+        return target
+    if (bound := _binding(target)) is not None:
+        owner, name = bound
+        return getattr(compile(owner, settings), name)
+    if inspect.isroutine(target) or isinstance(target, functools.partial):
+        return Function(target, compiler)
+    _mount_modules(target, compiler)
+    return target
+
+
+def restore(target: Any) -> Any:
+    if isinstance(target, Function):
+        target.compiler = None
+        return target.__wrapped__
+    if (bound := _binding(target)) is not None:
+        owner, name = bound
+        return getattr(restore(owner), name)
+    for module in walk.modules(target).values():
+        _take_off(module)
+    return target
+
+
+def parts(target: Any) -> dict[str, Part]:
+    if isinstance(target, Function):
+        return {target.name: target} if target.compiler and target.calls else {}
+    if (bound := _binding(target)) is not None:
+        return parts(bound[0])
+    return {
+        f"{path}.{method}".removeprefix("."): part
+        for path, module in walk.modules(target).items()
+        if (mount := Mount.of(module))
+        for method, part in mount.parts.items()
+        if part.calls
+    }
+
+
+@contextlib.contextmanager
+def set_aside(target: Any) -> Iterator[Any]:
+    """Gives the target as it was before any `compile`, and afterwards puts everything back.
+
+    Whatever is compiled within the block is traced afresh, and undone at its end.
+    """
+    if isinstance(target, Function):
+        yield target.__wrapped__
+        return
+    owner, name = _binding(target) or (target, None)
+    mounts = [mount for module in walk.modules(owner).values() if (mount := _take_off(module))]
+    try:
+        yield owner if name is None else getattr(owner, name)
+    finally:
+        restore(owner)
+        for mount in mounts:
+            mount.attach()
+            mount.set_compiling(True)
+
+
+def _mount_modules(target: object, compiler: Compiler) -> None:
+    found = walk.modules(target)
+    if not found:
+        raise TypeError(f"vitrify.compile {walk.describe_search(target)}")
+    # Beside a model, modules without weights are transforms and losses: cheap, and of any size.
+    chosen = {path: module for path, module in found.items() if _has_weights(module)} or found
+    inner = {id(child) for module in chosen.values() for child in module.children()}
+    for path, module in chosen.items():
+        if (mount := Mount.of(module)) and mount.compiler.settings == compiler.settings:
+            continue
+        _take_off(module)
+        # A direct call of `forward` passes the mount by.
+        entries = [] if id(module) in inner else ["forward"]
+        entries += methods.computing_methods(module)
+        Mount(module, path or type(module).__name__, compiler, entries).attach()
+
+
+def _take_off(module: nn.Module) -> Mount | None:
+    if mount := Mount.of(module):
+        mount.detach()
+        mount.set_compiling(False)
+    return mount
+
+
+def _binding(target: Any) -> tuple[Any, str] | None:
+    """For a method of something that holds modules: that object, and the method's name."""
+    if isinstance(target, Method):
+        return target.module, target.method
+    if inspect.ismethod(target) and walk.modules(target.__self__):
+        return target.__self__, target.__name__
+    return None
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(itertools.chain(module.parameters(), module.buffers()), None) is not None

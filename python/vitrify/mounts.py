@@ -1,0 +1,99 @@
+"""What `vitrify.compile` leaves on a module, and how that follows the module into its copies."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsIndex
+
+from torch import nn
+
+from vitrify import internals, parts
+from vitrify.parts import Compiler, Method
+
+_changing = threading.RLock()
+
+
+class Mount:
+    """Waits for Python to call a module with tensors, and only then makes a part of its `forward`.
+
+    Most modules are only ever called from within another's graph. Dynamo does not see the mount,
+    so those cost no tracing time and no guards.
+    """
+
+    def __init__(
+        self, module: nn.Module, name: str, compiler: Compiler, methods: Iterable[str] = ()
+    ) -> None:
+        self.module = module
+        self.name = name
+        self.compiler = compiler
+        self.parts: dict[str, Method] = {}
+        for method in methods:
+            self._add(method)
+
+    @staticmethod
+    def of(module: nn.Module) -> "Mount | None":
+        found = internals.call_override(module)
+        return found if isinstance(found, Mount) else None
+
+    @internals.never_traced_alone
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_from_python = not (internals.is_tracing() or parts.current())
+        if is_from_python and "forward" not in self.parts and parts.holds_tensors(args, kwargs):
+            with _changing:
+                if "forward" not in self.parts and Mount.of(self.module) is self:
+                    vars(self.module)["forward"] = self._add("forward")
+        return internals.call_with_hooks(self.module, args, kwargs)
+
+    def attach(self) -> None:
+        with _changing:
+            attributes = vars(self.module)
+            internals.set_call_override(self.module, self)
+            attributes["__reduce_ex__"] = self.reduce_module
+            for method, part in self.parts.items():
+                if attributes.get(method) is part.hidden:
+                    attributes[method] = part
+
+    def detach(self) -> None:
+        """A part that another library has wrapped since stays where that library put it."""
+        with _changing:
+            attributes = vars(self.module)
+            internals.set_call_override(self.module, None)
+            attributes.pop("__reduce_ex__", None)
+            for method, part in self.parts.items():
+                if attributes.get(method) is part:
+                    del attributes[method]
+                    if part.hidden is not None:
+                        attributes[method] = part.hidden
+
+    def set_compiling(self, is_compiling: bool) -> None:
+        """Reaches the parts too that others hold."""
+        for part in self.parts.values():
+            part.compiler = self.compiler if is_compiling else None
+
+    def reduce_module(self, protocol: SupportsIndex) -> Any:
+        """Has `copy` and `pickle` take the plain module, and give the copy a mount of its own."""
+        with _changing:
+            self.detach()
+            try:
+                make, arguments, *state = self.module.__reduce_ex__(protocol)
+            finally:
+                self.attach()
+            methods = [method for method, part in self.parts.items() if part.hidden is None]
+        return _remake, (make, arguments, self.name, self.compiler, methods), *state
+
+    def _add(self, method: str) -> Method:
+        name = self.name if method == "forward" else f"{self.name}.{method}"
+        part = self.parts[method] = Method(name, self.compiler, self.module, method)
+        return part
+
+
+def _remake(
+    make: Callable[..., nn.Module],
+    arguments: tuple[Any, ...],
+    name: str,
+    compiler: Compiler,
+    methods: list[str],
+) -> nn.Module:
+    """Saved models name this function."""
+    module = make(*arguments)
+    Mount(module, name, compiler, methods).attach()
+    return module

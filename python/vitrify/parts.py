@@ -1,0 +1,225 @@
+"""A part is a function, or a module's method, that compiles when Python calls it."""
+
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitrify import blocks, internals
+from vitrify.hooks import UsersHooks
+from vitrify.progress import Progress
+
+MAX_NESTING = 3
+"""How deep in a call's lists and mappings a tensor is looked for."""
+
+_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keywords of `vitrify.compile`."""
+
+    options: Mapping[str, object]
+    dynamic: bool | None
+    fullgraph: bool
+    regional: bool | None
+
+    @property
+    def allows_python(self) -> bool:
+        """Whether a module that could be compiled whole may be left to Python."""
+        return not (self.fullgraph or self.options.get("require_full_compilation"))
+
+
+class Compiler:
+    """Serves one call of `vitrify.compile`, and the copies of what that compiled."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    def __deepcopy__(self, memo: object) -> "Compiler":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiler, (self.settings,)
+
+    def compiled(self, function: Callable[..., Any], owner: type | None) -> Callable[..., Any]:
+        """Modules of one class share their graphs, and spend no other model's recompiles."""
+        key = function, owner
+        if (compiled := self._compiled.get(key)) is None:
+            keywords: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
+            compiled = torch.compile(
+                function,
+                backend="vitrify",
+                dynamic=self.settings.dynamic,
+                fullgraph=self.settings.fullgraph,
+                options=dict(self.settings.options),  # type: ignore[arg-type]
+                **keywords,
+            )
+            compiled = self._compiled.setdefault(key, compiled)
+        return compiled
+
+    def splits(self, module: nn.Module) -> bool:
+        """Whether a module stays Python, so that its repeated blocks share one compile."""
+        if self.settings.regional is not None:
+            return self.settings.regional and blocks.has_repeats(module)
+        return self.settings.allows_python and blocks.repeats_save_time(module)
+
+
+class _Thread(threading.local):
+    part: "Part | None" = None
+    progress: Progress | None = None
+
+
+_thread = _Thread()
+
+
+def current() -> "Part | None":
+    """The part that this thread is running or compiling."""
+    return _thread.part
+
+
+class Part:
+    """Only the outermost part of a call compiles. Those that it calls become part of its graph."""
+
+    def __init__(self, name: str, compiler: Compiler) -> None:
+        self.name = name
+        """What progress calls it."""
+        self.compiler: Compiler | None = compiler
+        """None once it has been restored: whoever still holds the part then runs the original."""
+        self.calls = 0
+        """How often it has run through the compiler."""
+
+    def _run(
+        self,
+        function: Callable[..., Any],
+        owner: type | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        assert self.compiler is not None
+        compiled = self.compiler.compiled(function, owner)
+        internals.follow_compiles(_show_progress, _hide_progress)
+        self.calls += 1
+        unguard_hooks = internals.guard_hooks()
+        _thread.part = self
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            _thread.part = None
+            unguard_hooks()
+
+
+class Method(Part):
+    """Lies among a module's attributes, where it hides the method of its class."""
+
+    def __init__(self, name: str, compiler: Compiler, module: nn.Module, method: str) -> None:
+        super().__init__(name, compiler)
+        self.module = module
+        self.method = method
+        self.hidden: Callable[..., Any] | None = vars(module).get(method)
+        """What another library had put in this place."""
+        self._is_split: bool | None = None
+        self._users_hooks = UsersHooks(module)
+
+    @internals.never_traced_alone
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        kind = type(self.module)
+        if not (internals.is_tracing() or _thread.part) and self._compiles(args, kwargs):
+            if self.hidden is not None:
+                return self._run(_call, kind, (self.hidden, *args), kwargs)
+            return self._run(getattr(kind, self.method), kind, (self.module, *args), kwargs)
+        if self.hidden is not None:
+            return self.hidden(*args, **kwargs)
+        return getattr(kind, self.method)(self.module, *args, **kwargs)
+
+    def _compiles(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self.compiler is None or not holds_tensors(args, kwargs):
+            return False
+        if self._is_split is None:
+            self._is_split = self.compiler.splits(self.module)
+        is_watched = self.compiler.settings.allows_python and self._users_hooks.are_present()
+        return not (self._is_split or is_watched)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Libraries read the signature of `forward` to decide what to pass it."""
+        return self.hidden or types.MethodType(getattr(type(self.module), self.method), self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__self__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.module).__name__}.{self.method}, compiled by Vitrify>"
+
+
+class Function(Part):
+    """Stands for a function. In a class it is a method, as the function would be."""
+
+    __wrapped__: Callable[..., Any]
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any], compiler: Compiler) -> None:
+        functools.update_wrapper(self, function)
+        super().__init__(getattr(function, "__qualname__", type(function).__name__), compiler)
+
+    @internals.never_traced_alone
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if internals.is_tracing() or _thread.part or self.compiler is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self._run(self.__wrapped__, None, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        is_method = instance is not None and inspect.isfunction(self.__wrapped__)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function has given its name away, so it can only be pickled by that name."""
+        found: object = inspect.getmodule(self.__wrapped__)
+        for name in self.name.split("."):
+            found = getattr(found, name, None)
+        return self.name if found is self else (Function, (self.__wrapped__, self.compiler))
+
+    def __repr__(self) -> str:
+        return f"<{self.name}, compiled by Vitrify>"
+
+
+def holds_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    return any(_holds_tensor(value, MAX_NESTING) for value in (*args, *kwargs.values()))
+
+
+def _holds_tensor(value: object, depth: int) -> bool:
+    if isinstance(value, Tensor):
+        return True
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif hasattr(type(value), "__dataclass_fields__"):
+        value = list(getattr(value, "__dict__", {}).values())
+    return (
+        depth > 0
+        and isinstance(value, list | tuple)
+        and any(_holds_tensor(item, depth - 1) for item in value)
+    )
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _show_progress(*_: object) -> None:
+    if _thread.part is not None:
+        _thread.progress = Progress(_thread.part.name)
+
+
+def _hide_progress(*_: object) -> None:
+    if _thread.progress is not None:
+        _thread.progress.finish()
+        _thread.progress = None
