@@ -104,7 +104,7 @@ def _mount_modules(target: object, compiler: Compiler) -> None:
         # A direct call of `forward` passes the mount by.
         entries = [] if id(module) in inner else ["forward"]
         entries += methods.computing_methods(module)
-        Mount(module, path or type(module).__name__, compiler, entries).attach()
+        Mount(module, path, compiler, entries).attach()
 
 
 def _take_off(module: nn.Module) -> Mount | None:

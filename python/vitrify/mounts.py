@@ -20,10 +20,10 @@ class Mount:
     """
 
     def __init__(
-        self, module: nn.Module, name: str, compiler: Compiler, methods: Iterable[str] = ()
+        self, module: nn.Module, path: str, compiler: Compiler, methods: Iterable[str] = ()
     ) -> None:
         self.module = module
-        self.name = name
+        self.path = path
         self.compiler = compiler
         self.parts: dict[str, Method] = {}
         for method in methods:
@@ -78,22 +78,21 @@ class Mount:
             finally:
                 self.attach()
             methods = [method for method, part in self.parts.items() if part.hidden is None]
-        return _remake, (make, arguments, self.name, self.compiler, methods), *state
+        return _remake, (make, arguments, self.path, self.compiler, methods), *state
 
     def _add(self, method: str) -> Method:
-        name = self.name if method == "forward" else f"{self.name}.{method}"
-        part = self.parts[method] = Method(name, self.compiler, self.module, method)
+        part = self.parts[method] = Method(self.path, self.compiler, self.module, method)
         return part
 
 
 def _remake(
     make: Callable[..., nn.Module],
     arguments: tuple[Any, ...],
-    name: str,
+    path: str,
     compiler: Compiler,
     methods: list[str],
 ) -> nn.Module:
     """Saved models name this function."""
     module = make(*arguments)
-    Mount(module, name, compiler, methods).attach()
+    Mount(module, path, compiler, methods).attach()
     return module

@@ -88,7 +88,9 @@ def current() -> "Part | None":
 class Part:
     """Only the outermost part of a call compiles. Those that it calls become part of its graph."""
 
-    def __init__(self, name: str, compiler: Compiler) -> None:
+    def __init__(self, name: str, compiler: Compiler, path: str = "") -> None:
+        self.path = path
+        """Of its module, within the object that was compiled."""
         self.name = name
         """What progress calls it."""
         self.compiler: Compiler | None = compiler
@@ -119,8 +121,9 @@ class Part:
 class Method(Part):
     """Lies among a module's attributes, where it hides the method of its class."""
 
-    def __init__(self, name: str, compiler: Compiler, module: nn.Module, method: str) -> None:
-        super().__init__(name, compiler)
+    def __init__(self, path: str, compiler: Compiler, module: nn.Module, method: str) -> None:
+        owner = path or type(module).__name__
+        super().__init__(owner if method == "forward" else f"{owner}.{method}", compiler, path)
         self.module = module
         self.method = method
         self.hidden: Callable[..., Any] | None = vars(module).get(method)
