@@ -426,6 +426,13 @@ def nearest_memory_format(tensor: Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(tensor)
 
 
+def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
+    """Exchanges the allocations of two storages of one size, each with its way of being freed."""
+    if not hasattr(a, "_swap_data_ptr_"):
+        raise OSError(f"PyTorch {torch.__version__} cannot hand over a tensor's memory")
+    a._swap_data_ptr_(b)
+
+
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """The plain tensors of which a subclass is made, or else the tensor itself."""
     if not is_traceable_wrapper_subclass(tensor):

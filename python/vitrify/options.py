@@ -69,7 +69,7 @@ def _operations(name: str, value: object) -> frozenset[str]:
     return frozenset(map(_operation, _items(name, value)))
 
 
-def _debug(name: str, value: object) -> bool | Path:
+def _flag_or_folder(name: str, value: object) -> bool | Path:
     if isinstance(value, bool):
         return value
     if isinstance(value, str | os.PathLike) and value:
@@ -87,6 +87,7 @@ def _debug_from_environment() -> bool | Path:
 @dataclasses.dataclass(frozen=True)
 class Options:
     freeze: bool = True
+    offload_weights: bool | Path = False
     extra_weight_memory: int | None = None
     max_autotune: bool = False
     truncate_double: bool = False
@@ -103,6 +104,7 @@ class Options:
 
 _READERS: dict[str, Callable[[str, object], object]] = {
     "freeze": _flag,
+    "offload_weights": _flag_or_folder,
     "extra_weight_memory": _bytes,
     "max_autotune": _flag,
     "truncate_double": _flag,
@@ -110,7 +112,7 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "torch_executed_ops": _operations,
     "require_full_compilation": _flag,
     "disabled_passes": _passes,
-    "debug": _debug,
+    "debug": _flag_or_folder,
 }
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import _core, internals, layouts, nodes, weights
+from vitrify import _core, internals, layouts, nodes, offload
 from vitrify.builder import TORCH_DTYPES, Builder, Number
 from vitrify.debug import Log
 from vitrify.errors import Fault
@@ -119,7 +119,7 @@ def _compile(
         allocate=internals.allocate,
         conform=layouts.conform,
         count_threads=torch.get_num_threads,
-        watch=weights.watch,
+        watch=offload.watcher(options.offload_weights),
     )
     record = SegmentRecord(program.compiled.report, reused)
     return CompiledSegment(

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "bindings.h"
 #include "compiler/compile.h"
+#include "runtime/offload.h"
 #include "tensor.h"
 
 namespace vitrify::bindings {
@@ -13,6 +14,9 @@ namespace {
 std::atomic<int64_t> completed_runs{0};
 /// Where this thread's calls leave their steps' times, while `time_steps` runs.
 thread_local std::vector<runtime::StepTime>* step_times = nullptr;
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds addresses as integers
+void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 /// Calls a program on PyTorch's tensors.
 class Runner {
@@ -73,6 +77,8 @@ class Runner {
       const nb::gil_scoped_release unlocked;
       prepared = program_->run(call);
     }
+    // Another program may have prepared them, under options that watch them differently.
+    if (!std::exchange(has_run_, true)) prepared = program_->sources();
     for (const int position : prepared) watch_(tensors.at(position));
     for (const auto& [layout, overwrites] : outputs_) {
       if (!overwrites) continue;
@@ -133,6 +139,7 @@ class Runner {
   nb::object conform_;
   nb::object count_threads_;
   nb::object watch_;
+  bool has_run_ = false;
 };
 
 nb::list time_steps(const nb::callable& function) {
@@ -158,10 +165,15 @@ void bind_runner(nb::module_& module) {
            nb::arg("conform"), nb::arg("count_threads"), nb::arg("watch"))
       .def("run", &Runner::run);
 
-  module.def("forget_weights", [](uintptr_t begin, size_t bytes) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds addresses as integers
-    runtime::forget_weights(reinterpret_cast<const void*>(begin), bytes);
+  module.def("forget_weights",
+             [](uintptr_t begin, size_t bytes) { runtime::forget_weights(pointer(begin), bytes); });
+  module.def("offload", [](uintptr_t begin, size_t bytes, int file) {
+    const nb::gil_scoped_release unlocked;
+    return runtime::offload(pointer(begin), bytes, file);
   });
+  module.def("unmap_files",
+             [](uintptr_t begin, size_t bytes) { runtime::unmap_files(pointer(begin), bytes); });
+  module.def("is_held_in_memory", &runtime::is_held_in_memory);
   module.def("time_steps", &time_steps);
   module.def("prepared_bytes", &runtime::prepared_bytes);
   module.def("completed_runs", [] { return completed_runs.load(); });

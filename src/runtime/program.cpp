@@ -28,6 +28,14 @@ Program::Program(const Graph& graph, std::shared_ptr<const Executable> main,
   }
 }
 
+std::vector<int> Program::sources() const {
+  std::vector<int> positions;
+  for (int position = 0; position < std::ssize(source_bytes_); ++position) {
+    if (source_bytes_[position] > 0) positions.push_back(position);
+  }
+  return positions;
+}
+
 std::vector<int> Program::run(const Call& call) const {
   require(call.inputs.size() == source_bytes_.size(), "{} inputs were given, not {}",
           call.inputs.size(), source_bytes_.size());

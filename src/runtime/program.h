@@ -48,6 +48,9 @@ class Program {
   /// `forget_weights` before their memory goes.
   std::vector<int> run(const Call& call) const;
 
+  /// The positions of all the inputs from which something is prepared.
+  std::vector<int> sources() const;
+
  private:
   std::shared_ptr<const Executable> main_;
   std::vector<Preparation> preparations_;

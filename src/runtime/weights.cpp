@@ -14,9 +14,6 @@ namespace {
 
 /// Biases and norms up to this size are hashed whole, at about a tenth of a microsecond a kilobyte.
 constexpr size_t largest_hashed_whole = 4096;
-/// Each sample of a larger weight is a cache miss on every call.
-constexpr size_t samples = 16;
-constexpr size_t sample_bytes = 16;
 
 struct Entry {
   uint64_t stamp;
@@ -68,12 +65,17 @@ std::shared_ptr<const Block> find_current(const WeightKey& key, uint64_t stamp) 
 
 }  // namespace
 
+std::array<size_t, samples> sampled_positions(size_t bytes) {
+  std::array<size_t, samples> positions{};
+  for (size_t i = 0; i < samples; ++i) positions[i] = (bytes - sample_bytes) * i / (samples - 1);
+  return positions;
+}
+
 uint64_t fingerprint(const void* data, size_t bytes) {
   if (bytes <= largest_hashed_whole) return hash_bytes(data, bytes);
   std::array<std::byte, samples * sample_bytes> sampled{};
-  for (size_t i = 0; i < samples; ++i) {
-    const size_t position = (bytes - sample_bytes) * i / (samples - 1);
-    std::memcpy(&sampled[i * sample_bytes], static_cast<const std::byte*>(data) + position,
+  for (size_t i = 0; const size_t position : sampled_positions(bytes)) {
+    std::memcpy(&sampled[i++ * sample_bytes], static_cast<const std::byte*>(data) + position,
                 sample_bytes);
   }
   return hash_bytes(sampled.data(), sampled.size());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <span>
@@ -11,6 +12,13 @@
 /// The store of prepared weights, shared by all programs. An entry is keyed by its recipe and by
 /// the addresses of its sources, so all graphs of a model share it, and each instance has its own.
 namespace vitrify::runtime {
+
+/// Each sample of a large weight is a cache miss on every call.
+constexpr size_t samples = 16;
+constexpr size_t sample_bytes = 16;
+
+/// Where each sample of a large weight starts.
+std::array<size_t, samples> sampled_positions(size_t bytes);
 
 /// A cheap hash of a weight's contents, which notices a write that left no other trace: all of a
 /// small weight, and evenly spread samples of a large one.
