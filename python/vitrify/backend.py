@@ -47,6 +47,8 @@ def backend(
         function = internals.compile_with_inductor(module, inputs, mode)
     else:
         function = _compile_or_decline(module, inputs, reporter)
+    if reporter.record.declined and not reporter.record.operations:
+        reporter.record.operations = sum(node.op.startswith("call") for node in module.graph.nodes)
     reporter.record.seconds = time.perf_counter() - start
     records.keep(reporter.record)
     return function

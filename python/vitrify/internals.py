@@ -53,6 +53,11 @@ def set_dynamo_defaults(settings: Mapping[str, object]) -> None:
         entries[name].default = settings[name]
 
 
+def is_profiling() -> bool:
+    """Whether `torch.profiler` is recording."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def current_model() -> object | None:
     """An object that is the same for all the graphs of one call of `torch.compile`."""
     try:

@@ -115,7 +115,12 @@ def symbols(value: Any) -> set[sympy.Symbol]:
 
 def location(node: Node) -> str:
     """The innermost line outside PyTorch that led to a node."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return location_in(node.meta.get("stack_trace") or "")
+
+
+def location_in(stack_trace: str) -> str:
+    """The innermost line outside PyTorch of a formatted stack."""
+    frames = _FRAME.findall(stack_trace)
     outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     if not outside:
         return "an unknown line"

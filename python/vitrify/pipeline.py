@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from vitrify import internals, nodes, roles, updates, weights
+from vitrify import internals, nodes, roles, updates, watching, weights
 from vitrify.errors import Declined
 from vitrify.partition import Segment, partition
 from vitrify.records import Fallback, SegmentRecord
@@ -42,6 +42,10 @@ def compile_capture(
             fallbacks.append(Fallback(name, assigned.reasons[call], nodes.location(call)))
         elif call in support.expansions:
             log.note(f"{name} is decomposed")
+    reporter.record.operations = sum(
+        nodes.is_call(node) and (role is roles.Role.COMPILED or node in assigned.reasons)
+        for node, role in assigned.of.items()
+    )
     reporter.add_fallbacks(fallbacks)
 
     script = Script(assigned, module.graph.find_nodes(op="placeholder"))
@@ -50,12 +54,13 @@ def compile_capture(
             compiled = compile_segment(step, weight_nodes, support.expansions, options, log)
             reporter.record.segments.append(compiled.record)
             log.note(_summary(step, compiled.record))
-            script.add_segment(step, compiled)
+            script.add_segment(step, watching.watched(compiled, step, assigned, reporter.record))
         else:
             script.add_torch_call(step)
     function, source = script.finish(output.args[0])
     log.save("calls", lambda: source)
     reporter.record.own_seconds = time.perf_counter() - start
+    function = watching.intercepted(function, capture, options)
     return internals.Inference(function, any(isinstance(step, Node) for step in steps))
 
 

@@ -31,6 +31,8 @@ class GraphRecord:
     location: str
     segments: list[SegmentRecord] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    operations: int = 0
+    """How many it computes, compiled or not. Views are not counted."""
     declined: str | None = None
     """Why none of the graph runs in Vitrify's code, if that is so."""
     seconds: float = 0.0

@@ -36,6 +36,8 @@ class CompiledSegment:
     further_inputs: list[Number | Node]
     program: Program
     record: SegmentRecord
+    starts: list[int]
+    """The first node of the core's graph that each call made, and then the end of the last's."""
 
 
 _programs: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
@@ -93,8 +95,10 @@ def _compile(
     builder = Builder(options, expansions)
     for node in segment.inputs:
         builder.add_input(node, node in weight_nodes)
+    starts = [builder.graph.size()]
     for node in segment.calls:
         builder.add_call(node)
+        starts.append(builder.graph.size())
     for node in segment.outputs:
         builder.add_output(node)
     for update in segment.updates:
@@ -123,5 +127,5 @@ def _compile(
     )
     record = SegmentRecord(program.compiled.report, reused)
     return CompiledSegment(
-        runner.run, builder.sizes.arguments, list(builder.further_inputs), program, record
+        runner.run, builder.sizes.arguments, list(builder.further_inputs), program, record, starts
     )

@@ -11,5 +11,6 @@ void bind_errors(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_compiler(nb::module_& module);
 void bind_runner(nb::module_& module);
+void bind_reports(nb::module_& module);
 
 }  // namespace vitrify::bindings

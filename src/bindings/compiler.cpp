@@ -17,6 +17,8 @@ void bind_compiler(nb::module_& module) {
       .def_ro("alternatives_timed", &CompileReport::alternatives_timed)
       .def_ro("prepared_weights", &CompileReport::prepared_weights)
       .def_ro("arena_bytes", &CompileReport::arena_bytes)
+      .def_ro("rewriting_seconds", &CompileReport::rewriting_seconds)
+      .def_ro("generating_seconds", &CompileReport::generating_seconds)
       .def_ro("seconds", &CompileReport::seconds);
 
   nb::class_<Compiled>(module, "Compiled").def_prop_ro("report", [](const Compiled& compiled) {

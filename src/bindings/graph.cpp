@@ -92,6 +92,7 @@ void bind_graph(nb::module_& module) {
       .def("branch", &build::branch)
       .def("loop", &build::loop)
       .def("cast", &build::cast)
+      .def("size", &Graph::size)
       .def("lower", &lower)
       .def("__str__", [](const Graph& graph) { return to_string(graph); });
 

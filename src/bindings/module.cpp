@@ -8,4 +8,5 @@ NB_MODULE(_core, module) {
   bind_graph(module);
   bind_compiler(module);
   bind_runner(module);
+  bind_reports(module);
 }

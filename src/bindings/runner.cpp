@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "bindings.h"
 #include "compiler/compile.h"
+#include "reports.h"
 #include "runtime/offload.h"
 #include "tensor.h"
 
@@ -12,8 +13,6 @@ namespace vitrify::bindings {
 namespace {
 
 std::atomic<int64_t> completed_runs{0};
-/// Where this thread's calls leave their steps' times, while `time_steps` runs.
-thread_local std::vector<runtime::StepTime>* step_times = nullptr;
 
 // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds addresses as integers
 void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
@@ -24,6 +23,7 @@ class Runner {
   Runner(const Graph& graph, const Compiled& compiled, const nb::dict& dtypes, nb::object allocate,
          nb::object conform, nb::object count_threads, nb::object watch)
       : program_(compiled.program),
+        blueprint_(compiled.blueprint),
         symbols_(graph.symbols().size()),
         allocate_(std::move(allocate)),
         conform_(std::move(conform)),
@@ -71,7 +71,8 @@ class Runner {
       results.append(result);
     }
 
-    const runtime::Call call{sizes, inputs, outputs, nb::cast<int>(count_threads_()), step_times};
+    const runtime::Call call{sizes, inputs, outputs, nb::cast<int>(count_threads_()),
+                             begin_timed_run(blueprint_, sizes)};
     std::vector<int> prepared;
     {
       const nb::gil_scoped_release unlocked;
@@ -132,6 +133,7 @@ class Runner {
   }
 
   std::shared_ptr<const runtime::Program> program_;
+  std::shared_ptr<const Blueprint> blueprint_;
   size_t symbols_;
   std::vector<Slot> inputs_;
   std::vector<std::pair<Layout, std::optional<int>>> outputs_;
@@ -141,19 +143,6 @@ class Runner {
   nb::object watch_;
   bool has_run_ = false;
 };
-
-nb::list time_steps(const nb::callable& function) {
-  std::vector<runtime::StepTime> times;
-  const auto restore = [outer = std::exchange(step_times, &times)](void*) { step_times = outer; };
-  const std::unique_ptr<void, decltype(restore)> guard(&times, restore);
-  function();
-  nb::list steps;
-  for (const runtime::StepTime& step : times) {
-    steps.append(
-        nb::make_tuple(step.kernel->c_str(), step.tasks, step.multiply_adds, step.seconds));
-  }
-  return steps;
-}
 
 }  // namespace
 
@@ -174,7 +163,6 @@ void bind_runner(nb::module_& module) {
   module.def("unmap_files",
              [](uintptr_t begin, size_t bytes) { runtime::unmap_files(pointer(begin), bytes); });
   module.def("is_held_in_memory", &runtime::is_held_in_memory);
-  module.def("time_steps", &time_steps);
   module.def("prepared_bytes", &runtime::prepared_bytes);
   module.def("completed_runs", [] { return completed_runs.load(); });
 }

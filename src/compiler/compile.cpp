@@ -26,6 +26,12 @@ namespace {
 constexpr std::array<std::string_view, 6> pass_names{
     "simplify", "fuse_attention", "fold_scales", "join_projections", "winograd", "fuse"};
 
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
 bool is_enabled(const CompileOptions& options, std::string_view pass) {
   return std::ranges::count(options.disabled_passes, pass) == 0;
 }
@@ -105,7 +111,9 @@ Compiled assemble(const Graph& source, const plan::Hoisted& hoisted, const Targe
   }
   if (options.observer) options.observer("prepare", listing);
 
+  const Clock::time_point start = Clock::now();
   routines.build(target, options);
+  const double generating_seconds = seconds_since(start);
   const auto link = [&](const Graph& graph, const plan::Plan& plan) {
     return std::make_shared<const runtime::Executable>(graph, plan,
                                                        std::bind_front(&Routines::of, &routines));
@@ -118,8 +126,10 @@ Compiled assemble(const Graph& source, const plan::Hoisted& hoisted, const Targe
                              .kernels_compiled = routines.compiled(),
                              .alternatives_timed = tuner.timed(),
                              .prepared_weights = static_cast<int>(preparations.size()),
-                             .arena_bytes = executable->arena_bytes(source.hints())};
-  return {std::make_shared<runtime::Program>(source, executable, std::move(preparations)), report};
+                             .arena_bytes = executable->arena_bytes(source.hints()),
+                             .generating_seconds = generating_seconds};
+  return {std::make_shared<runtime::Program>(source, executable, std::move(preparations)), report,
+          std::make_shared<Blueprint>(hoisted.graph, std::move(main), target)};
 }
 
 }  // namespace
@@ -127,16 +137,17 @@ Compiled assemble(const Graph& source, const plan::Hoisted& hoisted, const Targe
 std::span<const std::string_view> optional_passes() { return pass_names; }
 
 Compiled compile(const Graph& source, const Target& target, const CompileOptions& options) {
-  const auto start = std::chrono::steady_clock::now();
+  const Clock::time_point start = Clock::now();
   for (const std::string& pass : options.disabled_passes) {
     require(std::ranges::count(pass_names, pass) > 0, "there is no pass '{}'; did you mean '{}'?",
             pass, nearest(pass, pass_names));
   }
   Tuner tuner(target, options.tuning_threads);
   const plan::Hoisted hoisted = optimize(source, target, options, tuner, /*is_region=*/false);
+  const double rewriting_seconds = seconds_since(start);
   Compiled compiled = assemble(source, hoisted, target, options, tuner);
-  compiled.report.seconds =
-      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  compiled.report.rewriting_seconds = rewriting_seconds;
+  compiled.report.seconds = seconds_since(start);
   return compiled;
 }
 

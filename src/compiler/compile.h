@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "compiler/blueprint.h"
 #include "graph/graph.h"
 #include "runtime/program.h"
 #include "target/target.h"
@@ -35,11 +36,15 @@ struct CompileReport {
   int prepared_weights = 0;
   int64_t arena_bytes = 0;  ///< With each symbol at its hint.
   double seconds = 0;
+  // Two parts of that time. The rest is planning.
+  double rewriting_seconds = 0;
+  double generating_seconds = 0;
 };
 
 struct Compiled {
   std::shared_ptr<const runtime::Program> program;
   CompileReport report;
+  std::shared_ptr<const Blueprint> blueprint;
 };
 
 /// The passes that can be turned off without changing the answers.

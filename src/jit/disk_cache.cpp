@@ -50,6 +50,13 @@ std::string checksum(const Digest& key, std::string_view object) {
 
 }  // namespace
 
+std::optional<std::pair<std::string, bool>> location() {
+  const std::optional<fs::path> home = folder();
+  if (!home) return std::nullopt;
+  make_folders(*home);
+  return std::pair(home->string(), is_private(*home));
+}
+
 std::optional<std::string> find(const Digest& key) {
   const std::optional<fs::path> home = folder();
   if (!home || !is_private(*home)) return std::nullopt;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "base/hash.h"
 
@@ -10,6 +11,9 @@
 /// `XDG_CACHE_HOME/vitrify` or `~/.cache/vitrify`. Any number of processes may share it. It holds
 /// code that will be run, so it is not used if another user could write to it.
 namespace vitrify::jit::disk_cache {
+
+/// The folder, and whether it is used. Makes it if it is missing.
+std::optional<std::pair<std::string, bool>> location();
 
 /// Nothing if the entry is absent or damaged.
 std::optional<std::string> find(const Digest& key);

@@ -1,12 +1,20 @@
 #include "runtime/executable.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "base/checked.h"
 #include "runtime/launch.h"
 #include "runtime/memory.h"
 
 namespace vitrify::runtime {
+namespace {
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace
 
 struct Executable::Binding {
   std::vector<int64_t> sizes;
@@ -61,11 +69,14 @@ class Executable::Frame {
     // All or one: OpenMP ends the threads that a smaller team leaves out.
     if (std::ranges::max(launches, {}, &Launch::tasks).tasks < 2) threads = 1;
     std::vector<double> seconds(times != nullptr ? launches.size() : 0);
+    double start = times != nullptr ? now() : 0;
     const uint32_t faults =
         run_launches(launches, binding_.sizes.data(), scratch, threads, seconds);
     for (size_t i = begin; times != nullptr && i < end; ++i) {
       times->push_back({steps_[i].routine.text, binding_.tasks[i],
-                        steps_[i].multiply_adds.evaluate(binding_.sizes), seconds[i - begin]});
+                        steps_[i].multiply_adds.evaluate(binding_.sizes), seconds[i - begin],
+                        steps_[i].number, start});
+      start += seconds[i - begin];
     }
     if ((faults & static_cast<uint32_t>(jit::Fault::IndexRange)) != 0) {
       fail(ErrorKind::IndexRange, "index out of range");
@@ -98,7 +109,8 @@ class Executable::Frame {
   std::vector<Launch> launches_;
 };
 
-Executable::Executable(const Graph& graph, const plan::Plan& plan, const Linker& link)
+Executable::Executable(const Graph& graph, const plan::Plan& plan, const Linker& link,
+                       int first_number)
     : symbols_(graph.symbols()),
       checks_(graph.checks()),
       inputs_(graph.inputs().size()),
@@ -108,13 +120,15 @@ Executable::Executable(const Graph& graph, const plan::Plan& plan, const Linker&
     output_bytes_.push_back(product(graph.shape(output.value)) *
                             size_in_bytes(graph.dtype(output.value)));
   }
-  for (const plan::Step& step : plan.steps) {
+  for (int number = first_number; const plan::Step& step : plan.steps) {
     steps_.push_back({step.regions.empty() ? link(step.kernel) : Routine(),
                       step.kernel.task_count(), step.kernel.multiply_adds(), step.buffers,
-                      step.origins});
+                      step.origins, number});
+    if (step.regions.empty()) ++number;
     for (const plan::PlannedRegion& region : step.regions) {
       steps_.back().regions.push_back(
-          std::make_shared<Executable>(*region.graph, region.plan, link));
+          std::make_shared<Executable>(*region.graph, region.plan, link, number));
+      plan::for_each_kernel(region.plan, [&](const plan::Kernel& /*kernel*/) { ++number; });
     }
   }
 }

@@ -25,6 +25,8 @@ struct StepTime {
   int64_t tasks;
   int64_t multiply_adds;
   double seconds;
+  int number;    ///< Of the kernel, as `plan::for_each_kernel` visits them.
+  double start;  ///< In seconds, on the steady clock.
 };
 
 /// A plan with machine code for its kernels. Any number of threads may run it at once.
@@ -32,7 +34,8 @@ class Executable {
  public:
   using Linker = std::function<Routine(const plan::Kernel&)>;
 
-  Executable(const Graph& graph, const plan::Plan& plan, const Linker& link);
+  /// Its kernels are numbered from `first_number` on.
+  Executable(const Graph& graph, const plan::Plan& plan, const Linker& link, int first_number = 0);
 
   /// Throws if the sizes fail a check, or a kernel reports a fault. Adds to `times`, if given.
   void run(std::span<const int64_t> sizes, std::span<const void* const> inputs,
@@ -48,6 +51,7 @@ class Executable {
     Extent multiply_adds;
     std::vector<int> buffers;
     std::vector<int64_t> origins;
+    int number;
     std::vector<std::shared_ptr<const Executable>> regions;
   };
   /// All that follows from the sizes. Calls mostly repeat them, so the last one is kept.

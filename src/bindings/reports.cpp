@@ -1,0 +1,101 @@
+#include "reports.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <list>
+#include <utility>
+
+#include "bindings.h"
+#include "compiler/peaks.h"
+#include "jit/disk_cache.h"
+#include "jit/version.h"
+
+namespace vitrify::bindings {
+namespace {
+
+struct TimedRun {
+  std::shared_ptr<const Blueprint> blueprint;
+  Integers sizes;
+  std::vector<runtime::StepTime> times;
+};
+
+thread_local std::list<TimedRun>* timed_runs = nullptr;
+
+std::list<TimedRun> call_timed(const nb::callable& function) {
+  std::list<TimedRun> runs;
+  const auto restore = [outer = std::exchange(timed_runs, &runs)](void*) { timed_runs = outer; };
+  std::unique_ptr<void, decltype(restore)> guard(&runs, restore);
+  function();
+  guard.reset();
+  return runs;
+}
+
+nb::list time_steps(const nb::callable& function) {
+  nb::list steps;
+  for (const TimedRun& run : call_timed(function)) {
+    for (const runtime::StepTime& step : run.times) {
+      steps.append(nb::make_tuple(*step.kernel, step.tasks, step.multiply_adds, step.seconds));
+    }
+  }
+  return steps;
+}
+
+nb::list time_runs(const nb::callable& function) {
+  nb::list runs;
+  for (const TimedRun& run : call_timed(function)) {
+    nb::list steps;
+    for (const runtime::StepTime& step : run.times) {
+      steps.append(nb::make_tuple(step.number, step.start, step.seconds));
+    }
+    runs.append(nb::make_tuple(run.blueprint, run.sizes, steps));
+  }
+  return runs;
+}
+
+}  // namespace
+
+std::vector<runtime::StepTime>* begin_timed_run(const std::shared_ptr<const Blueprint>& blueprint,
+                                                const Integers& sizes) {
+  if (timed_runs == nullptr) return nullptr;
+  return &timed_runs->emplace_back(TimedRun{blueprint, sizes}).times;
+}
+
+void bind_reports(nb::module_& module) {
+  nb::class_<StepDescription>(module, "StepDescription")
+      .def_ro("algorithm", &StepDescription::algorithm)
+      .def_ro("precision", &StepDescription::precision)
+      .def_ro("result", &StepDescription::result)
+      .def_ro("provenance", &StepDescription::provenance)
+      .def_ro("lead", &StepDescription::lead)
+      .def_ro("refusals", &StepDescription::refusals)
+      .def_ro("flops", &StepDescription::flops)
+      .def_ro("bytes", &StepDescription::bytes)
+      .def_ro("weight_bytes", &StepDescription::weight_bytes);
+
+  nb::class_<Blueprint>(module, "Blueprint")
+      .def("describe", [](const Blueprint& blueprint,
+                          const Integers& sizes) { return blueprint.describe(sizes); })
+      .def("ir", &Blueprint::ir)
+      .def("llvm_ir", &Blueprint::llvm_ir)
+      .def("assembly", &Blueprint::assembly);
+
+  module.def("time_steps", &time_steps);
+  module.def("time_runs", &time_runs);
+
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  module.def(
+      "measure_peak_flops", [](int threads) { return measure_peak_flops(host_target(), threads); },
+      unlocked);
+  module.def(
+      "measure_bandwidth",
+      [](int threads, int64_t bytes) { return measure_bandwidth(host_target(), threads, bytes); },
+      unlocked);
+  module.def("cache_folder", &jit::disk_cache::location);
+  module.def("llvm_version", &jit::llvm_version);
+}
+
+}  // namespace vitrify::bindings
