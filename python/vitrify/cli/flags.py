@@ -3,6 +3,8 @@
 import argparse
 import ast
 import dataclasses
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from vitrify import options
@@ -25,14 +27,16 @@ def _names(text: str) -> list[str]:
     return [name for name in text.split(",") if name]
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, but: Collection[str] = ()) -> None:
     """Adds `--min-block-size 3`, `--no-freeze`, `--disabled-passes fuse,winograd` and the rest."""
     group = parser.add_argument_group("compiler options", "as for torch.compile(options={...})")
     for field in dataclasses.fields(options.Options):
+        if field.name in but:
+            continue
         manner: dict[str, Any]
         if field.type is bool:
             manner = {"action": argparse.BooleanOptionalAction}
-        elif field.name == "debug":
+        elif field.type == bool | Path:
             manner = {"nargs": "?", "const": True, "metavar": "FOLDER"}
         elif isinstance(field.default, tuple | frozenset):
             manner = {"type": _names, "metavar": "A,B"}
@@ -41,9 +45,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{field.name.replace('_', '-')}", default=argparse.SUPPRESS, **manner)
 
 
-def read_options(arguments: argparse.Namespace) -> dict[str, Any]:
+def read_options(arguments: argparse.Namespace, but: Collection[str] = ()) -> dict[str, Any]:
     """The options that were given. Raises `OptionError` now, before any model is loaded."""
-    names = {field.name for field in dataclasses.fields(options.Options)}
+    names = {field.name for field in dataclasses.fields(options.Options)}.difference(but)
     given = {name: value for name, value in vars(arguments).items() if name in names}
     options.parse(given)
     return given
