@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API. A new release of PyTorch should break this file alone."""
+"""Every use of PyTorch's private API. A new release of PyTorch should break only this."""
 
 import contextlib
 import functools
