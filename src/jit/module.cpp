@@ -22,7 +22,7 @@ namespace {
 
 /// Part of the key of cached code. Raise it whenever this file would make other code of the same
 /// IR.
-constexpr int pipeline_version = 2;
+constexpr int pipeline_version = 3;
 
 void start_llvm() {
 #ifdef VITRIFY_LLVM_X86
@@ -37,11 +37,16 @@ void start_llvm() {
   LLVMInitializeAArch64TargetMC();
   LLVMInitializeAArch64AsmPrinter();
 #endif
+  const auto set_option = [](const char* name, const char* value) {
+    if (llvm::cl::Option* option = llvm::cl::getRegisteredOptions().lookup(name)) {
+      option->addOccurrence(0, option->ArgStr, value);
+    }
+  };
   // Strength reduction takes more than half of the compile time, and gains nothing on loops whose
   // addresses are already a base, an index and a constant.
-  if (llvm::cl::Option* option = llvm::cl::getRegisteredOptions().lookup("disable-lsr")) {
-    option->addOccurrence(0, option->ArgStr, "true");
-  }
+  set_option("disable-lsr", "true");
+  // It would regroup a tile's integer sums, whose parts then need more registers than there are.
+  set_option("x86-machine-combiner", "false");
   // LLVM would end the process. Unwinding through it leaks what its frames held, but lets the
   // caller fall back. This copy of LLVM is private, so the handler is nobody else's.
   llvm::install_fatal_error_handler([](void*, const char* reason, bool) {

@@ -14,7 +14,7 @@ using jit::Pointer;
 using jit::Value;
 using jit::Values;
 
-/// Sums in flight that keep two multiply-add units busy.
+/// Sums in flight that keep two multiply-add units busy. Half will do beside a longer decoder.
 constexpr size_t busy_sums = 8;
 
 /// A row's elements in one slice of the current step: a number, or a word of them.
@@ -105,8 +105,9 @@ Values multiply(Scope& scope, const Tile& tile, const Values& sums) {
   // Narrow weights arrive faster than a short tile's few chains of additions could take them.
   const Packing& packing = tile.panel.packing;
   const bool is_narrow = packing != Packing() || tile.panel.rows.start.dtype != sums[0].dtype;
+  const size_t busy = packing.slices() > 2 ? busy_sums / 2 : busy_sums;
   const size_t sets =
-      is_narrow && !packing.is_crossed() ? std::max<size_t>(busy_sums / sums.size(), 1) : 1;
+      is_narrow && !packing.is_crossed() ? std::max<size_t>(busy / sums.size(), 1) : 1;
   const size_t count = sets * sums.size();
   Values carried = sums;
   carried.resize(count, builder.constant(Scalar::integer(sums[0].dtype, 0), sums[0].lanes));

@@ -140,9 +140,20 @@ bool Fuser::is_awkward_to_broadcast(Value broadcast) const {
   return divides;
 }
 
+/// Whether this is a simple function of one value in memory, such as its square, that only a
+/// reduction reads. A producer that cannot host the reduction would have to store both.
+bool Fuser::belongs_to_reduction(Value value) const {
+  const Node& node = graph_[value];
+  const Uses& uses = uses_[value];
+  return node.is<op::Map>() && node.operands.front() == node.operands.back() &&
+         node.operands.size() <= 2 && costs_[value] <= 2 * load_cost + 1 && uses.outputs == 0 &&
+         uses.nodes.size() == 1 && graph_[uses.nodes[0]].is<op::Reduce>();
+}
+
 void Fuser::visit_elementwise(Value value) {
   const Node& node = graph_[value];
   costs_[value] += node.is<op::Map>() ? info(node.as<op::Map>()->function).cost : cheap_cost;
+  if (fusion_ && belongs_to_reduction(value)) return;
   const Search search = find_host(value);
   if (search.group != no_group) return admit(search.group, value, search.alignment);
 

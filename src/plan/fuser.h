@@ -35,6 +35,7 @@ class Fuser {
   void find_demands();
   void visit(Value value);
   bool is_awkward_to_broadcast(Value broadcast) const;
+  bool belongs_to_reduction(Value value) const;
   void visit_elementwise(Value value);
   void visit_reduce(Value value, const op::Reduce& reduce);
   void visit_product(Value value);

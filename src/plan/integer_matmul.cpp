@@ -159,7 +159,7 @@ std::optional<Value> multiply_codes(Graph& graph, const Target& target, const En
   const DotOperand operand = for_integer_dot(graph, target, left.codes, left.zero);
   Value result;
   if (group > 0 || right.offsets || right.zero != 0) {
-    const int64_t length = group > 0 ? group : (ceil_div(depth, step) * step).constant_term();
+    const int64_t length = group_to_use(group, depth, step);
     result = GroupedProduct(graph, target, right, length).multiply(operand, left.scales);
   } else {
     const Value sums = sum_whole_rows(graph, target, operand, right.format, right.codes);

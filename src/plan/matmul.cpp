@@ -1,6 +1,5 @@
 #include "plan/matmul.h"
 
-#include "base/checked.h"
 #include "graph/build.h"
 #include "graph/encoded.h"
 #include "graph/views.h"
@@ -56,10 +55,8 @@ std::optional<Value> multiply_by_codes(Graph& graph, const Target& target, Value
                       {multiply_packed(graph, target, packing, left, right.codes), scales});
   }
   if (packing.group % packing.step_depth() != 0) return std::nullopt;
-  if (packing.group == 0) {
-    const int64_t depth = graph.shape(right.codes)[axis].constant_term();
-    packing.group = checked::round_up(depth, packing.step_depth());
-  }
+  const int64_t depth = graph.shape(right.codes)[axis].constant_term();
+  packing.group = group_to_use(packing.group, depth, packing.step_depth());
   return multiply_packed(graph, target, packing, left, right.codes,
                          scales_and_offsets(graph, right, packing.group));
 }

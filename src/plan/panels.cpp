@@ -1,10 +1,13 @@
 #include "plan/panels.h"
 
+#include "base/checked.h"
 #include "graph/build.h"
 #include "graph/views.h"
 
 namespace vitrify::plan {
 namespace {
+
+constexpr int64_t least_halved_group = 64;
 
 /// The first element of each batch axis along which `value` does not change.
 Value without_repeats(Graph& graph, Value value) {
@@ -89,6 +92,13 @@ Values pack_right_side(Graph& graph, const Packing& packing, Value matrix, int64
   const Values parts = graph[matrix].operands;
   return {pack(parts[0], multiple / 2, std::nullopt),
           pack(parts[1], multiple / 2, Packing::positions)};
+}
+
+int64_t group_to_use(int64_t group, int64_t depth, int64_t step) {
+  if (group == 0) return checked::round_up(depth, step);
+  // Repeating each scale once costs less than filling up both sides to whole groups.
+  const int64_t half = group / 2;
+  return depth % group == half && half % step == 0 && half >= least_halved_group ? half : group;
 }
 
 Value fill_left_side(Graph& graph, Value matrix, int64_t multiple, int64_t fill) {

@@ -15,6 +15,10 @@ Value pack_panels(Graph& graph, Value matrix, int64_t width);
 Values pack_right_side(Graph& graph, const Packing& packing, Value matrix, int64_t multiple,
                        int64_t width);
 
+/// The length of the groups in which a product takes a depth whose scales change every `group`
+/// elements, or never if that is 0. It is a multiple of `step`, as `group` must be.
+int64_t group_to_use(int64_t group, int64_t depth, int64_t step);
+
 /// A left side whose rows lie in memory, filled up with `fill` to a multiple of `multiple`.
 Value fill_left_side(Graph& graph, Value matrix, int64_t multiple, int64_t fill = 0);
 

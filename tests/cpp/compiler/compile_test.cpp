@@ -1,12 +1,9 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <regex>
-#include <sstream>
 
 #include "../graph/sketch.h"
 #include "base/error.h"
-#include "kernels/generate.h"
 #include "plan/algorithms.h"
 #include "trial.h"
 
@@ -330,57 +327,6 @@ TEST(Compile, AnIndexOutOfRangeRaisesAndReadsNothing) {
       const std::vector<void*> outputs{result.data()};
       EXPECT_THAT([&] { compiled.program->run({{}, inputs, outputs}); },
                   ThrowsMessage<Error>(HasSubstr("out of range")));
-    }
-  }
-}
-
-/// The loops in `assembly` that are one basic block.
-std::vector<std::string> innermost_loops(const std::string& assembly) {
-  std::vector<std::string> loops;
-  std::istringstream lines(assembly);
-  std::string label;
-  std::string block;
-  for (std::string line; std::getline(lines, line);) {
-    block += line + '\n';
-    if (line.starts_with(".LBB")) {
-      label = line.substr(0, line.find(':'));
-      block.clear();
-    } else if (!label.empty() && line.ends_with(label)) {
-      loops.push_back(block);
-    }
-  }
-  return loops;
-}
-
-int matches(const std::string& text, const char* pattern) {
-  const std::regex expression(pattern);
-  return static_cast<int>(std::distance(std::sregex_iterator(text.begin(), text.end(), expression),
-                                        std::sregex_iterator()));
-}
-
-TEST(Assembly, TheInnerLoopOfAProductMultipliesWholeRegistersAndSpillsNone) {
-  const std::map<std::string_view, const char*> multiplies{{"sse4", "mulps.*%xmm"},
-                                                           {"avx2", "vfmadd.*%ymm"},
-                                                           {"avx512", "vfmadd.*%zmm"},
-                                                           {"neon", "fmla\tv[0-9]+\\.4s"}};
-  for (const Isa& isa : known_isas()) {
-    Sketch g;
-    g.output(g.relu(g.linear(g.input({64 * isa.tile_rows, 256}), 512)));
-    const Target target{isa};
-    const plan::Plan plan = plan::make_plan(plan::choose_algorithms(g, target), target);
-    const std::string text = kernels::generate(plan.steps.back().kernel, target).module.assembly();
-    const std::vector<std::string> loops = innermost_loops(text);
-    ASSERT_FALSE(loops.empty()) << text;
-    const auto products = [&](const std::string& loop) {
-      return matches(loop, multiplies.at(isa.name.substr(0, isa.name.find('_'))));
-    };
-    const std::string& loop = *std::ranges::max_element(loops, {}, products);
-    SCOPED_TRACE(loop);
-    EXPECT_GT(products(loop), 0);
-    EXPECT_EQ(products(loop) % (isa.tile_rows * isa.tile_vectors), 0);
-    // Without FMA, LLVM overlaps the steps so far that it parks a few products on the stack.
-    if (isa.has_fma) {
-      EXPECT_EQ(matches(loop, "\\(%rsp\\)|\\[sp"), 0);
     }
   }
 }

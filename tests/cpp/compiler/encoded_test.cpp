@@ -7,7 +7,6 @@
 #include <random>
 
 #include "../graph/sketch.h"
-#include "kernels/generate.h"
 #include "passes/join_projections.h"
 #include "plan/algorithms.h"
 #include "plan/hoist.h"
@@ -142,6 +141,7 @@ TEST_P(FloatsByCodes, EachFormatForFewRowsAndForMany) {
 TEST_P(FloatsByCodes, GroupsWithOffsets) {
   add_product(1, 100, 19, {}, {Format::Int4, 32, true, 8});
   add_product(9, 128, 33, {}, {Format::Int4, 64, true});
+  add_product(1, 192, 3, {}, {Format::Int4, 128, true});
   add_product(2, 20, 5, {}, {Format::Int8, 8});
   add_product(7, 21, 5, {}, {.has_offsets = true, .zero = -3});
   add_product(7, 32, 5, {}, {Format::Fp6, 16});
@@ -222,6 +222,7 @@ TEST_P(Codes, ByCodesInGroups) {
   add_product(g.symbol(9, 1), 100, 19, Coding{.group = 32}, {});
   add_product(1, 160, 64, Coding{.group = 64, .zero = 9}, {Format::Int4, 32, true, 8});
   add_product(7, 4500, 3, Coding{}, {Format::Int4, 128, true});
+  add_product(2, 192, 3, Coding{.group = 128}, {Format::Int4, 128, true});
   add_product(2, 128, 1, Coding{.group = 64}, {.sparse = true});
   expect_dots();
   check({{1}, {9}});
@@ -288,29 +289,6 @@ TEST(Encode, GivesTheNearestCodeWithTiesToEven) {
                        std::vector<runtime::Argument>{{numbers.data()}},
                        std::vector<void*>{results.data()}});
     EXPECT_EQ(std::vector<double>(results.begin(), results.end()), expected) << format.name;
-  }
-}
-
-TEST(Dots, AreEachProcessorsOwnInstruction) {
-  const std::map<std::string_view, std::string> instructions{
-      {"sse4", "pmaddwd"},    {"avx2", "vpmaddwd"},        {"avx2_vnni", "vpdpbusd"},
-      {"avx512", "vpmaddwd"}, {"avx512_vnni", "vpdpbusd"}, {"avx512_bf16", "vdpbf16ps"},
-      {"neon", "fmla"},       {"neon_dot", "sdot"}};
-  for (const Isa& isa : known_isas()) {
-    CodedSketch g;
-    const auto side = [&](const Shape& shape, int axis) {
-      return isa.has_bfloat16_dot ? g.cast(g.input(shape, DType::BF16), DType::F32)
-                                  : g.coded(shape, axis, {}, axis == 0);
-    };
-    g.output(g.matmul(side({48, 256}, 1), side({256, 64}, 0)));
-    std::string assembly;
-    for (const plan::Step& step :
-         plan::make_plan(plan::choose_algorithms(g, {isa}), {isa}, true).steps) {
-      if (step.kernel.skeleton != plan::Skeleton::Tile) continue;
-      assembly += kernels::generate(step.kernel, {isa}).module.assembly();
-    }
-    EXPECT_THAT(assembly, HasSubstr(instructions.at(isa.name))) << isa.name;
-    EXPECT_THAT(assembly, Not(HasSubstr("pmaddubsw"))) << isa.name;
   }
 }
 

@@ -102,6 +102,12 @@ TEST_F(Types, SumsAndProducts) {
   const Value x = in({2, n, 4});
   EXPECT_EQ(infer(op::Reduce{ElementOp::Max, {0, 2}}, {x}), "float32[1, s0, 1]");
   EXPECT_EQ(infer(op::Matmul{}, {x, in({2, 4, 5}), in({5})}), "float32[2, s0, 5]");
+  const Value bytes = in({6, 2}, DType::U8);
+  EXPECT_EQ(infer(op::Decode{Format::Fp6}, {bytes, in({6, 2})}), "float32[6, 2]");
+  EXPECT_THAT(infer(op::Decode{Format::Fp6, 3}, {bytes, in({6, 2})}), HasSubstr("the zero of fp6"));
+  EXPECT_THAT(infer(op::Decode{Format::Int4}, {in({6, 2}), in({6, 2})}), HasSubstr("not held as"));
+  EXPECT_EQ(infer(op::Spread{}, {in({6, 2}), bytes}), "float32[12, 2]");
+  EXPECT_THAT(infer(op::Map{ElementOp::BitCast, DType::F32}, {bytes}), HasSubstr("cannot give"));
   EXPECT_EQ(infer(op::PanelMatmul{20}, {x, in({2, 2, 4, 16})}), "float32[2, s0, 20]");
   EXPECT_EQ(infer(op::Attention{one}, {x, in({2, 7, 4}), in({2, 7, 3}), in({2, n, 7})}),
             "float32[2, s0, 3]");

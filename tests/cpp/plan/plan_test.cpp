@@ -100,6 +100,13 @@ TEST_F(Hoisting, WeightsThatABatchSharesArePackedOnce) {
   EXPECT_EQ(product(result_of(found[0].graph).type.shape), 8 * 64);
 }
 
+TEST_F(Fusion, AProductDoesNotStoreTheSquaresThatANormSums) {
+  const Value x = g.linear(g.input({40, 8}), 32);
+  const Plan steps = plan(g.times(x, g.sum(g.times(x, x), {1})));
+  ASSERT_THAT(skeletons(steps), ElementsAre(Skeleton::Tile, Skeleton::Loops));
+  EXPECT_EQ(steps.steps[0].kernel.stores.size(), 1U);
+}
+
 TEST_F(Fusion, MapsAndViewsAreInlinedIntoTheirReader) {
   const Value x = g.tanh(g.transpose(g.relu(g.input({6, 10}))));
   const Plan fused = plan(g.plus(g.reshape(x, {60}), g.input({60})));

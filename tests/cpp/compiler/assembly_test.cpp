@@ -1,0 +1,107 @@
+// The innermost loops of products, for every row of the processor table.
+
+#include <gtest/gtest.h>
+
+#include <regex>
+#include <sstream>
+
+#include "../graph/sketch.h"
+#include "graph/encoded.h"
+#include "kernels/generate.h"
+#include "plan/algorithms.h"
+#include "plan/plan.h"
+
+namespace vitrify {
+namespace {
+
+/// The loops in `assembly` that are one basic block.
+std::vector<std::string> innermost_loops(const std::string& assembly) {
+  std::vector<std::string> loops;
+  std::istringstream lines(assembly);
+  std::string label;
+  std::string block;
+  for (std::string line; std::getline(lines, line);) {
+    block += line + '\n';
+    if (line.starts_with(".LBB")) {
+      label = line.substr(0, line.find(':'));
+      block.clear();
+    } else if (!label.empty() && line.ends_with(label)) {
+      loops.push_back(block);
+    }
+  }
+  return loops;
+}
+
+int matches(const std::string& text, const char* pattern) {
+  const std::regex expression(pattern);
+  return static_cast<int>(std::distance(std::sregex_iterator(text.begin(), text.end(), expression),
+                                        std::sregex_iterator()));
+}
+
+constexpr const char* any_spill = "\\(%rsp\\)|\\[sp";
+constexpr const char* vector_spill = "\\(%rsp\\)|q[0-9]+, \\[sp";
+
+/// The graph's last step is a product, whose hottest loop is whole tiles of `multiply`.
+void expect_tile(const Graph& graph, const Isa& isa, const char* multiply, int rows,
+                 const char* spill = any_spill) {
+  const Target target{isa};
+  const plan::Plan plan = plan::make_plan(plan::choose_algorithms(graph, target), target);
+  const std::string text = kernels::generate(plan.steps.back().kernel, target).module.assembly();
+  const std::vector<std::string> loops = innermost_loops(text);
+  ASSERT_FALSE(loops.empty()) << text;
+  const auto products = [&](const std::string& loop) { return matches(loop, multiply); };
+  const std::string& loop = *std::ranges::max_element(loops, {}, products);
+  SCOPED_TRACE(std::string(isa.name) + loop);
+  EXPECT_GT(products(loop), 0);
+  EXPECT_EQ(products(loop) % (rows * isa.tile_vectors), 0);
+  // SSE's instructions overwrite an operand, and LLVM parks a few of the copies on the stack.
+  if (isa.has_fma) {
+    EXPECT_EQ(matches(loop, spill), 0);
+  }
+}
+
+TEST(Assembly, AFloatProductMultipliesWholeRegistersAndSpillsNone) {
+  const std::map<std::string_view, const char*> multiplies{{"sse4", "mulps.*%xmm"},
+                                                           {"avx2", "vfmadd.*%ymm"},
+                                                           {"avx512", "vfmadd.*%zmm"},
+                                                           {"neon", "fmla\tv[0-9]+\\.4s"}};
+  for (const Isa& isa : known_isas()) {
+    Sketch g;
+    g.output(g.relu(g.linear(g.input({64 * isa.tile_rows, 256}), 512)));
+    expect_tile(g, isa, multiplies.at(isa.name.substr(0, isa.name.find('_'))), isa.tile_rows);
+  }
+}
+
+TEST(Assembly, AProductOfCodesUsesTheProcessorsDot) {
+  const std::map<std::string_view, const char*> dots{{"sse4", "pmaddwd.*%xmm"},
+                                                     {"avx2", "vpmaddwd.*%ymm"},
+                                                     {"avx2_vnni", "vpdpbusd.*%ymm"},
+                                                     {"avx512", "vpmaddwd.*%zmm"},
+                                                     {"avx512_vnni", "vpdpbusd.*%zmm"},
+                                                     {"avx512_bf16", "vpdpbusd.*%zmm"},
+                                                     {"neon", "fmla"},
+                                                     {"neon_dot", "sdot\tv[0-9]+\\.4s"}};
+  for (const Isa& isa : known_isas()) {
+    Sketch g;
+    const auto codes = [&](const Shape& shape) {
+      return build::decode(g, {Format::Int8, g.input(shape, DType::I8), g.input({})});
+    };
+    g.output(g.matmul(codes({96, 256}), codes({256, 512})));
+    expect_tile(g, isa, dots.at(isa.name), Target{isa}.tile_rows(isa.integer_dot), vector_spill);
+  }
+}
+
+TEST(Assembly, AProductOfBfloat16UsesItsDotWhereThereIsOne) {
+  for (const Isa& isa : known_isas()) {
+    if (!isa.has_fma) continue;
+    Sketch g;
+    const auto half = [&](const Shape& shape) {
+      return g.cast(g.input(shape, DType::BF16), DType::F32);
+    };
+    g.output(g.matmul(half({96, 256}), half({256, 512})));
+    expect_tile(g, isa, isa.has_bfloat16_dot ? "vdpbf16ps.*%zmm" : "vfmadd|fmla", isa.tile_rows);
+  }
+}
+
+}  // namespace
+}  // namespace vitrify
