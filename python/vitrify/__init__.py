@@ -6,13 +6,14 @@ Importing this package does not import PyTorch.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from vitrify.errors import CompilationError, FallbackWarning, OptionError
+from vitrify.errors import AccuracyWarning, CompilationError, FallbackWarning, OptionError
 from vitrify.records import statistics
 
 if TYPE_CHECKING:
     from vitrify.parts import Part
 
 __all__ = [
+    "AccuracyWarning",
     "CompilationError",
     "FallbackWarning",
     "OptionError",

@@ -138,12 +138,56 @@ class Runner:
     ) -> None: ...
     def run(self, *sizes_then_inputs: Any) -> list[Any]: ...
 
+class Scheme:
+    """A row of the table in src/passes/schemes.cpp."""
+
+    name: str
+    is_static: bool
+    allows_sparsity: bool
+    covers_convolutions: bool
+
+class Layer:
+    """As src/passes/layers.h describes it."""
+
+    source: int
+    family: int
+    is_convolution: bool
+    is_nested: bool
+    channels: int
+    rows: int
+    depth: int
+    columns: int
+
+Choice: TypeAlias = tuple[str | None, bool]
+"""A scheme's name, and whether to prune."""
+
+class Quantizer:
+    """A graph and its layers. src/passes/quantize.h describes the graphs that it makes."""
+
+    def __init__(self, graph: Graph, fold_scales: bool) -> None: ...
+    def layers(self) -> list[Layer]: ...
+    def origin(self, layer: Layer, /) -> int:
+        """The node of the given graph that is the layer, or the branch or loop around it."""
+    def quantize(self, choices: Sequence[Choice], /) -> Graph: ...
+    def observe(self) -> Graph: ...
+    def check_pruning(self) -> Graph: ...
+    def time(
+        self, family: int, choices: Sequence[Choice], threads: int, allow_bfloat16: bool, /
+    ) -> list[float]:
+        """The seconds that a family of layers takes under each choice. They are kept on disk."""
+
+def schemes() -> list[Scheme]: ...
+def remember(key: str, text: str, /) -> None:
+    """Keeps a text in the cache on disk, for `recall`."""
+
+def recall(key: str, /) -> str | None: ...
 def compile(
     graph: Graph,
     freeze: bool,
     extra_weight_memory: int | None,
     disabled_passes: Sequence[str],
     tuning_threads: int,
+    allow_bfloat16: bool,
     observer: Callable[[str, str], None] | None,
 ) -> Compiled:
     """Generates code for this processor."""

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from vitrify import _core, gradients, internals, nodes, records, recurrent, strides, weights
 from vitrify.errors import CompilationError, Declined, Fault, Misdescribed
+from vitrify.internals import frames
 from vitrify.options import parse
 from vitrify.overlaps import Overlaps
 from vitrify.pipeline import compile_capture
@@ -41,6 +42,9 @@ def backend(
     """Compiles one of Dynamo's graphs. The keywords are those of `torch.compile`."""
     start = time.perf_counter()
     reporter = Reporter(name or _location(module), parse(options, mode))
+    if reporter.options.calibration:
+        # Dynamo compares the options of models, which it cannot do if they hold tensors.
+        frames.replace_option("calibration", reporter.options.calibration)
     if device := _accelerator(module, inputs):
         reason = f"it runs on {device}, and Vitrify generates code for CPUs"
         reporter.decline(reason, heir="PyTorch's Inductor")

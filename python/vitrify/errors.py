@@ -13,6 +13,10 @@ class FallbackWarning(UserWarning):
     """Some of a model, or all of it, runs in PyTorch."""
 
 
+class AccuracyWarning(UserWarning):
+    """An option costs more accuracy than its user may expect, or cannot do just what was asked."""
+
+
 class Declined(Exception):
     """A whole graph is better left to PyTorch, for the reason given. Never reaches the user."""
 

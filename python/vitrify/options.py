@@ -2,12 +2,14 @@
 
 import dataclasses
 import difflib
+import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vitrify import _core
+from vitrify import _core, schemes
+from vitrify.calibration import Calibration
 from vitrify.errors import OptionError
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -69,6 +71,46 @@ def _operations(name: str, value: object) -> frozenset[str]:
     return frozenset(map(_operation, _items(name, value)))
 
 
+def _scheme(value: object) -> str | None:
+    if value is None:
+        return None
+    known = [*schemes.SCHEMES, *schemes.SYNONYMS, schemes.AUTOMATIC]
+    if not isinstance(value, str) or value not in known:
+        raise _unknown("quantization scheme", value, known)
+    return schemes.SYNONYMS.get(value, value)
+
+
+def _rules(name: str, value: object) -> schemes.Rules | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        return (("*", _scheme(value)),)
+    for pattern in value:
+        if not isinstance(pattern, str):
+            raise OptionError(f"a key of {name} must be a pattern such as '*.mlp', not {pattern!r}")
+    return tuple((pattern, _scheme(scheme)) for pattern, scheme in value.items())
+
+
+def _calibration(name: str, value: object) -> Calibration | None:
+    return value if value is None or isinstance(value, Calibration) else Calibration(value)
+
+
+def _decibels(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
+        raise OptionError(f"{name} must be a number of decibels, such as 30, not {value!r}")
+    return float(value)
+
+
+def _precisions(name: str, value: object) -> frozenset[str]:
+    names = frozenset(str(item).removeprefix("torch.") for item in _items(name, value))
+    if others := names - {"float64", "float32", "float16", "bfloat16"}:
+        raise OptionError(
+            f"{name} takes float dtypes of 16 bits or more, not {min(others)}; for fewer bits, "
+            "use quantization"
+        )
+    return names
+
+
 def _flag_or_folder(name: str, value: object) -> bool | Path:
     if isinstance(value, bool):
         return value
@@ -90,12 +132,23 @@ class Options:
     offload_weights: bool | Path = False
     extra_weight_memory: int | None = None
     max_autotune: bool = False
+    quantization: schemes.Rules | None = None
+    sparsify: bool = False
+    calibration: Calibration | None = None
+    min_sqnr: float = 30.0
+    """An error of 3 %, which int8 keeps to on most models, and int4 on few."""
+    enabled_precisions: frozenset[str] = frozenset()
     truncate_double: bool = False
     min_block_size: int = 1
     torch_executed_ops: frozenset[str] = frozenset()
     require_full_compilation: bool = False
     disabled_passes: tuple[str, ...] = ()
     debug: bool | Path = dataclasses.field(default_factory=_debug_from_environment)
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether `autoquant` chooses for some layers."""
+        return any(scheme == schemes.AUTOMATIC for _, scheme in self.quantization or ())
 
     def leaves_to_torch(self, operation: str) -> bool:
         """Whether `torch_executed_ops` lists an operation, with or without its overload."""
@@ -107,6 +160,11 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "offload_weights": _flag_or_folder,
     "extra_weight_memory": _bytes,
     "max_autotune": _flag,
+    "quantization": _rules,
+    "sparsify": _flag,
+    "calibration": _calibration,
+    "min_sqnr": _decibels,
+    "enabled_precisions": _precisions,
     "truncate_double": _flag,
     "min_block_size": _count,
     "torch_executed_ops": _operations,
@@ -114,6 +172,23 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "disabled_passes": _passes,
     "debug": _flag_or_folder,
 }
+
+
+def _check_quantization(options: Options) -> None:
+    if (options.quantization or options.sparsify) and not options.freeze:
+        raise OptionError(
+            "quantization and sparsify need freeze, or each call would encode weights"
+        )
+    for _, name in options.quantization or ():
+        if (scheme := schemes.SCHEMES.get(name or "")) is None:
+            continue
+        if scheme.is_static and options.calibration is None:
+            raise OptionError(
+                f"{name} needs sample inputs, as in calibration=[(x1,), (x2,)]; "
+                f"{schemes.dynamic_counterpart(scheme.name)} needs none"
+            )
+        if options.sparsify and not scheme.allows_sparsity:
+            raise OptionError(f"sparsify goes alone or with int8wo, int8dq or int8sq, not {name}")
 
 
 def parse(options: Mapping[str, object] | None = None, mode: str | None = None) -> Options:
@@ -128,4 +203,6 @@ def parse(options: Mapping[str, object] | None = None, mode: str | None = None) 
         read = _READERS[name](given, value)
         if values.setdefault(name, read) != read:
             raise OptionError(f"{given} contradicts another name for the same option")
-    return Options(**values)
+    parsed = Options(**values)
+    _check_quantization(parsed)
+    return parsed

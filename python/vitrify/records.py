@@ -16,12 +16,32 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class LayerRecord:
+    """What the options `quantization` and `sparsify` did to one layer."""
+
+    name: str
+    """The path of its module, if it has one."""
+    kind: str
+    """Either "linear" or "convolution"."""
+    shape: tuple[int, int, int]
+    """Its rows, depth and columns as a matmul."""
+    scheme: str
+    """Such as "int8dq", "int8wo+2:4" or "none"."""
+    note: str
+    """Why it did not get what was asked, or the times from which `autoquant` chose."""
+
+
+@dataclass
 class SegmentRecord:
     """One compiled part of a graph."""
 
     report: _core.CompileReport
     reused: bool
     """Whether an identical segment had been compiled already."""
+    layers: list[LayerRecord] = field(default_factory=list)
+    """Under `quantization` or `sparsify`. The first call with each model's weights settles them."""
+    sqnr: float | None = None
+    """What `autoquant` measured on the segment's outputs, in decibels."""
 
 
 @dataclass

@@ -70,10 +70,10 @@ class Reporter:
     def _warn(self, topics: Iterable[str], message: str) -> None:
         if news := set(topics) - self._told:
             self._told |= news
-            warnings.warn(message, FallbackWarning, stacklevel=_callers_level())
+            warnings.warn(message, FallbackWarning, stacklevel=callers_level())
 
 
-def _callers_level() -> int:
+def callers_level() -> int:
     """The `stacklevel` of the line that called the model."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)

@@ -1,28 +1,21 @@
 """Compiles a segment into a function on tensors."""
 
 import bisect
-import hashlib
-import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import sympy
-import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import _core, internals, layouts, nodes, offload
-from vitrify.builder import TORCH_DTYPES, Builder, Number
+from vitrify import _core, internals, layer_names, layouts, nodes, programs
+from vitrify.builder import Builder, Number
 from vitrify.debug import Log
 from vitrify.errors import Fault
 from vitrify.options import Options
 from vitrify.partition import Segment
+from vitrify.quantization import QuantizedSegment
 from vitrify.records import SegmentRecord
-
-
-@dataclass(frozen=True)
-class Program:
-    compiled: _core.Compiled
 
 
 @dataclass(frozen=True)
@@ -34,14 +27,10 @@ class CompiledSegment:
     """
     sizes: list[sympy.Expr]
     further_inputs: list[Number | Node]
-    program: Program
+    program: programs.Program
     record: SegmentRecord
     starts: list[int]
     """The first node of the core's graph that each call made, and then the end of the last's."""
-
-
-_programs: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
-"""Identical graphs share a program, for as long as any of them lives."""
 
 
 def compile_segment(
@@ -103,29 +92,16 @@ def _compile(
         builder.add_output(node)
     for update in segment.updates:
         builder.add_update(update.value, segment.inputs.index(update.target))
-    graph = builder.graph
+    sizes, further_inputs = builder.sizes.arguments, list(builder.further_inputs)
 
-    digest = hashlib.sha256(str(graph).encode()).digest()
-    tuning_threads = torch.get_num_threads() if options.max_autotune else 0
-    settings = options.freeze, options.extra_weight_memory, options.disabled_passes, tuning_threads
-    key = digest, _core.host_isa(), *settings
-    observer = log.observer()
-    program = None if observer else _programs.get(key)
-    reused = program is not None
-    if program is None:
-        compiled = _core.compile(graph, *settings, observer)
-        program = _programs[key] = Program(compiled)
-
-    runner = _core.Runner(
-        graph,
-        program.compiled,
-        dtypes=TORCH_DTYPES,
-        allocate=internals.allocate,
-        conform=layouts.conform,
-        count_threads=torch.get_num_threads,
-        watch=offload.watcher(options.offload_weights),
-    )
-    record = SegmentRecord(program.compiled.report, reused)
-    return CompiledSegment(
-        runner.run, builder.sizes.arguments, list(builder.further_inputs), program, record, starts
-    )
+    if options.quantization or options.sparsify:
+        quantizer = _core.Quantizer(builder.graph, "fold_scales" not in options.disabled_passes)
+        if origins := list(map(quantizer.origin, quantizer.layers())):
+            calls = [segment.calls[bisect.bisect_right(starts, node) - 1] for node in origins]
+            weight_inputs = [i for i, node in enumerate(segment.inputs) if node in weight_nodes]
+            names = list(map(layer_names.traced, calls))
+            run = QuantizedSegment(quantizer, names, len(sizes), weight_inputs, options, log)
+            return CompiledSegment(run, sizes, further_inputs, run.program, run.record, starts)
+    loaded = programs.load(builder.graph, options, log)
+    record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
+    return CompiledSegment(loaded.run, sizes, further_inputs, loaded.program, record, starts)

@@ -10,6 +10,7 @@ namespace nb = nanobind;
 void bind_errors(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_compiler(nb::module_& module);
+void bind_quantization(nb::module_& module);
 void bind_runner(nb::module_& module);
 void bind_reports(nb::module_& module);
 

@@ -28,20 +28,22 @@ void bind_compiler(nb::module_& module) {
   module.def(
       "compile",
       [](const Graph& graph, bool freeze, std::optional<int64_t> extra_weight_memory,
-         std::vector<std::string> disabled_passes, int tuning_threads,
+         std::vector<std::string> disabled_passes, int tuning_threads, bool allow_bfloat16,
          decltype(CompileOptions::observer) observer) {
         const CompileOptions options{.freeze = freeze,
                                      .extra_weight_memory = extra_weight_memory,
                                      .disabled_passes = std::move(disabled_passes),
                                      .observer = std::move(observer),
-                                     .tuning_threads = tuning_threads};
+                                     .tuning_threads = tuning_threads,
+                                     .allow_bfloat16 = allow_bfloat16};
         const Target target = host_target();
         // The observer takes the lock again for as long as it runs.
         const nb::gil_scoped_release unlocked;
         return compile(graph, target, options);
       },
       nb::arg("graph"), nb::arg("freeze"), nb::arg("extra_weight_memory").none(),
-      nb::arg("disabled_passes"), nb::arg("tuning_threads"), nb::arg("observer").none());
+      nb::arg("disabled_passes"), nb::arg("tuning_threads"), nb::arg("allow_bfloat16"),
+      nb::arg("observer").none());
 
   module.def("optional_passes", [] {
     const auto names = optional_passes();

@@ -7,6 +7,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_graph(module);
   bind_compiler(module);
+  bind_quantization(module);
   bind_runner(module);
   bind_reports(module);
 }

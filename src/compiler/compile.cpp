@@ -14,6 +14,7 @@
 #include "passes/fold_scales.h"
 #include "passes/fuse_attention.h"
 #include "passes/join_projections.h"
+#include "passes/round_to_bfloat16.h"
 #include "passes/simplify.h"
 #include "plan/algorithms.h"
 #include "plan/hoist.h"
@@ -60,6 +61,9 @@ plan::Hoisted optimize(const Graph& source, const Target& target, const CompileO
     advance("join_projections", passes::join_projections(graph));
   }
   // From here on the graph belongs to one processor. Packing must exist before it can be hoisted.
+  if (options.allow_bfloat16 && target.isa.has_bfloat16_dot) {
+    advance("round_to_bfloat16", passes::round_to_bfloat16(graph));
+  }
   const bool may_grow = options.freeze && enabled("winograd");
   plan::ConvolutionTimer timer;
   if (options.tuning_threads > 0) timer = std::bind_front(&Tuner::time_convolution, &tuner);

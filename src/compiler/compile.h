@@ -26,6 +26,8 @@ struct CompileOptions {
   std::function<void(std::string_view stage, const std::string& text)> observer;
   /// If not 0, alternatives for heavy kernels are timed, on this many threads.
   int tuning_threads = 0;
+  /// Whether float32 products may use the dot product of bfloat16, if the processor has it.
+  bool allow_bfloat16 = false;
 };
 
 struct CompileReport {

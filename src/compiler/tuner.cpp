@@ -125,26 +125,36 @@ std::vector<double> Tuner::times(const std::string& subject,
   return seconds;
 }
 
+std::vector<double> Tuner::time_graphs(const std::vector<Graph>& graphs) {
+  return times(join(graphs, "", [](const Graph& graph) { return to_string(graph); }), [&] {
+    Trial trial;
+    std::vector<runtime::Argument> inputs;
+    std::vector<void*> outputs;
+    for (const Graph& graph : graphs) {
+      const auto add = [&](std::deque<Zeros>& blocks, const auto& tensor) {
+        return blocks.emplace_back(span_in_bytes(graph, tensor.value, tensor.strides)).data();
+      };
+      while (inputs.size() < graph.inputs().size()) {
+        const Input& input = graph.inputs()[inputs.size()];
+        inputs.push_back({add(input.is_weight ? trial.weights : trial.activations, input)});
+      }
+      while (outputs.size() < graph.outputs().size()) {
+        outputs.push_back(add(trial.activations, graph.outputs()[outputs.size()]));
+      }
+      trial.alternatives.emplace_back(
+          [=, this, count = graph.inputs().size(), program = compile(graph, target_).program] {
+            program->run({{}, std::span(inputs).first(count), outputs, threads_});
+          });
+    }
+    return trial;
+  });
+}
+
 std::vector<double> Tuner::time_convolution(const Graph& graph, Value convolution,
                                             const std::vector<int>& forms) {
   std::vector<Graph> layers{alone(graph, convolution, target_, std::nullopt)};
   for (const int form : forms) layers.push_back(alone(graph, convolution, target_, form));
-  return times(join(layers, "", [](const Graph& layer) { return to_string(layer); }), [&] {
-    const Graph& model = layers.front();
-    const auto add = [&](std::deque<Zeros>& blocks, const auto& tensor) {
-      return blocks.emplace_back(span_in_bytes(model, tensor.value, tensor.strides)).data();
-    };
-    Trial trial;
-    const std::vector<runtime::Argument> inputs{{add(trial.activations, model.inputs()[0])},
-                                                {add(trial.weights, model.inputs()[1])}};
-    const std::vector<void*> outputs{add(trial.activations, model.outputs()[0])};
-    for (const Graph& layer : layers) {
-      trial.alternatives.emplace_back([=, this, program = compile(layer, target_).program] {
-        program->run({{}, inputs, outputs, threads_});
-      });
-    }
-    return trial;
-  });
+  return time_graphs(layers);
 }
 
 void Tuner::tune(const Graph& graph, plan::Plan& plan) {

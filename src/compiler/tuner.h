@@ -13,6 +13,10 @@ class Tuner {
  public:
   Tuner(const Target& target, int threads) : target_(target), threads_(threads) {}
 
+  /// The seconds that each graph takes. They have no symbols, and agree in the inputs and the
+  /// outputs that they have in common.
+  std::vector<double> time_graphs(const std::vector<Graph>& graphs);
+
   /// The seconds that a convolution takes directly, and then by each of Winograd's `forms`.
   std::vector<double> time_convolution(const Graph& graph, Value convolution,
                                        const std::vector<int>& forms);

@@ -1,0 +1,98 @@
+"""The option `calibration`: sample inputs, and what the layers saw of them.
+
+The backend meets graphs, never the model. So the compiled model itself is called on the samples,
+while its graphs run unquantized and leave their observations here. These are kept by weight: all
+graphs of a model share them, and another model of the same class has its own.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from vitrify.errors import OptionError
+
+_Item = TypeVar("_Item")
+
+
+class ByWeights(Generic[_Item]):
+    """A table whose keys are tuples of tensors, by identity. An entry goes with any of them."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, tuple[_Item, list[weakref.ref[Any]]]] = {}
+
+    def get(self, weights: Iterable[object]) -> _Item | None:
+        entry = self._entries.get(tuple(map(id, weights)))
+        return None if entry is None else entry[0]
+
+    def setdefault(self, weights: tuple[object, ...], item: _Item) -> _Item:
+        key, table = tuple(map(id, weights)), weakref.ref(self)
+
+        def drop(_: object) -> None:
+            if (alive := table()) is not None:
+                alive._entries.pop(key, None)
+
+        watchers = [weakref.ref(weight, drop) for weight in weights]
+        return self._entries.setdefault(key, (item, watchers))[0]
+
+
+class Calibration:
+    """Equals only itself, so that Dynamo can compare the options that hold it."""
+
+    def __init__(self, samples: object) -> None:
+        if isinstance(samples, str | bytes) or not (
+            isinstance(samples, Iterable) or callable(samples)
+        ):
+            raise OptionError(
+                "calibration must be a list of sample inputs, such as [(x1,), (x2,)], or a "
+                f"function that calls the model that it is given, not {samples!r}"
+            )
+        self._samples: Any = samples
+        self.has_started = False
+        self.is_running = False
+        self.peaks: ByWeights[dict[int, Any]] = ByWeights()
+        """The largest magnitude of each channel that met a weight, by the number of channels."""
+        self.trials: ByWeights[list[Any]] = ByWeights()
+        """The calls that each segment had, by the weights of its layers."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What was observed belongs to tensors of this process."""
+        return Calibration, ((),), {"has_started": True}
+
+    def run(self, model: Callable[..., Any]) -> None:
+        """Calls a model that was compiled with this calibration on each sample."""
+        import torch
+
+        self.has_started = self.is_running = True
+        try:
+            with torch.no_grad():
+                if not isinstance(self._samples, Iterable):
+                    self._samples(model)
+                    return
+                if not callable(model):
+                    raise OptionError(
+                        f"a {type(model).__name__} cannot be called on samples; give calibration "
+                        "a function that takes it and runs it"
+                    )
+                count = 0
+                for args, kwargs in self._calls(torch.Tensor):
+                    model(*args, **kwargs)
+                    count += 1
+                if count == 0:
+                    raise OptionError("calibration holds no samples")
+        except BaseException as fault:
+            self.has_started = False
+            if isinstance(fault, Exception) and not isinstance(fault, OptionError):
+                raise OptionError(
+                    f"the model failed on a sample of calibration: {fault}"
+                ) from fault
+            raise
+        finally:
+            self.is_running = False
+
+    def _calls(self, tensor: type) -> Iterator[tuple[Iterable[Any], Mapping[str, Any]]]:
+        is_single = isinstance(self._samples, tensor | Mapping)
+        for sample in [self._samples] if is_single else self._samples:
+            if isinstance(sample, Mapping):
+                yield (), sample
+            else:
+                yield sample if isinstance(sample, tuple | list) else (sample,), {}

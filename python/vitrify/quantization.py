@@ -1,0 +1,324 @@
+"""Runs a segment with its layers quantized.
+
+One graph serves every model of a class. Names, calibrated scales and `autoquant`'s choices belong
+to one model's weights, so the first call with each set of weights settles them.
+"""
+
+import hashlib
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vitrify import _core, autoquant, internals, layer_names, programs, schemes, weights
+from vitrify.calibration import ByWeights, Calibration
+from vitrify.debug import Log
+from vitrify.errors import AccuracyWarning, OptionError
+from vitrify.internals import frames
+from vitrify.options import Options
+from vitrify.records import LayerRecord, SegmentRecord
+from vitrify.reporting import callers_level
+from vitrify.schemes import AUTOMATIC, SCHEMES
+
+MOST_TRIALS = 8
+"""How many of the calibration's calls `autoquant` keeps. It runs them again for each plan."""
+
+_settling = threading.RLock()
+
+_warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+"""What each model has been warned of."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    scheme: str | None = None
+    sparse: bool = False
+    note: str = ""
+
+    @property
+    def is_static(self) -> bool:
+        return self.scheme in SCHEMES and SCHEMES[self.scheme].is_static
+
+    def __str__(self) -> str:
+        return "+".join(filter(None, [self.scheme, "2:4" if self.sparse else None])) or "none"
+
+
+class Variant(NamedTuple):
+    loaded: programs.Loaded
+    peaks: list[Tensor]
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        return self.loaded.run(*arguments, *self.peaks)
+
+
+class Trial:
+    """A call that can be made again. It keeps no weight alive, and changes no input."""
+
+    def __init__(self, segment: "QuantizedSegment", arguments: Sequence[Any]) -> None:
+        self.segment = segment
+        self._arguments = [
+            weakref.ref(argument) if position in segment.weight_positions else _copy(argument)
+            for position, argument in enumerate(arguments)
+        ]
+
+    def arguments(self) -> list[Any]:
+        return [x() if isinstance(x, weakref.ref) else _copy(x) for x in self._arguments]
+
+    def is_possible(self) -> bool:
+        return all(x() is not None for x in self._arguments if isinstance(x, weakref.ref))
+
+
+def _copy(argument: Any) -> Any:
+    return argument.detach().clone() if isinstance(argument, Tensor) else argument
+
+
+class QuantizedSegment:
+    """Takes the arguments of the graph's runner: `sizes` numbers, and then its inputs."""
+
+    def __init__(
+        self,
+        quantizer: _core.Quantizer,
+        names: Sequence[str],
+        sizes: int,
+        weight_inputs: Sequence[int],
+        options: Options,
+        log: Log,
+    ) -> None:
+        self.weight_positions = {sizes + position for position in weight_inputs}
+        self._quantizer = quantizer
+        self._layers = quantizer.layers()
+        self._sources = [sizes + layer.source for layer in self._layers]
+        self._traced_names = names
+        self._options = options
+        self._log = log
+        self._variants: ByWeights[Variant] = ByWeights()
+        self._observer: programs.Loaded | None = None
+        model = internals.current_model()
+        self._warned = set() if model is None else _warned.setdefault(model, set())
+
+        # Compiling the likely program now reports a fault where any other would be reported.
+        likely = [
+            replace(choice, scheme=None) if choice.scheme == AUTOMATIC else choice
+            for choice in self._requests([[name] for name in names])
+        ]
+        loaded = self._load(likely, log)
+        self.program = loaded.program
+        self.record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
+        """It describes the latest weights to be settled."""
+        self._describe(likely, names)
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        variant = self._variants.get(map(arguments.__getitem__, self._sources))
+        if variant is None:
+            with _settling:
+                calibration = self._options.calibration
+                if calibration and calibration.is_running:
+                    return self._observe(calibration, arguments)
+                key = self._weights(arguments)
+                variant = self._variants.get(key) or self._settle(arguments)
+                self._variants.setdefault(key, variant)
+        return variant(*arguments)
+
+    def _weights(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        return tuple(arguments[position] for position in self._sources)
+
+    def _requests(self, names: Sequence[Sequence[str]]) -> list[Choice]:
+        """What the options ask of each layer, as far as it can be done."""
+        return [self._request(*pair) for pair in zip(self._layers, names, strict=True)]
+
+    def _request(self, layer: _core.Layer, names: Sequence[str]) -> Choice:
+        rule = schemes.rule_for(self._options.quantization or (), names)
+        sparse = self._options.sparsify and not layer.is_convolution
+        if rule is None:
+            return Choice(sparse=sparse)
+        pattern, scheme = rule
+        if scheme is None:
+            return Choice(note=f"exempted by {pattern!r}")
+        if scheme != AUTOMATIC and layer.is_convolution and not SCHEMES[scheme].covers_convolutions:
+            return Choice(note=f"{scheme} does not cover convolutions")
+        if Choice(scheme).is_static and layer.is_nested:
+            note = "calibration does not see into a branch or a loop"
+            return Choice(schemes.dynamic_counterpart(scheme), sparse, note)
+        return Choice(scheme, sparse)
+
+    def _load(self, choices: Sequence[Choice], log: Log | None = None) -> programs.Loaded:
+        graph = self._quantizer.quantize([(choice.scheme, choice.sparse) for choice in choices])
+        return programs.load(graph, self._options, log or Log(False))
+
+    def _variant(
+        self, choices: Sequence[Choice], peaks: Sequence[Tensor | None], log: Log | None = None
+    ) -> Variant:
+        pairs = zip(choices, peaks, strict=True)
+        needed = [each for choice, each in pairs if choice.is_static and each is not None]
+        return Variant(self._load(choices, log), needed)
+
+    def _settle(self, arguments: Sequence[Any]) -> Variant:
+        key, calibration = self._weights(arguments), self._options.calibration
+        owners = layer_names.running()
+        names = [
+            owners.get(id(weight), [name])
+            for weight, name in zip(key, self._traced_names, strict=True)
+        ]
+        choices = self._requests(names)
+        if any(choice.sparse for choice in choices):
+            self._warn_of_pruning(choices, arguments)
+        if calibration and not calibration.has_started:
+            calibration.run(_running_model())
+
+        peaks = [self._peaks(*pair) for pair in zip(self._layers, key, strict=True)]
+        for number, choice in enumerate(choices):
+            if choice.scheme and choice.is_static and peaks[number] is None:
+                scheme = schemes.dynamic_counterpart(choice.scheme)
+                choices[number] = Choice(scheme, choice.sparse, "it was not calibrated")
+                self._warn(
+                    f"The calibration gave some layers no finite inputs, so they use {scheme} "
+                    f"instead of {choice.scheme}. vitrify.explain names them."
+                )
+        if any(choice.scheme == AUTOMATIC for choice in choices):
+            choices = self._choose(choices, peaks, arguments)
+
+        is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
+        variant = self._variant(choices, peaks, self._log if is_news else None)
+        self.record.report = variant.loaded.program.compiled.report
+        self._describe(choices, [each[0] for each in names])
+        for layer in self.record.layers:
+            self._log.note(f"{layer.name or 'a layer'} {layer.shape}: {layer.scheme} {layer.note}")
+        if calibration:
+            # What the unquantized runs prepared would otherwise stay as long as the model.
+            self._forget(key)
+        return variant
+
+    def _describe(self, choices: Sequence[Choice], names: Sequence[str]) -> None:
+        self.record.layers = [
+            LayerRecord(
+                name,
+                "convolution" if layer.is_convolution else "linear",
+                (layer.rows, layer.depth, layer.columns),
+                str(choice),
+                choice.note,
+            )
+            for layer, choice, name in zip(self._layers, choices, names, strict=True)
+        ]
+
+    @staticmethod
+    def _forget(key: Sequence[Tensor]) -> None:
+        for weight in key:
+            weights.forget(weight)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, AccuracyWarning, stacklevel=callers_level())
+
+    def _warn_of_pruning(self, choices: Sequence[Choice], arguments: Sequence[Any]) -> None:
+        check = programs.load(self._quantizer.check_pruning(), Options(freeze=False), Log(False))
+        (changes,) = check.run(*arguments)
+        pairs = zip(choices, changes.tolist(), strict=True)
+        if any(choice.sparse and changed for choice, changed in pairs):
+            self._warn(
+                "sparsify=True drops weights that are not zero. A model that was not trained for "
+                "2:4 sparsity loses much of its accuracy."
+            )
+
+    # Calibration
+
+    def _observe(self, calibration: Calibration, arguments: Sequence[Any]) -> list[Tensor]:
+        key = self._weights(arguments)
+        if self._options.is_automatic:
+            trials = calibration.trials.setdefault(key, [])
+            if len(trials) < MOST_TRIALS:
+                trials.append(Trial(self, arguments))
+        if self._observer is None:
+            self._observer = programs.load(self._quantizer.observe(), self._options, Log(False))
+        results = self._observer.run(*arguments)
+        for layer, weight in reversed(list(zip(self._layers, key, strict=True))):
+            if not layer.is_nested and (peaks := results.pop()).isfinite().all():
+                known = calibration.peaks.setdefault((weight,), {})
+                known[layer.channels] = torch.maximum(peaks, known.get(layer.channels, peaks))
+        return results
+
+    def _peaks(self, layer: _core.Layer, weight: Tensor) -> Tensor | None:
+        calibration = self._options.calibration
+        if calibration is None or layer.is_nested:
+            return None
+        return (calibration.peaks.get((weight,)) or {}).get(layer.channels)
+
+    # autoquant
+
+    def _choose(
+        self, requests: Sequence[Choice], peaks: Sequence[Tensor | None], arguments: Sequence[Any]
+    ) -> list[Choice]:
+        """Layers that read the same activations get one scheme, so that they can still join."""
+        families: dict[int, list[int]] = {}
+        for number, (layer, request) in enumerate(zip(self._layers, requests, strict=True)):
+            if request.scheme == AUTOMATIC:
+                families.setdefault(layer.family, []).append(number)
+        timings = [
+            self._time(family, requests[members[0]], all(peaks[i] is not None for i in members))
+            for family, members in families.items()
+        ]
+
+        def choices_for(plan: autoquant.Plan) -> list[Choice]:
+            choices = list(requests)
+            for members, scheme, times in zip(families.values(), plan, timings, strict=True):
+                note = ", ".join(f"{s or 'none'} {t * 1e3:.3g} ms" for s, t in times.items())
+                for number in members:
+                    choices[number] = Choice(scheme, requests[number].sparse, note)
+            return choices
+
+        key, calibration = self._weights(arguments), self._options.calibration
+        kept = (calibration and calibration.trials.get(key)) or []
+        trials = list(filter(Trial.is_possible, kept)) or [Trial(self, arguments)]
+
+        def outputs(plan: autoquant.Plan) -> list[Tensor]:
+            segments = {trial.segment for trial in trials}
+            variants = {each: each._variant(choices_for(plan), peaks) for each in segments}
+            results = [x for trial in trials for x in variants[trial.segment](*trial.arguments())]
+            self._forget(key)
+            return results
+
+        expected = outputs((None,) * len(families))
+        subject = f"{list(map(str, requests))} {_sample(key)}"
+        plan, self.record.sqnr = autoquant.recall_or_search(
+            subject,
+            timings,
+            lambda plan: autoquant.sqnr(outputs(plan), expected),
+            self._options.min_sqnr,
+        )
+        return choices_for(plan)
+
+    def _time(self, family: int, request: Choice, is_calibrated: bool) -> dict[str | None, float]:
+        is_convolution = self._layers[family].is_convolution
+        candidates: list[str | None] = [None]
+        candidates += [
+            scheme.name
+            for scheme in map(SCHEMES.__getitem__, autoquant.CANDIDATES)
+            if (is_calibrated or not scheme.is_static)
+            and (scheme.allows_sparsity or not request.sparse)
+            and (scheme.covers_convolutions or not is_convolution)
+        ]
+        seconds = self._quantizer.time(
+            family,
+            [(scheme, request.sparse) for scheme in candidates],
+            torch.get_num_threads(),
+            "bfloat16" in self._options.enabled_precisions,
+        )
+        return dict(zip(candidates, seconds, strict=True))
+
+
+def _sample(tensors: Sequence[Tensor]) -> str:
+    """Tells one model's weights from another's, in any process."""
+    firsts = [tensor[(0,) * (tensor.dim() - 1)].tolist() for tensor in tensors]
+    return hashlib.sha256(repr(firsts).encode()).hexdigest()
+
+
+def _running_model() -> Callable[..., Any]:
+    model = frames.running_function()
+    if model is None:
+        raise OptionError("calibration needs a model from torch.compile or vitrify.compile")
+    return model

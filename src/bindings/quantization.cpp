@@ -1,0 +1,106 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "bindings.h"
+#include "compiler/tuner.h"
+#include "jit/disk_cache.h"
+#include "passes/fold_scales.h"
+#include "passes/quantize.h"
+#include "passes/round_to_bfloat16.h"
+#include "passes/simplify.h"
+
+namespace vitrify::bindings {
+namespace {
+
+using passes::Layer;
+using passes::Scheme;
+using NamedChoice = std::pair<std::optional<std::string>, bool>;
+
+passes::Choice to_choice(const NamedChoice& named) {
+  return {named.first ? &passes::scheme_named(*named.first) : nullptr, named.second};
+}
+
+/// Batch norms are folded first, since encoded weights take no factors.
+Graph ready_to_quantize(const Graph& source, bool fold) {
+  const Graph graph = passes::simplify(source);
+  const auto convolves = [&](Value value) { return graph[value].is<op::Convolution>(); };
+  return fold && std::ranges::any_of(graph.values(), convolves) ? passes::fold_scales(graph)
+                                                                : graph;
+}
+
+struct Quantizer {
+  Quantizer(const Graph& source, bool fold)
+      : graph(ready_to_quantize(source, fold)), layers(passes::find_layers(graph)) {}
+
+  Graph quantize(const std::vector<NamedChoice>& named) const {
+    std::vector<passes::Choice> choices;
+    for (const NamedChoice& each : named) choices.push_back(to_choice(each));
+    return passes::quantize(graph, layers, choices);
+  }
+
+  std::vector<double> time(int family, const std::vector<NamedChoice>& named, int threads,
+                           bool allow_bfloat16) const {
+    const Target target = host_target();
+    const Graph alone = passes::isolate_family(layers, family);
+    const passes::Layers members = passes::find_layers(alone);
+    std::vector<Graph> graphs;
+    for (const NamedChoice& each : named) {
+      graphs.push_back(
+          passes::quantize(alone, members, std::vector(members.all.size(), to_choice(each))));
+      if (allow_bfloat16 && target.isa.has_bfloat16_dot) {
+        graphs.back() = passes::round_to_bfloat16(graphs.back());
+      }
+    }
+    return Tuner(target, threads).time_graphs(graphs);
+  }
+
+  Graph graph;
+  passes::Layers layers;
+};
+
+}  // namespace
+
+void bind_quantization(nb::module_& module) {
+  nb::class_<Scheme>(module, "Scheme")
+      .def_ro("name", &Scheme::name)
+      .def_prop_ro("is_static", &Scheme::is_static)
+      .def_prop_ro("allows_sparsity", &Scheme::allows_sparsity)
+      .def_prop_ro("covers_convolutions", &Scheme::covers_convolutions);
+  module.def("schemes",
+             [] { return std::vector(passes::schemes().begin(), passes::schemes().end()); });
+
+  nb::class_<Layer>(module, "Layer")
+      .def_ro("source", &Layer::source)
+      .def_ro("family", &Layer::family)
+      .def_ro("is_convolution", &Layer::is_convolution)
+      .def_prop_ro("is_nested", &Layer::is_nested)
+      .def_ro("channels", &Layer::channels)
+      .def_ro("rows", &Layer::rows)
+      .def_ro("depth", &Layer::depth)
+      .def_ro("columns", &Layer::columns);
+
+  using Ref = const Quantizer&;
+  nb::class_<Quantizer>(module, "Quantizer")
+      .def(nb::init<const Graph&, bool>(), nb::arg("graph"), nb::arg("fold_scales"))
+      .def("layers", [](Ref self) { return self.layers.all; })
+      .def("origin",
+           [](Ref self, const Layer& layer) {
+             return self.graph.provenance({layer.path.front()}).front();
+           })
+      .def("quantize", &Quantizer::quantize)
+      .def("observe", [](Ref self) { return passes::observe(self.graph, self.layers); })
+      .def("check_pruning", [](Ref self) { return passes::check_pruning(self.graph, self.layers); })
+      .def("time", &Quantizer::time, nb::call_guard<nb::gil_scoped_release>());
+
+  module.def("recall", [](const std::string& key) { return jit::disk_cache::find(digest(key)); });
+  module.def("remember", [](const std::string& key, const std::string& text) {
+    jit::disk_cache::insert(digest(key), text);
+  });
+}
+
+}  // namespace vitrify::bindings

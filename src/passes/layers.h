@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "graph/rewrite.h"
+
+namespace vitrify::passes {
+
+/// A float32 product of activations and of frozen weights that are not codes already.
+struct Layer {
+  /// The index of each enclosing branch or loop with the number of its region, and then its own.
+  std::vector<int> path;
+  /// The product in `Layers::flat`.
+  Value product;
+  /// The position of the largest input from which its weights come.
+  int source;
+  /// The number of the first layer that reads the same activations in the same way.
+  int family;
+  bool is_convolution;
+  /// Of its activations.
+  int64_t channels;
+  /// Its size as a matmul, with each symbol at its hint.
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+
+  bool is_nested() const { return path.size() > 1; }
+};
+
+struct Layers {
+  /// The graph with the nodes of its regions laid beside the others. It has no outputs.
+  Graph flat;
+  std::vector<Layer> all;
+
+  const Node& node(const Layer& layer) const { return flat[layer.product]; }
+};
+
+/// Leaves out convolutions whose groups have too few channels to gain from dot products.
+Layers find_layers(const Graph& graph);
+
+/// Gives the new value of layer `number`, which is `product` in the graph or region being
+/// rewritten.
+using LayerRule = std::function<Value(Rewriter&, int number, const Node& product)>;
+
+/// Replaces each layer, within branches and loops too.
+Graph rewrite_layers(const Graph& graph, const Layers& layers, const LayerRule& rule);
+
+/// A graph of nothing but one family of layers, on activations of their typical size.
+Graph isolate_family(const Layers& layers, int family);
+
+}  // namespace vitrify::passes
