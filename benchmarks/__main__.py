@@ -1,5 +1,6 @@
 """Times Vitrify beside its peers, and checks every answer against eager PyTorch's.
 
+The lossy suites, from `token` on, compare with Vitrify in float32 instead.
 The exit status is 1 if Vitrify fails or is wrong on any workload.
 """
 
@@ -9,6 +10,7 @@ import difflib
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +19,14 @@ import torch
 from benchmarks import machine
 from benchmarks.catalog import MODELS
 from benchmarks.contest import Schedule, run_contest
-from benchmarks.crew import StandingCrew
-from benchmarks.engines import ENGINES, Case, SymbolicVitrify
+from benchmarks.crew import Crew, SharingCrew, StandingCrew
+from benchmarks.engines import Case, Eager, SymbolicVitrify, Vitrify
 from benchmarks.report import Report
-from benchmarks.results import is_peer
-from benchmarks.suites import SUITES
+from benchmarks.results import SUBJECT, is_peer
+from benchmarks.suites import ENGINES, SUITES
+
+# A round of a dozen engines on long calls takes a minute or more.
+LOSSY_ROUNDS_SECONDS = 15.0
 
 
 def _one_of(names: Collection[str]) -> Callable[[str], str]:
@@ -45,6 +50,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _workload(label: str) -> str:
+    name, has_batch, batch = label.partition("@")
+    _one_of(MODELS)(name)
+    return f"{name}@{_count(batch)}" if has_batch else name
+
+
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
@@ -53,7 +64,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("workloads", nargs="*", type=_one_of(MODELS), help="default: the suite's")
+    add("workloads", nargs="*", type=_workload, help="NAME or NAME@BATCH; default: the suite's")
     add("--suite", type=_one_of(SUITES), default="speed", help="default: %(default)s")
     add("--engines", type=_engines, help=f"any of {','.join(ENGINES)}; default: the suite's")
     add("--batch", type=_count, help="multiplies each workload's own batch")
@@ -61,6 +72,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--threads", type=_count, default=torch.get_num_threads(), help="default: %(default)s")
     add("--rounds", type=_count, default=Schedule.rounds, help="default: %(default)s")
     add("--turn", type=float, default=Schedule.turn_seconds, help="seconds of calls in a round")
+    add(
+        "--enough",
+        type=float,
+        metavar="SECONDS",
+        help=f"start no round after this; default: {LOSSY_ROUNDS_SECONDS:g} in the lossy suites",
+    )
     add("--timeout", type=_count, default=Schedule.timeout_seconds, help="seconds for one step")
     add("--reuse", action="store_true", help="keep the peers' caches and ONNX files between runs")
     add("--output", type=Path, help="for results and logs; default: build/bench/SUITE")
@@ -68,6 +85,9 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     suite = options.suite = SUITES[options.suite]
     options.workloads = list(dict.fromkeys(options.workloads or suite.workloads))
     options.engines = options.engines or list(suite.engines)
+    if suite.is_lossy:
+        options.engines = list(dict.fromkeys([SUBJECT, *options.engines]))
+        options.enough = LOSSY_ROUNDS_SECONDS if options.enough is None else options.enough
     options.batch = options.batch or suite.batch
     options.output = options.output or Path("build/bench", suite.name)
     if (options.symbolic or SymbolicVitrify.name in options.engines) and options.batch == 1:
@@ -81,13 +101,24 @@ def _progress(subject: str, message: str) -> None:
     print(f"{time.strftime('%H:%M:%S')} {subject}: {message}", file=sys.stderr, flush=True)
 
 
+def _crew(options: argparse.Namespace) -> Crew | None:
+    """The crew that takes all the workloads, if the suite has one."""
+    settings = options.output, options.threads, options.timeout
+    if options.suite.is_lossy:
+        sharers = [name for name in options.engines if ENGINES[name].shares_process]
+        return SharingCrew(*settings, sharers)
+    return StandingCrew(*settings) if options.suite.keeps_processes else None
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     suite, threads, folder = options.suite, options.threads, options.output
     schedule = Schedule(
         options.rounds, options.turn, options.timeout, suite.warm_start, options.reuse
     )
+    schedule = replace(schedule, overlaps=suite.is_lossy, enough_seconds=options.enough)
     engines = [ENGINES[name] for name in options.engines]
+    reference = Vitrify if suite.is_lossy else Eager
     table, data = folder / "results.md", folder / "results.json"
 
     _progress("machine", "peak arithmetic and bandwidth")
@@ -96,13 +127,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         suite, options.engines, threads, options.batch, options.symbolic, schedule, peaks
     )
     with contextlib.ExitStack() as cleanup:
-        crew = StandingCrew(folder, threads, options.timeout) if suite.keeps_processes else None
-        if crew:
+        if crew := _crew(options):
             cleanup.callback(crew.close)
         for name in options.workloads:
-            case = Case(name, threads, options.batch, options.symbolic)
+            workload, batch = Case.split(name)
+            case = Case(workload, threads, batch * options.batch, options.symbolic)
             report.workloads[name] = run_contest(
-                case, engines, schedule, folder / name, progress=partial(_progress, name), crew=crew
+                case, engines, schedule, folder / name, reference, partial(_progress, name), crew
             )
             # Written as they come, so that an interrupted run keeps what it has measured.
             table.write_text(report.markdown())

@@ -22,6 +22,13 @@ def _three_operations() -> Workload:
     return _ThreeOperations(), (torch.randn(4, 16), torch.randn(4, 16))
 
 
+def _two_layers() -> Workload:
+    """For trying a suite in seconds."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512))
+    return model.eval(), (torch.randn(1, 16, 512),)
+
+
 def _thin_bert(layers: int) -> Workload:
     """A graph of any length, with few weights."""
     from transformers import BertConfig, BertModel
@@ -38,6 +45,7 @@ MODELS: dict[str, Callable[[], Workload]] = {
     **{name: partial(workloads.build, name) for name in workloads.WORKLOADS},
     **{name: partial(architectures.build, name) for name in architectures.ARCHITECTURES},
     "three_operations": _three_operations,
+    "two_layers": _two_layers,
     "thin_bert_12": partial(_thin_bert, 12),
     "thin_bert_120": partial(_thin_bert, 120),
 }

@@ -2,6 +2,8 @@
 
 import contextlib
 import statistics
+import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from benchmarks.crew import Crew
 from benchmarks.engines import Case, Eager, Engine, OnnxExport
 from benchmarks.results import SUBJECT, Result, is_peer, relative_error
 from benchmarks.stopwatch import Stopwatch, Turn
-from benchmarks.worker import Worker, WorkerError
+from benchmarks.worker import Lodger, Worker, WorkerError
 
 # While it compiles, an engine may hold the weights, a folded copy and a packed one.
 COPIES_OF_WEIGHTS = 3
@@ -32,6 +34,10 @@ class Schedule:
     """Whether each engine makes a second first call, in a new process with the same caches."""
     reuse: bool = False
     """Whether the peers' caches and the export to ONNX are kept from one run to the next."""
+    overlaps: bool = False
+    """Whether first calls are made side by side, which leaves their times meaningless."""
+    enough_seconds: float | None = None
+    """No further round starts once a workload's rounds have taken this long."""
 
 
 def run_contest(
@@ -56,12 +62,16 @@ def run_contest(
         if reference not in engines:
             contest.dismiss(reference.name)
         others = sorted((e for e in engines if e is not reference), key=lambda e: e.name != SUBJECT)
-        contest.set_up_together(others)
-        for engine in others:
-            contest.make_room()
-            contest.enter(engine)
+        if schedule.overlaps:
+            contest.enter_together(others)
+        else:
+            contest.set_up_together(others)
+            for engine in others:
+                contest.make_room()
+                contest.enter(engine)
         contest.run_rounds()
-        contest.take_breakdown()
+        if not schedule.overlaps:
+            contest.take_breakdown()
     return {engine.name: contest.results[engine.name] for engine in engines}
 
 
@@ -80,10 +90,11 @@ class _Contest:
         self.files.mkdir(parents=True, exist_ok=True)
         self.reused = {path.name for path in self.files.iterdir()}
         self.results: dict[str, Result] = {}
-        self.ready: dict[str, Worker] = {}
+        self.ready: dict[str, Worker | Lodger] = {}
         """Those that hold an engine which has not been called yet."""
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, Worker | Lodger] = {}
         self.export: float | WorkerError | None = None
+        self.exporting = threading.Lock()
 
     def take_reference(self, engine: type[Engine]) -> None:
         self.reference = self._first_call(engine)
@@ -104,10 +115,24 @@ class _Contest:
                 with contextlib.suppress(WorkerError):  # `enter` meets it again, and reports it.
                     job.result()
 
+    def enter_together(self, engines: Sequence[type[Engine]]) -> None:
+        """Most of a first call is capture, which uses one core."""
+        queues: dict[str, list[type[Engine]]] = {}
+        for engine in engines:
+            if not engine.times_kernels:
+                queues.setdefault(self.crew.process_of(engine.name), []).append(engine)
+        with ThreadPoolExecutor(self.case.threads) as pool:
+            list(pool.map(lambda queue: list(map(self.enter, queue)), queues.values()))
+        for engine in engines:
+            if engine.times_kernels:
+                self.enter(engine)
+
     def enter(self, engine: type[Engine]) -> None:
         name = engine.name
         cache = EXPORTED if engine.reads_onnx else name
-        result = self.results[name] = Result(cold=cache not in self.reused)
+        result = self.results[name] = Result(
+            cold=cache not in self.reused, tolerance=engine.tolerance
+        )
         try:
             export_seconds = self._export_seconds() if engine.reads_onnx else 0.0
             turn = self._first_call(engine)
@@ -142,11 +167,14 @@ class _Contest:
         names = list(self.workers)
         seconds: dict[str, list[float]] = {name: [] for name in names}
         self.progress(f"{self.schedule.rounds} rounds of {', '.join(names)}")
+        start, enough = time.monotonic(), self.schedule.enough_seconds
         for index in range(self.schedule.rounds if names else 0):
             first = index % len(names)
             for name in names[first:] + names[:first]:
                 if name in self.workers:
                     seconds[name] += self._take_turn(name)
+            if enough is not None and time.monotonic() - start >= enough:
+                break
         for name in self.workers:
             self.results[name].seconds += seconds[name]
             if name != SUBJECT and SUBJECT in self.workers:
@@ -170,9 +198,9 @@ class _Contest:
     def _set_up(self, engine: type[Engine], worker: Worker | None = None) -> None:
         keeps_caches = self.schedule.reuse and is_peer(engine.name)
         caches = self.files / engine.name if keeps_caches else None
-        worker = worker or self.crew.hire(engine.name, caches)
-        worker.create(Stopwatch, engine, self.case, self.files)
-        self.ready[engine.name] = worker
+        home = worker or self.crew.place(engine.name, caches)
+        home.create(Stopwatch, engine, self.case, self.files)
+        self.ready[engine.name] = home
 
     def _first_call(self, engine: type[Engine]) -> Turn:
         self.progress(f"first call of {engine.name}")
@@ -183,6 +211,10 @@ class _Contest:
         return turn
 
     def _export_seconds(self) -> float:
+        with self.exporting:
+            return self._export_once()
+
+    def _export_once(self) -> float:
         """Exports to ONNX once, in a process that is gone before any engine reads the file."""
         finished = self.files / EXPORTED
         if self.export is None and finished.exists():
@@ -216,4 +248,6 @@ class _Contest:
         result.error = max(result.error or 0.0, relative_error(turn.output, self.reference.output))
         result.peak_bytes = max(result.peak_bytes or 0, turn.peak_bytes)
         result.graphs, result.weight_bytes = turn.graphs, self.reference.weight_bytes
+        result.resident_bytes = turn.resident_bytes
+        result.resident_weight_bytes = turn.resident_weight_bytes
         result.compilation = result.compilation or turn.compilation

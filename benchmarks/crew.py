@@ -1,10 +1,11 @@
 """Gives each engine a process, and a folder for its caches."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.engines import environment
-from benchmarks.worker import Worker
+from benchmarks.worker import House, Lodger, Worker
 
 
 class Crew:
@@ -24,6 +25,13 @@ class Crew:
     def empty_folder(self) -> Path:
         """It lasts as long as the crew."""
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
+
+    def process_of(self, name: str) -> str:
+        return name
+
+    def place(self, name: str, caches: Path | None = None) -> Worker | Lodger:
+        """Where an engine is to live."""
+        return self.hire(name, caches)
 
     def hire(self, name: str, caches: Path | None = None) -> Worker:
         self._end(name)
@@ -63,3 +71,23 @@ class StandingCrew(Crew):
 
     def dismiss(self, name: str) -> None:
         """The process waits, stopped, for the next model."""
+
+
+class SharingCrew(StandingCrew):
+    """Deals some engines out among a process for each thread, which then builds a model once."""
+
+    def __init__(self, folder: Path, threads: int, timeout: float, sharers: Sequence[str]) -> None:
+        super().__init__(folder, threads, timeout)
+        self._houses = {name: f"shared-{i % threads}" for i, name in enumerate(sharers)}
+
+    def process_of(self, name: str) -> str:
+        return self._houses.get(name, name)
+
+    def place(self, name: str, caches: Path | None = None) -> Worker | Lodger:
+        if name not in self._houses:
+            return self.hire(name, caches)
+        earlier = self._workers.get(self._houses[name])
+        house = self.hire(self._houses[name])
+        if house is not earlier:
+            house.create(House)
+        return Lodger(house, name)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benchmarks.results import SUBJECT, Breakdown, Compilation
+from benchmarks.results import SUBJECT, TOLERANCE, Breakdown, Compilation
 
 if TYPE_CHECKING:
     from benchmarks.workloads import Workload
@@ -33,6 +33,12 @@ class Case:
     symbolic: bool = False
     """Whether the engines must compile for any batch size."""
 
+    @staticmethod
+    def split(label: str) -> tuple[str, int]:
+        """The workload and the batch in a label such as "bert" or "bert@4"."""
+        workload, _, batch = label.partition("@")
+        return workload, int(batch or 1)
+
     def build(self) -> "Workload":
         import torch
 
@@ -51,6 +57,13 @@ class Engine(ABC):
     """Whether `OnnxExport` must have filled the folder."""
     fallback: ClassVar["type[Engine] | None"] = None
     """What to measure instead if this fails."""
+    tolerance: ClassVar[float] = TOLERANCE
+    settles_at_once: ClassVar[bool] = False
+    """Whether its second call is as fast as the later ones."""
+    shares_process: ClassVar[bool] = False
+    """Whether it can live beside others of its kind, and use the same model."""
+    times_kernels: ClassVar[bool] = False
+    """Whether it needs an idle machine while it compiles."""
 
     weight_bytes = 0
 
@@ -73,6 +86,9 @@ class Engine(ABC):
     def breakdown(self) -> Breakdown | None:
         return None
 
+    def resident_weight_bytes(self) -> int | None:
+        return None
+
 
 class Eager(Engine):
     name = "eager"
@@ -83,9 +99,12 @@ class Eager(Engine):
         super().__init__(case, folder)
         torch.set_num_threads(case.threads)
         torch.set_grad_enabled(False)
-        model, self.inputs = case.build()
+        model, self.inputs = self.build()
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self.model: Any = model
+
+    def build(self) -> "Workload":
+        return self.case.build()
 
     def compile(self) -> None:
         """There is nothing to compile."""
@@ -133,6 +152,7 @@ class Inductor(TorchCompile):
 
 class PartialVitrify(TorchCompile):
     name = backend = SUBJECT
+    settles_at_once = True
 
     def compile(self) -> None:
         import vitrify
@@ -216,6 +236,9 @@ class OnnxEngine(Engine):
 class OnnxRuntime(OnnxEngine):
     name = "onnxruntime"
 
+    def model_file(self) -> Path:
+        return self.folder / ONNX_MODEL
+
     def compile(self) -> None:
         import onnxruntime
 
@@ -223,7 +246,7 @@ class OnnxRuntime(OnnxEngine):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.case.threads
         self.session = onnxruntime.InferenceSession(
-            self.folder / ONNX_MODEL, options, providers=["CPUExecutionProvider"]
+            self.model_file(), options, providers=["CPUExecutionProvider"]
         )
         names = [argument.name for argument in self.session.get_inputs()]
         self.feed = dict(zip(names, self.inputs, strict=True))
@@ -235,6 +258,8 @@ class OnnxRuntime(OnnxEngine):
 
 class OpenVino(OnnxEngine):
     name = "openvino"
+    precision: ClassVar[str] = "f32"
+    """Its default is bfloat16 where that is faster."""
 
     def compile(self) -> None:
         # OpenVINO reports its own import, unless its telemetry package cannot be imported.
@@ -245,7 +270,7 @@ class OpenVino(OnnxEngine):
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": self.case.threads,
             "ENABLE_HYPER_THREADING": True,  # Otherwise it takes no more threads than cores.
-            "INFERENCE_PRECISION_HINT": "f32",  # Its default is bfloat16 where that is faster.
+            "INFERENCE_PRECISION_HINT": self.precision,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
         model = openvino.Core().compile_model(self.folder / ONNX_MODEL, "CPU", settings)

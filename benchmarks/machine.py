@@ -50,6 +50,10 @@ def available_bytes() -> int:
     return _proc_bytes("meminfo", "MemAvailable")
 
 
+def resident_bytes() -> int:
+    return _proc_bytes("self/status", "VmRSS")
+
+
 def peak_resident_bytes() -> int:
     """The most memory that this process has held. `getrusage` would count its parent's too."""
     return _proc_bytes("self/status", "VmHWM")

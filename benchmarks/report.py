@@ -56,10 +56,13 @@ class Report:
                 f"vectors; reads {self.peaks.read_gb_per_second:.1f} GB/s"
             )
         batch = f"{'Symbolic' if self.symbolic else 'Static'} batch, {self.batch}x each model's own"
+        rounds = f"{self.schedule.rounds} rounds of {self.schedule.turn_seconds:g} s"
+        if (enough := self.schedule.enough_seconds) is not None:
+            rounds += f", or as many as start within {enough:g} s"
         lines = [
             f"{machine.processor()}, {self.threads} threads",
             peaks,
-            f"{batch}; {self.schedule.rounds} rounds of {self.schedule.turn_seconds:g} s",
+            f"{batch}; {rounds}",
             ", ".join(f"{name} {version}" for name, version in _versions().items()),
         ]
         if ceiling := os.environ.get("VITRIFY_ISA"):
@@ -78,7 +81,7 @@ class Report:
 
 
 def _versions() -> dict[str, str]:
-    names = ("vitrify", "torch", "onnxruntime", "openvino")
+    names = ("vitrify", "torch", "torchao", "onnxruntime", "openvino")
     return {name: found.version for name in names for found in metadata.distributions(name=name)}
 
 

@@ -76,12 +76,16 @@ class Result:
     """Whether that call found its caches empty."""
     warm_first_call_seconds: float | None = None
     peak_bytes: int | None = None
+    resident_bytes: int = 0
+    """What the engine's process held after its last call."""
     weight_bytes: int = 0
+    resident_weight_bytes: int | None = None
     compilation: Compilation | None = None
     warm_compilation: Compilation | None = None
     breakdown: Breakdown | None = None
     error: float | None = None
-    """The worst relative error against eager, of the first call and the last of each turn."""
+    """The worst relative error against the reference, of the first call and each turn's last."""
+    tolerance: float = TOLERANCE
     graphs: int | None = None
     not_fully_compiled: str | None = None
     """Why the engine's fallback was measured in its place."""
@@ -95,7 +99,7 @@ class Result:
 
     @property
     def correct(self) -> bool:
-        return not self.failure and self.error is not None and self.error <= TOLERANCE
+        return not self.failure and self.error is not None and self.error <= self.tolerance
 
 
 def fastest_correct_peer(results: Mapping[str, Result]) -> tuple[str, float] | None:

@@ -26,6 +26,8 @@ class Turn:
     graphs: int | None
     weight_bytes: int
     compilation: Compilation | None
+    resident_bytes: int
+    resident_weight_bytes: int | None
 
 
 class Stopwatch:
@@ -42,7 +44,13 @@ class Stopwatch:
     def repeat(self, duration: float) -> Turn:
         """Calls the engine for `duration` seconds, and at least once."""
         if not LONG_CALL_SECONDS < self._fastest < math.inf:
-            self.engine.run()
+            start = time.perf_counter()
+            output = self.engine.run()
+            taken = time.perf_counter() - start
+            if self.engine.settles_at_once and taken > max(LONG_CALL_SECONDS, duration):
+                self._fastest = min(self._fastest, taken)
+                return self._turn([taken], output)
+            del output
         seconds: list[float] = []
         end = time.perf_counter() + duration
         while True:
@@ -60,4 +68,11 @@ class Stopwatch:
     def _turn(self, seconds: list[float], output: ArrayLike) -> Turn:
         peak, engine = machine.peak_resident_bytes(), self.engine
         facts = engine.graphs(), engine.weight_bytes, engine.compilation()
-        return Turn(seconds, np.asarray(output), peak, *facts)
+        resident = machine.resident_bytes(), engine.resident_weight_bytes()
+        return Turn(seconds, _as_array(output), peak, *facts, *resident)
+
+
+def _as_array(output: Any) -> NDArray[Any]:
+    """NumPy has no bfloat16."""
+    is_bfloat16 = str(getattr(output, "dtype", "")).endswith("bfloat16")
+    return np.asarray(output.float() if is_bfloat16 else output)

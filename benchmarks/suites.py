@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from benchmarks import tables
+from benchmarks import engines, lossy, lossy_tables, tables
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.engines import SerialVitrify, SymbolicVitrify
+from benchmarks.lossy import variant
 from benchmarks.results import SUBJECT
 from benchmarks.tables import Table
 from benchmarks.workloads import WORKLOADS
 
+ENGINES = engines.ENGINES | lossy.ENGINES
 EVERYONE = ("eager", "inductor", "onnxruntime", "openvino", SUBJECT)
 
 TARGETS = {
@@ -41,6 +43,13 @@ class Suite:
     warm_start: bool = False
     keeps_processes: bool = False
     """Whether each engine takes all the models in one process."""
+    is_lossy: bool = False
+    """Whether the reference is Vitrify in float32, and not eager. Such a suite has many engines,
+    so they share processes, compile side by side, and take few rounds if their calls are long."""
+
+
+def _lossy(name: str, purpose: str, workloads: tuple[str, ...], *engines: str) -> Suite:
+    return Suite(name, purpose, workloads, (SUBJECT, *engines), lossy_tables.TABLES, is_lossy=True)
 
 
 _SUITES = (
@@ -109,6 +118,42 @@ _SUITES = (
         ("resnet50", "convmixer", "vit", "bert", "sd_unet", "sd_vae", "pixart", "doctr_db"),
         (SUBJECT, SerialVitrify.name),
         (tables.times, tables.variants, tables.tasks),
+    ),
+    _lossy(
+        "token",
+        "compressed and 16-bit weights on one token, autoquant, and offloaded memory",
+        ("llm_token",),
+        *map(variant, ("int8wo", "int4wo", "fp8wo", "fp6", "int8dq", "int4dq")),
+        *map(variant, ("bfloat16", "float16")),
+        lossy.AUTOQUANT,
+        *lossy.OFFLOADED,
+    ),
+    _lossy(
+        "schemes",
+        "every scheme, sparsity and autoquant beside float32",
+        ("bert", "pixart"),
+        *lossy.SINGLE_SCHEMES,
+        lossy.AUTOQUANT,
+    ),
+    _lossy(
+        "schemes-batch",
+        "every scheme and sparsity beside float32, at batch 4 and 8",
+        ("bert@4", "bert@8", "pixart@4", "pixart@8"),
+        *lossy.SINGLE_SCHEMES,
+    ),
+    _lossy(
+        "int8",
+        "int8dq beside ONNX Runtime's dynamic int8, and torchao's under Inductor",
+        ("bert", "vit", "pixart"),
+        *lossy.INT8_PEERS,
+        variant("int8dq"),
+    ),
+    _lossy(
+        "half",
+        "16-bit models and autocast beside float32, and the peers' bfloat16",
+        ("bert",),
+        *lossy.BFLOAT16_PEERS,
+        *lossy.HALF_PRECISION,
     ),
 )
 

@@ -38,7 +38,7 @@ Table = Callable[[Measurements], str]
 
 
 def times(data: Measurements) -> str:
-    columns = _for_each_engine(data, _time)
+    columns = _for_each_engine(data, time_of)
     if SUBJECT in data.engines:
         if any(map(is_peer, data.engines)):
             columns["speed-up over the fastest correct peer"] = _column(data, _speedup)
@@ -171,10 +171,11 @@ def _of_details(
 
 
 def _layout(title: str, data: Measurements, columns: Columns) -> str:
+    return layout(title, {"workload": list(data.workloads), **columns}) if columns else ""
+
+
+def layout(title: str, cells: Columns) -> str:
     """A table that also reads well in a terminal."""
-    cells = {"workload": list(data.workloads), **columns}
-    if not columns:
-        return ""
     widths = [max(map(len, [name, *column])) for name, column in cells.items()]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     lines = (
@@ -188,7 +189,7 @@ def _number(value: float | None, style: str) -> str:
     return format(value, style) if value else NOTHING
 
 
-def _time(result: Result) -> str:
+def time_of(result: Result) -> str:
     if result.median_seconds is None:
         reason = (result.failure or "").replace("|", "/")
         return "failed: " + textwrap.shorten(reason, REASON_WIDTH, placeholder="...")

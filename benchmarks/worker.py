@@ -66,7 +66,7 @@ class Worker:
                 self.close()
                 raise WorkerError(f"no answer in {self._timeout:g} s")
             result = self._connection.recv()
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             self._signal(signal.SIGKILL)
             code = self._process.wait()
             cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
@@ -81,6 +81,33 @@ class Worker:
         """Signals the worker and its children, such as a compiler's pool."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
+
+
+class House:
+    """What a worker holds in order to hold several objects, by name."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, object] = {}
+
+    def create(self, name: str, factory: Callable[..., object], *args: object) -> None:
+        self._held.pop(name, None)
+        self._held[name] = factory(*args)
+
+    def call(self, name: str, method: str, *args: object) -> Any:
+        return getattr(self._held[name], method)(*args)
+
+
+class Lodger:
+    """Stands for a worker, whose object lives in the `House` of another."""
+
+    def __init__(self, house: Worker, name: str) -> None:
+        self._house, self._name = house, name
+
+    def create(self, factory: Callable[..., object], *args: object) -> None:
+        self._house.call("create", self._name, factory, *args)
+
+    def call(self, method: str, *args: object) -> Any:
+        return self._house.call("call", self._name, method, *args)
 
 
 def _first_cause(error: BaseException) -> str:

@@ -99,3 +99,18 @@ class Spinner:
 
     def pid(self):
         return os.getpid()
+
+
+class FirstSharer(Caching):
+    name = "first"
+
+
+class SecondSharer(Caching):
+    name = "second"
+
+
+class ThirdSharer(Caching):
+    name = "third"
+
+
+SHARERS = FirstSharer, SecondSharer, ThirdSharer

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 from fake_engines import (
+    SHARERS,
     Caching,
     CachingReference,
     CachingSubject,
@@ -27,11 +28,11 @@ from fake_engines import (
 from benchmarks import chart, machine
 from benchmarks.catalog import MODELS
 from benchmarks.contest import Schedule, run_contest
-from benchmarks.crew import StandingCrew
-from benchmarks.engines import ENGINES, Case
+from benchmarks.crew import SharingCrew, StandingCrew
+from benchmarks.engines import Case
 from benchmarks.report import Report
 from benchmarks.results import Breakdown, Result, fastest_correct_peer, relative_error
-from benchmarks.suites import SUITES
+from benchmarks.suites import ENGINES, SUITES
 from benchmarks.worker import Worker, WorkerError
 
 # A turn of no length is one call to warm up and one that is timed.
@@ -165,6 +166,51 @@ def test_a_standing_crew_keeps_its_processes_and_replaces_one_that_dies(tmp_path
         crew.close()
 
 
+def test_engines_that_share_are_dealt_out_among_a_process_for_each_thread(tmp_path):
+    sharers = [type_.name for type_ in SHARERS]
+    crew = SharingCrew(tmp_path, threads=2, timeout=60, sharers=sharers)
+    try:
+        for _ in range(2):
+            engines = CachingSubject, *SHARERS
+            settings = {"overlaps": True, "enough_seconds": 0}
+            results = contest(tmp_path, *engines, reference=CachingSubject, crew=crew, **settings)
+            assert all(r.correct and len(r.seconds) == 1 for r in results.values())
+    finally:
+        crew.close()
+    first, second, third = (
+        set((tmp_path / f"{n}.starts").read_text().split()[::2]) for n in sharers
+    )
+    assert len(first) == 1 and first == third != second
+
+
+def lossy_report(workload, **engines):
+    """Each engine is given as its time over float32's, and its error."""
+    results = {"vitrify": Result(error=0.0, seconds=[1.0])}
+    for name, (time, error) in engines.items():
+        name = name if "-" in name else f"vitrify-{name}"
+        results[name] = Result(error=error, tolerance=1, seconds=[time], subject_speedup=time)
+    return report_of(results, workload, "schemes").markdown()
+
+
+def test_a_scheme_is_judged_against_float32_by_its_workloads_target():
+    table = lossy_report("llm_token", int8wo=(1 / 2.6, 0.01), int4wo=(1 / 3, 0.1), fp6=(0.1, 1.5))
+    assert "2.60 (2.5 met)" in table and "3.00 (3.5 missed)" in table
+    assert "wrong (" in table and "10.00" not in table
+    assert "0.91 (0.93 missed)" in lossy_report("bert@4", int8dq=(1.1, 0.01))
+
+
+def test_int8_is_compared_with_the_faster_of_its_peers():
+    peers = {"onnxruntime-int8": (0.6, 0.01), "torchao-int8": (0.9, 0.01)}
+    assert "1.20 onnxruntime-int8" in lossy_report("bert", int8dq=(0.5, 0.01), **peers)
+
+
+def test_autoquant_is_compared_with_the_best_scheme_that_is_accurate():
+    schemes = {"int8wo": (0.5, 1e-3), "int4wo": (0.25, 0.5)}
+    assert "1.04 int8wo (1.05 met)" in lossy_report("vit", autoquant=(0.52, 1e-3), **schemes)
+    assert "1.10 int8wo (1.05 missed)" in lossy_report("vit", autoquant=(0.55, 1e-3), **schemes)
+    assert "0.50 int8wo (1.05 missed)" in lossy_report("vit", autoquant=(0.25, 0.5), **schemes)
+
+
 def test_a_target_is_judged_only_against_all_peers_at_its_own_batch():
     assert "1.25x met" in report_of(everyone(1.3), "resnet50").markdown()
     assert "1.25x missed" in report_of(everyone(1.2), "resnet50").markdown()
@@ -187,7 +233,8 @@ def test_few_tasks_bound_what_many_cores_gain():
 
 @pytest.mark.parametrize("suite", SUITES.values(), ids=list(SUITES))
 def test_a_suite_names_what_exists_and_can_report_a_failure(suite):
-    assert set(suite.workloads) <= set(MODELS) and set(suite.engines) <= set(ENGINES)
+    assert {Case.split(label)[0] for label in suite.workloads} <= set(MODELS)
+    assert set(suite.engines) <= set(ENGINES)
     results = {name: Result(failure="no luck") for name in suite.engines}
     report = report_of(results, suite.workloads[0], suite.name, suite.batch)
     assert "vitrify failed: no luck" in report.markdown()

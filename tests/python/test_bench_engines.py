@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks import lossy
 from benchmarks.__main__ import main
 from benchmarks.contest import Schedule, run_contest
 from benchmarks.engines import Case, OnnxRuntime, OpenVino, Vitrify
@@ -53,6 +54,19 @@ def test_the_onnx_peers_match_eager(tmp_path):
     assert [(result.failure, result.correct) for result in results.values()] == [(None, True)] * 2
 
 
+@pytest.mark.slow
+def test_every_variant_runs_and_is_as_lossy_as_its_name(tmp_path):
+    names = [name for name in lossy.ENGINES if name.startswith("vitrify")]
+    arguments = f"--suite=token two_layers@2 --rounds=1 --turn=0 --engines={','.join(names)}"
+    assert main([*arguments.split(), f"--output={tmp_path}"]) == 0
+    (workload,) = json.loads((tmp_path / "results.json").read_text())["workloads"].values()
+    found = {name.removeprefix("vitrify-"): each for name, each in workload["engines"].items()}
+    errors = [found[name]["error"] for name in ("float16", "int8wo", "int4wo", "sparse")]
+    assert errors == sorted(errors) and errors[0] > 0
+    assert found["int8wo-offloaded"]["error"] == found["int8wo"]["error"]
+    assert found["int8wo-offloaded"]["resident_weight_bytes"] < found["int8wo"]["weight_bytes"] / 3
+
+
 def test_a_larger_batch_holds_different_inputs():
     _, (x,) = Case("branchy", threads=1, batch=2).build()
     assert x.shape == (64, 64, 64, 64)
@@ -74,6 +88,7 @@ def test_the_command_writes_a_table_and_json(tmp_path, capsys):
     [
         ("resnet5", "did you mean 'resnet50'?"),
         ("--engines eager,tvm", "'tvm' is unknown; choose from eager, inductor"),
+        ("bert@0", "not a whole number above zero"),
         ("--batch 0", "not a whole number above zero"),
         ("--symbolic", "needs --batch 2 or more"),
         ("--engines vitrify-symbolic", "needs --batch 2 or more"),
