@@ -128,19 +128,23 @@ class Method(Part):
         self.method = method
         self.hidden: Callable[..., Any] | None = vars(module).get(method)
         """What another library had put in this place."""
+        # Dynamo cannot look this up itself, in a class that was given to `allow_in_graph`.
+        self._function: Callable[..., Any] = getattr(type(module), method)
         self._is_split: bool | None = None
         self._users_hooks = UsersHooks(module)
 
     @internals.never_traced_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        kind = type(self.module)
-        if not (internals.is_tracing() or _thread.part) and self._compiles(args, kwargs):
-            if self.hidden is not None:
-                return self._run(_call, kind, (self.hidden, *args), kwargs)
-            return self._run(getattr(kind, self.method), kind, (self.module, *args), kwargs)
+        if not (internals.is_tracing() or _thread.part):
+            kind = type(self.module)
+            self._function = getattr(kind, self.method)
+            if self._compiles(args, kwargs):
+                if self.hidden is not None:
+                    return self._run(_call, kind, (self.hidden, *args), kwargs)
+                return self._run(self._function, kind, (self.module, *args), kwargs)
         if self.hidden is not None:
             return self.hidden(*args, **kwargs)
-        return getattr(kind, self.method)(self.module, *args, **kwargs)
+        return self._function(self.module, *args, **kwargs)
 
     def _compiles(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self.compiler is None or not holds_tensors(args, kwargs):

@@ -127,6 +127,18 @@ def test_a_module_serves_alone_after_serving_within_another():
     assert used(model) == ["forward", "score", "encoder.forward"]
 
 
+@torch.compiler.allow_in_graph
+class Scorer(Codec):
+    pass
+
+
+def test_a_method_is_traced_within_anothers_graph():
+    scorer = compile_fully(Scorer())
+    rate = compile_fully(lambda x: scorer.score(x) + 1)
+    assert_runs_like_eager(rate, lambda x: Codec.score(scorer, x) + 1, X)
+    assert used(scorer) == []
+
+
 def test_code_without_tensors_and_transforms_stay_python():
     predictor, twin = with_twin(Predictor())
     assert_runs_like_eager(predictor, twin, list(X.numpy()))
