@@ -18,6 +18,8 @@ constexpr std::align_val_t line{cache_line_bytes};
 /// Working memory is given back once this many calls in a row have needed under a quarter of it.
 constexpr int patience = 1000;
 
+thread_local std::optional<Block> working;
+
 size_t round_up(size_t bytes, size_t multiple) {
   return (bytes + multiple - 1) / multiple * multiple;
 }
@@ -61,11 +63,14 @@ void prefer_huge_pages(void* data, size_t bytes) {
 }
 
 std::byte* working_memory(size_t bytes) {
-  thread_local std::optional<Block> block;
   thread_local int small_calls = 0;
-  small_calls = block && bytes < block->size() / 4 ? small_calls + 1 : 0;
-  if (!block || block->size() < bytes || small_calls > patience) block.emplace(bytes);
-  return block->data();
+  small_calls = bytes < working_memory_bytes() / 4 ? small_calls + 1 : 0;
+  if (!working || working->size() < bytes || small_calls > patience) working.emplace(bytes);
+  return working->data();
 }
+
+size_t working_memory_bytes() { return working ? working->size() : 0; }
+
+void free_working_memory() { working.reset(); }
 
 }  // namespace vitrify::runtime

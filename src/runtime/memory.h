@@ -30,5 +30,7 @@ void prefer_huge_pages(void* data, size_t bytes);
 /// The calling thread's working memory, grown to `bytes`. It is kept between calls, and shared by
 /// all programs, so that it stays mapped and in the cache. It lasts until this thread asks again.
 std::byte* working_memory(size_t bytes);
+size_t working_memory_bytes();
+void free_working_memory();
 
 }  // namespace vitrify::runtime

@@ -51,6 +51,7 @@ std::vector<int> Program::run(const Call& call) const {
   std::vector<int> prepared_from;
   std::vector<std::shared_ptr<const Block>> weights;
   try {
+    const size_t working_bytes = working_memory_bytes();
     WeightKey key;
     for (const Preparation& preparation : preparations_) {
       key.recipe = preparation.recipe;
@@ -70,6 +71,8 @@ std::vector<int> Program::run(const Call& call) const {
       }));
       inputs.push_back(weights.back()->data());
     }
+    // Encoding a large weight can take far more than any call will.
+    if (working_memory_bytes() > working_bytes) free_working_memory();
     main_->run(call.sizes, inputs, call.outputs, call.threads, call.times);
   } catch (...) {
     // The caller will not hear of these, and so could never have them forgotten.

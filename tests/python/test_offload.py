@@ -62,10 +62,24 @@ def test_weights_leave_memory_and_calls_neither_bring_them_back_nor_prepare_agai
     assert share_in_memory(model) < 0.05
 
 
-def test_the_process_shrinks(tmp_path):
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
+
+@pytest.mark.parametrize(("scheme", "share"), [("int8wo", 0.3), ("int4wo", 0.2)])
+def test_little_more_than_the_codes_stays_in_the_process(tmp_path, scheme, share):
+    def call(model):
+        compile_fully(model, False, quantization=scheme, offload_weights=tmp_path)(example())
+
+    with torch.no_grad():
+        call(nn.Linear(512, 64))  # What the compiler itself takes is not counted.
+        model = nn.Linear(512, 2**17)
+        before = resident() - model.weight.nbytes
+        call(model)
+    assert resident() - before < share * model.weight.nbytes
+
+
+def test_the_process_shrinks(tmp_path):
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(64)))
     with torch.no_grad():
         compile_fully(model)(example())
