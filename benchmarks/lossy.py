@@ -157,8 +157,11 @@ class OnnxRuntimeInt8(OnnxRuntime):
         model, file = onnx.load(self.folder / ONNX_MODEL), self.folder / f"{self.name}.onnx"
         # The quantizer transposes weights, and then finds these shapes of the exporter's wrong.
         del model.graph.value_info[:]
-        # Its integer convolution is slower than its float one.
-        quantize_dynamic(model, file, op_types_to_quantize=["MatMul"], per_channel=True)
+        # Its integer convolution is slower than its float one. Without VNNI its sums saturate,
+        # unless the weights have 7 bits, which costs no time.
+        quantize_dynamic(
+            model, file, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
+        )
         return file
 
 
