@@ -3,7 +3,8 @@
 Importing this package does not import PyTorch.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from vitrify.errors import AccuracyWarning, CompilationError, FallbackWarning, OptionError
@@ -11,6 +12,9 @@ from vitrify.records import statistics
 
 if TYPE_CHECKING:
     from vitrify.parts import Part
+    from vitrify.reports.divergence import Divergence
+    from vitrify.reports.explanation import Explanation
+    from vitrify.reports.timings import Profile
 
 __all__ = [
     "AccuracyWarning",
@@ -19,6 +23,9 @@ __all__ = [
     "OptionError",
     "compile",
     "compiled_parts",
+    "explain",
+    "find_divergence",
+    "profile",
     "refresh",
     "register_decomposition",
     "restore",
@@ -63,6 +70,55 @@ def compiled_parts(target: object) -> "dict[str, Part]":
     from vitrify import inplace
 
     return inplace.parts(target)
+
+
+def explain(
+    model: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> "Explanation":
+    """Says what is compiled in `model(*args, **kwargs)`, what is not, and why.
+
+    It takes whatever `compile` does and can be called, with the same options. It calls the model
+    twice, and leaves it as it was.
+    """
+    from vitrify.reports import explain
+
+    return explain.explain(model, args, kwargs, options)
+
+
+def profile(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    calls: int | None = None,
+    **options: Any,
+) -> "Profile":
+    """Says where the time of a compiled call goes and what bounds it, beside eager's.
+
+    It takes what `explain` does. It times `calls` calls of each kind, or a second's worth.
+    """
+    from vitrify.reports import profile
+
+    return profile.profile(model, args, kwargs, calls, options)
+
+
+def find_divergence(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    script: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> "Divergence | None":
+    """Names the first operation or pass at which the compiled result leaves eager's, if it does.
+
+    It takes what `explain` does. `tolerance` is the relative error that floats may have. A script
+    that reproduces the difference is written to `script`, or to a temporary folder.
+    """
+    from vitrify.reports import divergence
+
+    return divergence.find_divergence(model, args, kwargs, tolerance, script, options)
 
 
 def refresh(model: object) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from vitrify import internals, nodes
+from vitrify.internals import tracing
 from vitrify.options import Options
 from vitrify.partition import Segment
 from vitrify.records import GraphRecord, SegmentRecord
@@ -24,8 +25,8 @@ class Call:
     """One operation of the user's model."""
 
     operation: str
-    module: str | None
-    """The innermost module that made it, as an expression in the variables of the traced frame."""
+    modules: Sequence[int]
+    """The `id` of each module that was running when it was traced, outermost first."""
     stack_trace: str
 
 
@@ -84,10 +85,9 @@ def intercepted(function: Function, capture: internals.Capture, options: Options
 
 
 def _describe(node: Node) -> Call:
-    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     name = internals.operation_name(node.target).removeprefix("aten.")
     return Call(
         name.rpartition(".")[0] if internals.is_operation(node.target) else name,
-        modules[-1] if modules else None,
+        tracing.module_ids(node),
         node.meta.get("stack_trace") or "",
     )

@@ -53,7 +53,7 @@ Values work_of(const Graph& graph, const Groups& groups, int id) {
     }
   }
   std::ranges::stable_sort(work, {}, [&](Value value) {
-    return std::pair(std::ranges::count(roots, value) == 0, graph[value].is<op::Map>());
+    return std::pair(graph[value].is<op::Map>(), std::ranges::count(roots, value) == 0);
   });
   return work;
 }

@@ -1,6 +1,29 @@
-"""Prints the processor, threads, versions and cache, for a bug report."""
+"""Prints the processor, threads, versions and cache, for a bug report.
+
+The exit status is 1 if a small function does not compile, or gives a wrong answer.
+"""
 
 import argparse
+import os
+import platform
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+from vitrify import _core
+from vitrify.reports.display import memory, printable
+from vitrify.reports.roofline import processor
+
+_PACKAGES = ("vitrify", "torch", "numpy", "torchao", "transformers", "diffusers", "timm")
+_VARIABLES = (
+    "VITRIFY_",
+    "OMP_",
+    "GOMP_",
+    "KMP_",
+    "MKL_NUM_THREADS",
+    "TORCHDYNAMO_",
+    "TORCH_COMPILE_",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -8,7 +31,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vitrify import _core
+    """It is for installations that are broken, so one fact's failure does not hide the others."""
+    facts: dict[str, Callable[[], str]] = {
+        "system": platform.platform,
+        "processor": processor,
+        "instruction set": _core.host_isa,
+        "threads": _threads,
+        "versions": _versions,
+        "cache": _cache,
+        "environment": _environment,
+        "self-test": _self_test,
+    }
+    status = 0
+    for name, find in facts.items():
+        try:
+            fact = find()
+        except Exception as error:
+            fact, status = f"FAILED with {type(error).__name__}: {error}", 1
+        print(f"{name + ':':17}{printable(fact)}", flush=True)
+    return status
 
-    print(f"instruction set: {_core.host_isa()}")
-    return 0
+
+def _threads() -> str:
+    import torch
+
+    usable = len(os.sched_getaffinity(0))
+    return f"{torch.get_num_threads()} in PyTorch; {usable} of {os.cpu_count()} cores are usable"
+
+
+def _versions() -> str:
+    found = [f"Python {platform.python_version()}", f"LLVM {_core.llvm_version()}"]
+    for name in _PACKAGES:
+        found += (
+            f"{name} {package.version}" for package in list(metadata.distributions(name=name))[:1]
+        )
+    return ", ".join(found)
+
+
+def _cache() -> str:
+    if (location := _core.cache_folder()) is None:
+        return "none: neither VITRIFY_CACHE_DIR, XDG_CACHE_HOME nor HOME is set"
+    folder, is_used = location
+    if not is_used:
+        return f"{folder} is not used: it cannot be made, or another user could write to it"
+    sizes = [entry.stat().st_size for entry in Path(folder).iterdir()]
+    return f"{folder}: {len(sizes)} entries, {memory(sum(sizes))}"
+
+
+def _environment() -> str:
+    chosen = (name for name in sorted(os.environ) if name.startswith(_VARIABLES))
+    return " ".join(f"{name}={os.environ[name]}" for name in chosen) or "nothing is set"
+
+
+def _self_test() -> str:
+    import torch
+
+    def layer(x: torch.Tensor) -> torch.Tensor:
+        return (x @ x).relu()
+
+    x, runs = torch.linspace(-1, 1, 64).view(8, 8), _core.completed_runs()
+    compiled = torch.compile(layer, backend="vitrify", options={"require_full_compilation": True})
+    torch.testing.assert_close(compiled(x), layer(x))
+    if _core.completed_runs() == runs:
+        raise RuntimeError("torch.compile ran the function in eager")
+    return "a compiled function gave eager's answer"

@@ -8,12 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from vitrify import options
+from vitrify.reports.display import Report
 
 
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
     return int(text)
+
+
+def new_file(text: str) -> Path:
+    """Fails now, rather than after minutes of work."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
+    return path
 
 
 def _literal(text: str) -> object:
@@ -38,6 +47,8 @@ def add_options(parser: argparse.ArgumentParser, but: Collection[str] = ()) -> N
             manner = {"action": argparse.BooleanOptionalAction}
         elif field.type == bool | Path:
             manner = {"nargs": "?", "const": True, "metavar": "FOLDER"}
+        elif field.name == "calibration":
+            manner = {"action": "store_const", "const": (), "help": "on the example inputs"}
         elif isinstance(field.default, tuple | frozenset):
             manner = {"type": _names, "metavar": "A,B"}
         else:
@@ -53,6 +64,15 @@ def read_options(arguments: argparse.Namespace, but: Collection[str] = ()) -> di
     return given
 
 
+def calibrated(
+    given: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Fills in what `--calibration` asked for, once the example is loaded."""
+    if "calibration" not in given:
+        return given
+    return given | {"calibration": lambda model: model(*args, **kwargs)}
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of `models.load`, as `model` and `batch`."""
     parser.add_argument(
@@ -62,3 +82,20 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "module:function, where the function returns (model, args) or (model, args, kwargs)",
     )
     parser.add_argument("--batch", type=count, default=1, help="multiplies the example's batch")
+
+
+def add_outputs(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `show` reads."""
+    parser.add_argument("--all", action="store_true", help="cuts no table short")
+    parser.add_argument(
+        "--json", type=new_file, metavar="FILE", help="writes the report; - prints only that"
+    )
+
+
+def show(report: Report, arguments: argparse.Namespace) -> None:
+    if arguments.json == Path("-"):
+        print(report.to_json())
+        return
+    print(report.to_text(whole=arguments.all))
+    if arguments.json:
+        arguments.json.write_text(report.to_json())

@@ -1,0 +1,1 @@
+"""`vitrify.explain`, `vitrify.profile` and `vitrify.find_divergence`."""

@@ -1,0 +1,191 @@
+"""Finds the first operation at which compiled code leaves eager PyTorch, and the pass to blame."""
+
+import bisect
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from vitrify import _core, decompositions, internals, nodes, watching
+from vitrify.errors import OptionError
+from vitrify.internals import tracing
+from vitrify.options import Options
+from vitrify.reports import comparison, reproducer
+from vitrify.reports.display import Block, Report, counted
+from vitrify.reports.excerpts import Excerpt, ancestors
+from vitrify.reports.names import Names
+from vitrify.reports.study import setting, study
+
+_TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+"""Beyond what rounding adds up to in a deep model. Float64 may hold what float32 computed."""
+
+
+@dataclass(frozen=True, repr=False)
+class Divergence(Report):
+    operation: str | None
+    """None if the results differ, though no graph does by itself."""
+    module: str | None
+    location: str | None
+    error: float
+    tolerance: float
+    decomposition: str | None = None
+    """The registered function that computes the operation, if there is one."""
+    pass_name: str | None = None
+    """The first pass without which it agrees, if there is one."""
+    script: Path | None = None
+    operations: int = 0
+    """How many the script needs."""
+
+    def blocks(self) -> Iterator[Block]:
+        size = f"relative error {self.error:.1e}, against a tolerance of {self.tolerance:g}"
+        if self.operation is None:
+            yield f"The result leaves eager's ({size}), though each graph agrees on its own inputs."
+            yield "Either the code between the graphs amplifies rounding, or tracing changed it."
+            return
+        within = f", in {self.module}" if self.module else ""
+        yield f"The compiled result first leaves eager's at {self.operation}{within}: {size}."
+        yield f"  at {self.location}"
+        if self.decomposition:
+            yield f"It is computed by the registered decomposition {self.decomposition}."
+        if self.pass_name:
+            yield f"The pass {self.pass_name} causes it: it agrees if disabled_passes lists that."
+        yield f"{self.script} reproduces it with {counted(self.operations, 'operation')}."
+
+
+@dataclass(frozen=True)
+class _Judge:
+    tolerance: float | None
+
+    def excess(self, actual: object, expected: object) -> tuple[float, float] | None:
+        """The greatest error that passes its tolerance, and that tolerance."""
+        ours, theirs = list(comparison.leaves(actual)), list(comparison.leaves(expected))
+        if len(ours) != len(theirs):
+            return float("inf"), 0.0
+        errors = map(comparison.relative_error, ours, theirs)
+        pairs = zip(errors, map(self._allowed, theirs), strict=True)
+        return max((pair for pair in pairs if pair[0] > pair[1]), default=None)
+
+    def _allowed(self, leaf: comparison.Leaf) -> float:
+        if not isinstance(leaf, Tensor) or not (leaf.is_floating_point() or leaf.is_complex()):
+            return 0.0
+        usual = _TOLERANCES.get(leaf.real.dtype, 0.0)
+        return usual if self.tolerance is None else self.tolerance
+
+    def try_out(self, excerpt: Excerpt, options: Options) -> tuple[float, float] | None:
+        return self.excess(excerpt.run_compiled(options), excerpt.run_eagerly())
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    excerpt: Excerpt
+    options: Options
+    module: str
+    excess: tuple[float, float]
+
+
+def find_divergence(
+    model: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    tolerance: float | None,
+    script: str | os.PathLike[str] | None,
+    options: Mapping[str, Any],
+) -> Divergence | None:
+    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise OptionError(f"tolerance must be a number of at least 0, or None, not {tolerance!r}")
+    judge = _Judge(tolerance)
+    suspects: list[_Suspect] = []
+    is_searching = True
+
+    def intercept(
+        function: watching.Function, capture: internals.Capture, settled: Options
+    ) -> watching.Function:
+        def check(*inputs: Any) -> Sequence[Any]:
+            if is_searching and not suspects:
+                excerpt = Excerpt(capture, inputs, torch.get_rng_state())
+                if excess := judge.excess(excerpt.run(function), excerpt.run_eagerly()):
+                    suspects.append(
+                        _Suspect(_kept(excerpt), settled, names.running_module(), excess)
+                    )
+            return function(*inputs)
+
+        return check
+
+    with study(model, args, kwargs, options) as subject:
+        names = Names(subject.name, subject.modules)
+        expected = list(comparison.leaves(subject.call_eagerly().result))
+        subject.compile()
+        try:
+            with setting(watching.interceptor, intercept):
+                actual = subject.call_compiled().result
+        except Exception:
+            if not suspects:  # Otherwise the wrong values may have caused it.
+                raise
+        finally:
+            is_searching = False
+        if suspects:
+            return _investigate(suspects[0], judge, names, script)
+    excess = judge.excess(actual, expected)
+    return excess and Divergence(None, None, None, *excess)
+
+
+def _kept(excerpt: Excerpt) -> Excerpt:
+    """With inputs that the rest of the call cannot overwrite."""
+    static = excerpt.capture.static_inputs.difference(excerpt.written)
+    inputs = [
+        value.clone() if isinstance(value, Tensor) and position not in static else value
+        for position, value in enumerate(excerpt.inputs)
+    ]
+    return dataclasses.replace(excerpt, inputs=inputs)
+
+
+def _fewest(count: int, diverges: Callable[[int], object]) -> int:
+    """A number of calls that diverges while one fewer does not, given that `count` of them do."""
+    return 1 + bisect.bisect_left(range(1, count), True, key=lambda n: bool(diverges(n)))
+
+
+def _investigate(
+    suspect: _Suspect, judge: _Judge, names: Names, script: str | os.PathLike[str] | None
+) -> Divergence:
+    whole, options = suspect.excerpt, suspect.options
+
+    def diverges(calls: Sequence[Node]) -> tuple[float, float] | None:
+        return judge.try_out(whole.cut(calls), options)
+
+    calls = whole.calls
+    calls = calls[: _fewest(len(calls), lambda count: diverges(calls[:count]))]
+    culprit, needed = calls[-1], ancestors(calls[-1:])
+    for fewer in ([culprit], [call for call in calls if call in needed]):
+        if len(fewer) < len(calls) and diverges(fewer):
+            calls = fewer
+            break
+    calls = calls[-_fewest(len(calls), lambda count: diverges(calls[-count:])) :]
+    excerpt = whole.cut(calls)
+    error, tolerance = judge.try_out(excerpt, options) or suspect.excess
+
+    def cures(name: str) -> bool:
+        fewer = dataclasses.replace(options, disabled_passes=(*options.disabled_passes, name))
+        return not judge.try_out(excerpt, fewer)
+
+    path = Path(script or Path(tempfile.mkdtemp(prefix="vitrify-"), "divergence.py"))
+    reproducer.write(path, excerpt, options, tolerance)
+    operation: Any = culprit.target
+    registered = decompositions.registered(operation)
+    return Divergence(
+        internals.operation_name(operation),
+        names.innermost(tracing.module_ids(culprit), suspect.module),
+        nodes.location(culprit),
+        error,
+        tolerance,
+        registered and getattr(registered, "__qualname__", repr(registered)),
+        next(filter(cures, _core.optional_passes()), None),
+        path,
+        len(calls),
+    )

@@ -1,0 +1,195 @@
+"""Calls the user's object, in eager and compiled, and leaves it as it was found."""
+
+import contextlib
+import copy
+import inspect
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from vitrify import inplace, walk
+from vitrify.errors import CompilationError, FallbackWarning
+from vitrify.internals import tracing
+from vitrify.mounts import Mount
+from vitrify.parts import Function, Method, Settings
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Any
+    start: float
+    """On the clock of `time.monotonic`."""
+    seconds: float
+
+
+class Study:
+    """Each call starts from the same arguments, buffers and random state."""
+
+    def __init__(
+        self,
+        plain: Callable[..., Any],
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        settings: Sequence[tuple[Any, Settings]],
+    ) -> None:
+        """`settings` says what to compile, and how: `plain` itself, or modules inside it."""
+        self.name: str = getattr(plain, "__qualname__", type(plain).__name__)
+        self.modules = _modules_of(plain, arguments[0])
+        self._plain = self._compiled = plain
+        self._arguments = arguments
+        self._settings = settings
+        self._generators = [(torch.default_generator, torch.get_rng_state())]
+        _map_leaves(arguments, self._note_argument)
+        self._buffers = [
+            (module, name, buffer, buffer.clone())
+            for module in self.modules.values()
+            for name, buffer in module.named_buffers(recurse=False)
+            if type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_meta
+        ]
+
+    def call_eagerly(self) -> Outcome:
+        """Call this before `compile`, which puts a little Python in eager's way."""
+        with torch.compiler.set_stance("force_eager"):
+            return self._call(self._plain)
+
+    def compile(self) -> None:
+        for target, settings in self._settings:
+            mount = Mount.of(target) if isinstance(target, nn.Module) else None
+            if mount is None or mount.compiler.settings != settings:
+                compiled = inplace.compile(target, settings)
+                self._compiled = compiled if target is self._plain else self._compiled
+
+    def call_compiled(self) -> Outcome:
+        try:
+            return self._call(self._compiled)
+        except Exception as error:
+            if isinstance(cause := tracing.backends_error(error), CompilationError):
+                raise cause from None
+            raise
+
+    def rewind(self) -> None:
+        for generator, state in self._generators:
+            generator.set_state(state)
+        for module, name, buffer, saved in self._buffers:
+            if getattr(module, name, buffer) is not buffer:
+                setattr(module, name, buffer)
+            # A needless write would have the weights prepared again.
+            if (buffer.dtype, buffer.shape) == (saved.dtype, saved.shape) and not buffer.equal(
+                saved
+            ):
+                with torch.inference_mode(buffer.is_inference()):
+                    buffer.copy_(saved)
+
+    def _note_argument(self, argument: object) -> None:
+        if isinstance(argument, torch.Generator):
+            self._generators.append((argument, argument.get_state()))
+        elif isinstance(argument, Iterator):
+            raise TypeError(
+                f"an argument is a {type(argument).__name__}, which the first of several calls "
+                "would use up; pass a list, or something else that can be iterated again"
+            )
+
+    def _call(self, function: Callable[..., Any]) -> Outcome:
+        self.rewind()
+        copies: dict[int, Any] = {}
+
+        def copied(leaf: object) -> object:
+            """One memo keeps the tensors that share memory doing so."""
+            is_data = type(leaf) is Tensor and leaf.is_leaf
+            return copy.deepcopy(leaf, copies) if is_data else leaf
+
+        return _timed(function, *_map_leaves(self._arguments, copied))
+
+
+def _timed(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+    start = time.monotonic()
+    result = function(*args, **kwargs)
+    return Outcome(result, start, time.monotonic() - start)
+
+
+CALLER = _timed.__code__
+"""The frames below this one are the user's."""
+
+
+@contextlib.contextmanager
+def study(
+    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Mapping[str, Any]
+) -> Iterator[Study]:
+    """Without options, whatever `vitrify.compile` had compiled gets the options that it had."""
+    _check(model, args, kwargs)
+    given = inplace.read_settings(options)
+    model = tracing.without_torch_compile(model)
+    earlier = [] if options else _earlier_settings(model)
+    with (
+        inplace.set_aside(model) as plain,
+        tracing.afresh(),
+        torch.no_grad(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore", FallbackWarning)
+        settings = [(plain if target is model else target, each) for target, each in earlier]
+        subject = Study(plain, (tuple(args), dict(kwargs or {})), settings or [(plain, given)])
+        try:
+            yield subject
+        finally:
+            subject.rewind()
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _check(model: object, args: object, kwargs: object) -> None:
+    if not callable(model):
+        raise TypeError(
+            f"a {type(model).__name__} cannot be called; pass the method that runs it, such as "
+            "model.generate"
+        )
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict or None, not a {type(kwargs).__name__}")
+
+
+def _earlier_settings(model: Any) -> list[tuple[Any, Settings]]:
+    if isinstance(model, Function):
+        return [(model, model.compiler.settings)] if model.compiler else []
+    mounts = map(Mount.of, walk.modules(_owner(model)).values())
+    return [(mount.module, mount.compiler.settings) for mount in mounts if mount]
+
+
+def _owner(model: Any) -> Any:
+    if isinstance(model, Method):
+        return model.module
+    return model.__self__ if inspect.ismethod(model) else model
+
+
+def _modules_of(plain: Any, args: Sequence[Any]) -> dict[str, nn.Module]:
+    """A function's modules are named after the variables that hold them."""
+    if not inspect.isfunction(plain):
+        return walk.modules(_owner(plain))
+    variables = dict(zip(plain.__code__.co_varnames, args, strict=False))
+    with contextlib.suppress(ValueError):  # A variable of its closure has no value yet.
+        free = inspect.getclosurevars(plain)
+        variables |= {**free.globals, **free.nonlocals}
+    return walk.modules(variables)
+
+
+def _map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_map_leaves(item, function) for item in value)
+    if type(value) is dict:
+        return {key: _map_leaves(item, function) for key, item in value.items()}
+    return function(value)

@@ -1,0 +1,155 @@
+"""What `vitrify.profile` returns."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from vitrify.reports.display import SHOWN_ROWS, Block, Report, Table, duration, figure, percent
+from vitrify.reports.roofline import Roofline
+from vitrify.reports.runs import Kernel
+from vitrify.reports.timeline import Span, chrome_trace
+
+_RATES = [">GFLOPS", ">GB/s", ">roofline", "bound"]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of some kernels, in one call."""
+
+    seconds: float
+    flops: float
+    bytes: float
+    gflops: float
+    gb_per_second: float
+    roofline_share: float
+    """The least time that the machine's peaks allow, over the time taken."""
+    bound: Literal["compute", "memory"]
+
+    def cells(self) -> list[str]:
+        rates = figure(self.gflops) if self.flops else "", figure(self.gb_per_second)
+        return [*rates, percent(self.roofline_share), self.bound]
+
+
+@dataclass(frozen=True)
+class KernelTiming(Timing):
+    kernel: Kernel
+    launches: float
+
+
+@dataclass(frozen=True)
+class ModuleTiming(Timing):
+    """Of the kernels of a module, and of the modules inside it."""
+
+    name: str
+    type: str
+    eager_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Something that takes time outside the kernels."""
+
+    name: str
+    location: str
+    """The line that calls it, or else its own busiest line. PyTorch's and Vitrify's have none."""
+    seconds: float
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Report):
+    """Times are for one call."""
+
+    name: str
+    seconds: float
+    eager_seconds: float
+    error: float | None
+    """Against eager's result, relative to its largest magnitude; None if it holds no numbers."""
+    kernel_seconds: float
+    outside_seconds: float
+    bottleneck: str
+    kernels: list[KernelTiming]
+    """Slowest first, like the next two."""
+    modules: list[ModuleTiming]
+    outside: list[Activity]
+    roofline: Roofline
+    _timeline: list[Span]
+
+    @property
+    def timeline(self) -> list[Span]:
+        """Of one typical call."""
+        return self._timeline
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a Chrome trace, which Perfetto opens."""
+        Path(path).write_text(chrome_trace(self.name, self._timeline), encoding="utf-8")
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one page that needs nothing else, with a roofline plot and a timeline."""
+        from vitrify.reports import page
+
+        Path(path).write_text(page.render(self), encoding="utf-8")
+
+    def blocks(self) -> Iterator[Block]:
+        yield from self.summary()
+        yield from self.tables()
+
+    def summary(self) -> Iterator[str]:
+        error = "" if self.error is None else f"; relative error {self.error:.1e}"
+        yield (
+            f"{self.name}: {duration(self.seconds)} a call, against eager's "
+            f"{duration(self.eager_seconds)} ({self.eager_seconds / self.seconds:.2f}x){error}."
+        )
+        yield (
+            f"In kernels: {duration(self.kernel_seconds)}. Outside them: "
+            f"{duration(self.outside_seconds)} ({self._share(self.outside_seconds)})."
+        )
+        yield f"Bottleneck: {self.bottleneck}."
+        machine = self.roofline
+        yield (
+            f"Roofline: {figure(machine.gflops)} GFLOPS, and {figure(machine.gb_per_second)} GB/s "
+            f"from memory ({machine.processor}, {machine.isa}, threads: {machine.threads})."
+        )
+
+    def tables(self) -> Iterator[Table]:
+        yield Table(
+            "Outside the kernels",
+            ["activity", ">time", ">share", "at"],
+            [[x.name, *self._time(x.seconds), _short(x.location)] for x in self.outside],
+            SHOWN_ROWS // 2,
+        )
+        rows = [
+            [
+                x.name or self.name,
+                x.type,
+                *self._time(x.seconds),
+                "" if x.eager_seconds is None else duration(x.eager_seconds),
+                *x.cells(),
+            ]
+            for x in self.modules
+        ]
+        headers = ["module", "type", ">time", ">share", ">eager", *_RATES]
+        yield Table("Modules", headers, rows, SHOWN_ROWS)
+        rows = [
+            [
+                x.kernel.module or self.name,
+                x.kernel.summary,
+                x.kernel.algorithm,
+                *self._time(x.seconds),
+                *x.cells(),
+            ]
+            for x in self.kernels
+        ]
+        headers = ["module", "fused operations", "algorithm", ">time", ">share", *_RATES]
+        yield Table("Kernels", headers, rows, SHOWN_ROWS)
+
+    def _share(self, seconds: float) -> str:
+        return f"{seconds / self.seconds:.1%}"
+
+    def _time(self, seconds: float) -> list[str]:
+        return [duration(seconds), self._share(seconds)]
+
+
+def _short(location: str) -> str:
+    return location.rpartition("/")[2]
