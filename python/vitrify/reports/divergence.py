@@ -102,7 +102,7 @@ def find_divergence(
         raise OptionError(f"tolerance must be a number of at least 0, or None, not {tolerance!r}")
     judge = _Judge(tolerance)
     suspects: list[_Suspect] = []
-    is_searching = True
+    is_searching = False
 
     def intercept(
         function: watching.Function, capture: internals.Capture, settled: Options
@@ -121,9 +121,10 @@ def find_divergence(
     with study(model, args, kwargs, options) as subject:
         names = Names(subject.name, subject.modules)
         expected = list(comparison.leaves(subject.call_eagerly().result))
-        subject.compile()
         try:
             with setting(watching.interceptor, intercept):
+                subject.compile()
+                is_searching = True
                 actual = subject.call_compiled().result
         except Exception:
             if not suspects:  # Otherwise the wrong values may have caused it.

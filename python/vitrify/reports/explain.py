@@ -60,20 +60,19 @@ def explain(
         roots = _outermost(subject.modules)
         # What is prepared anew can be measured.
         weights.refresh(nn.ModuleList(roots.values()))
-        first, second = Recorder(names), Recorder(names)
-        subject.compile()
-        with tracing.follow(finished):
-            for recorder in (first, second):
-                with setting(watching.watcher, recorder):
-                    subject.call_compiled()
+        recorder = Recorder(names)
+        with tracing.follow(finished), setting(watching.watcher, recorder):
+            subject.compile()
+            subject.call_compiled()
+            subject.call_compiled()
 
-    for visit in first.visits + second.visits:
+    for visit in recorder.visits:
         trails[visit.part].visits.append(visit)
         trails[visit.part].graphs[id(visit.site.graph)] = visit.site.graph
-    order = dict.fromkeys([*(visit.part for visit in first.visits), *trails])
+    order = dict.fromkeys([*(visit.part for visit in recorder.visits), *trails])
     trails = {part: trails[part] for part in order}
     catalogue = Catalogue(names)
-    latest = {(v.site, v.part, v.module): v for v in first.visits + second.visits}
+    latest = {(v.site, v.part, v.module): v for v in recorder.visits}
     kernels = [kernel for visit in latest.values() for kernel in catalogue.kernels(visit)]
     captured.update(kernel.module for kernel in kernels)
     counts = Counter(kernel.part for kernel in kernels)

@@ -82,8 +82,8 @@ def profile(
         eager_modules = _time_modules(subject, names)
         eager = _repeat(lambda: _Call(0, subject.call_eagerly().seconds), calls)
 
-        subject.compile()
         with setting(watching.watcher, Recorder(names)):
+            subject.compile()
             actual = list(comparison.leaves(subject.call_compiled().result))
         compiled = _repeat(lambda: _record(subject, names), calls)
         shares = _sample(subject)

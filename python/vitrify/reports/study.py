@@ -60,6 +60,7 @@ class Study:
             return self._call(self._plain)
 
     def compile(self) -> None:
+        """This may call the model, to calibrate it."""
         for target, settings in self._settings:
             mount = Mount.of(target) if isinstance(target, nn.Module) else None
             if mount is None or mount.compiler.settings != settings:
