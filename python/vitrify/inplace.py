@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from vitrify import methods, walk
+from vitrify.calibration import Calibration
 from vitrify.errors import OptionError
 from vitrify.mounts import Mount
 from vitrify.options import parse
@@ -24,12 +25,28 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
         if value is not None and not isinstance(value, bool):
             raise OptionError(f"{name} must be True, False or None, not {value!r}")
     mode = options.pop("mode", None)
-    if parse(options, mode).max_autotune:
+    parsed = parse(options, mode)
+    if parsed.max_autotune:
         options["max_autotune"] = True
+    if parsed.calibration is not None:  # All the parts must share one.
+        options["calibration"] = parsed.calibration
+    if parsed.is_automatic and switches["regional"] is None:
+        switches["regional"] = False  # Accuracy is judged on a graph's outputs.
     return Settings(options, switches["dynamic"], bool(switches["fullgraph"]), switches["regional"])
 
 
 def compile(target: Any, settings: Settings) -> Any:
+    compiled = _compile(target, settings)
+    if isinstance(calibration := settings.options.get("calibration"), Calibration):
+        try:
+            calibration.run(compiled)
+        except BaseException:
+            restore(compiled)
+            raise
+    return compiled
+
+
+def _compile(target: Any, settings: Settings) -> Any:
     compiler = Compiler(settings)
     if isinstance(target, Function):
         if target.compiler is None or target.compiler.settings != settings:
@@ -37,7 +54,7 @@ def compile(target: Any, settings: Settings) -> Any:
         return target
     if (bound := _binding(target)) is not None:
         owner, name = bound
-        return getattr(compile(owner, settings), name)
+        return getattr(_compile(owner, settings), name)
     if inspect.isroutine(target) or isinstance(target, functools.partial):
         return Function(target, compiler)
     _mount_modules(target, compiler)
