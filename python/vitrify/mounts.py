@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
+import torch
 from torch import nn
 
 from vitrify import internals, parts
@@ -36,12 +37,27 @@ class Mount:
 
     @internals.never_traced_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_from_python = not (internals.is_tracing() or parts.current())
-        if is_from_python and "forward" not in self.parts and parts.holds_tensors(args, kwargs):
+        if internals.is_tracing():
+            if not torch.compiler.is_dynamo_compiling() and self._is_missed():
+                return _start_graph(self.module, args, kwargs)
+        elif self._is_first_call(args, kwargs):
             with _changing:
                 if "forward" not in self.parts and Mount.of(self.module) is self:
                     vars(self.module)["forward"] = self._add("forward")
         return internals.call_with_hooks(self.module, args, kwargs)
+
+    def _is_first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        is_waiting = "forward" not in self.parts and parts.current() is None
+        return is_waiting and parts.holds_tensors(args, kwargs)
+
+    @internals.never_traced_alone
+    def _is_missed(self) -> bool:
+        """If a graph breaks in a loop, Dynamo runs the loop in Python and compiles what it calls.
+
+        But it starts no graph in PyTorch's own code, so it would miss a `Linear` or a `Sequential`.
+        """
+        home = str(getattr(type(self.module).forward, "__module__", ""))
+        return parts.current() is not None and home.startswith("torch.nn.")
 
     def attach(self) -> None:
         with _changing:
@@ -83,6 +99,10 @@ class Mount:
     def _add(self, method: str) -> Method:
         part = self.parts[method] = Method(self.path, self.compiler, self.module, method)
         return part
+
+
+def _start_graph(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return internals.call_with_hooks(module, args, kwargs)
 
 
 def _remake(

@@ -80,6 +80,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@internals.never_traced_alone
 def current() -> "Part | None":
     """The part that this thread is running or compiling."""
     return _thread.part

@@ -16,20 +16,21 @@ HEAVY = ("mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_att
 
 
 @contextlib.contextmanager
-def only_compiled_work():
+def only_compiled_work(but=()):
     """In the block compiled code runs, nothing compiles, and PyTorch does none of the heavy work.
 
     The profiler also sees what a graph break or a skipped frame leaves to PyTorch, of which the
-    backend never hears.
+    backend never hears. `but` names exactly the operations that are known to be left so.
     """
     before = vitrify.statistics()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield
     after = vitrify.statistics()
     assert after.runs > before.runs
-    assert after.graphs == before.graphs
+    assert after.graphs == before.graphs, "something was compiled again"
     names = Counter(event.name.removeprefix("aten::") for event in profile.events())
-    assert {name: names[name] for name in HEAVY if names[name]} == {}
+    left = {name: names[name] for name in HEAVY if names[name]}
+    assert set(left) == set(but), f"PyTorch ran {left}"
 
 
 def compile_fully(target, **options):

@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from checks import assert_runs_like_eager, assert_same
+from checks import assert_runs_like_eager, assert_same, relative_error
+from evidence import only_compiled_work
 from torch import nn
 
 import vitrify
@@ -137,6 +138,22 @@ def test_a_method_is_traced_within_anothers_graph():
     rate = compile_fully(lambda x: scorer.score(x) + 1)
     assert_runs_like_eager(rate, lambda x: Codec.score(scorer, x) + 1, X)
     assert used(scorer) == []
+
+
+def test_layers_compile_in_a_loop_that_dynamo_leaves_to_python():
+    class Searcher(Codec):
+        def forward(self, x):
+            for _ in range(3):
+                x = self.decoder(self.encoder(x))
+                if x.isnan().any():
+                    break
+            return x
+
+    twin = Searcher()
+    model = vitrify.compile(copy.deepcopy(twin))
+    assert_runs_like_eager(model, twin, X)
+    with only_compiled_work():
+        model(X)
 
 
 def test_code_without_tensors_and_transforms_stay_python():
@@ -366,6 +383,26 @@ def test_a_bad_option_is_refused_before_anything_changes(options):
     model = Block()
     with pytest.raises(vitrify.OptionError, match=next(iter(options))):
         vitrify.compile(model, **options)
+    assert vars(model).keys() == vars(Block()).keys()
+
+
+def test_calibration_runs_the_object_and_serves_each_part():
+    def run(stages):
+        return stages["second"](stages["first"](samples))
+
+    samples = torch.randn(32, 64)
+    twin = {"first": nn.Linear(64, 64), "second": nn.Linear(64, 64)}
+    options = {"quantization": {"second": "int8sq"}, "calibration": run}
+    stages = compile_fully(copy.deepcopy(twin), **options)
+    assert used(stages) == ["first.forward", "second.forward"]
+    assert_runs_like_eager(stages["first"], twin["first"], samples)
+    assert 1e-4 < relative_error(run(stages), run(twin)) < 0.05
+
+
+def test_a_calibration_that_fails_leaves_nothing_compiled():
+    model = Block()
+    with pytest.raises(vitrify.OptionError, match="no samples"):
+        vitrify.compile(model, quantization="int8sq", calibration=[])
     assert vars(model).keys() == vars(Block()).keys()
 
 
