@@ -7,9 +7,16 @@ graphs of a model share them, and another model of the same class has its own.
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from vitrify.errors import OptionError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LEAST_ROWS = 256
+"""Fewer rows, such as a classifier gets from a few images, say little about any one channel."""
 
 _Item = TypeVar("_Item")
 
@@ -35,6 +42,12 @@ class ByWeights(Generic[_Item]):
         return self._entries.setdefault(key, (item, watchers))[0]
 
 
+@dataclass
+class _Seen:
+    peaks: "Tensor"
+    rows: int = 0
+
+
 class Calibration:
     """Equals only itself, so that Dynamo can compare the options that hold it."""
 
@@ -49,14 +62,29 @@ class Calibration:
         self._samples: Any = samples
         self.has_started = False
         self.is_running = False
-        self.peaks: ByWeights[dict[int, Any]] = ByWeights()
-        """The largest magnitude of each channel that met a weight, by the number of channels."""
+        self._seen: ByWeights[dict[int, _Seen]] = ByWeights()
+        """By the number of channels too, as a weight may also be used transposed."""
         self.trials: ByWeights[list[Any]] = ByWeights()
         """The calls that each segment had, by the weights of its layers."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What was observed belongs to tensors of this process."""
         return Calibration, ((),), {"has_started": True}
+
+    def note(self, weight: "Tensor", peaks: "Tensor", rows: int) -> None:
+        """`peaks` holds the largest magnitude in each channel of activations that met `weight`."""
+        if rows and peaks.isfinite().all():
+            seen = self._seen.setdefault((weight,), {}).setdefault(len(peaks), _Seen(peaks))
+            seen.peaks, seen.rows = seen.peaks.maximum(peaks), seen.rows + rows
+
+    def peaks(self, weight: "Tensor", channels: int) -> "Tensor | None":
+        """The magnitude to expect in each channel."""
+        seen = (self._seen.get((weight,)) or {}).get(channels)
+        if seen is None:
+            return None
+        if seen.rows < LEAST_ROWS:
+            seen.peaks = seen.peaks.max().repeat(channels)
+        return seen.peaks
 
     def run(self, model: Callable[..., Any]) -> None:
         """Calls a model that was compiled with this calibration on each sample."""

@@ -237,16 +237,16 @@ class QuantizedSegment:
             self._observer = programs.load(self._quantizer.observe(), self._options, Log(False))
         results = self._observer.run(*arguments)
         for layer, weight in reversed(list(zip(self._layers, key, strict=True))):
-            if not layer.is_nested and (peaks := results.pop()).isfinite().all():
-                known = calibration.peaks.setdefault((weight,), {})
-                known[layer.channels] = torch.maximum(peaks, known.get(layer.channels, peaks))
+            if not layer.is_nested:
+                rows = int(results.pop())
+                calibration.note(weight, results.pop(), rows)
         return results
 
     def _peaks(self, layer: _core.Layer, weight: Tensor) -> Tensor | None:
         calibration = self._options.calibration
         if calibration is None or layer.is_nested:
             return None
-        return (calibration.peaks.get((weight,)) or {}).get(layer.channels)
+        return calibration.peaks(weight, layer.channels)
 
     # autoquant
 

@@ -1,9 +1,12 @@
 #include "passes/encoders.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "graph/analysis.h"
 #include "graph/build.h"
+#include "graph/views.h"
 
 namespace vitrify::passes {
 namespace {
@@ -42,6 +45,32 @@ Encoded encode_with_offsets(Graph& graph, Format format, Value value, const Axes
           static_cast<int64_t>(middle)};
 }
 
+Value times_reciprocal(Graph& graph, Value value, Value scales) {
+  return map(graph, Mul, {value, map(graph, Div, {build::constant(graph, DType::F32, 1), scales})});
+}
+
+bool is_never_negative(const Graph& graph, Value root) {
+  PerValue<bool> known(graph);
+  const auto is_known = [&](Value value) -> bool { return known[value]; };
+  for (const Value value : ancestors(graph, {root})) {
+    const Node& node = graph[value];
+    if (!is_float(node.type.dtype)) continue;
+    if (const auto* constant = node.as<op::Constant>()) {
+      known[value] = constant->value.as_real() >= 0;
+    } else if (const auto* pad = node.as<op::Pad>()) {
+      // Pooling pads with minus infinity, which no code could stand for anyway.
+      const double fill = pad->fill.as_real();
+      known[value] = is_known(node.operands[0]) && (fill >= 0 || std::isinf(fill));
+    } else if (node.is(Max)) {
+      known[value] = std::ranges::any_of(node.operands, is_known);
+    } else if (is_view(node) || node.is<op::Concat, op::Reduce>() || node.is(Cast) ||
+               node.is(Min) || node.is(Add) || node.is(Mul) || node.is(Div)) {
+      known[value] = std::ranges::all_of(node.operands, is_known);
+    }
+  }
+  return known[root];
+}
+
 }  // namespace
 
 Value peak(Graph& graph, Value value, const Axes& axes) {
@@ -55,10 +84,8 @@ Value scale_for(Graph& graph, Format format, Value peaks) {
 
 Encoded encode_symmetric(Graph& graph, Format format, Value value, const Axes& axes) {
   const Value scales = scale_for(graph, format, peak(graph, value, axes));
-  const Value one = build::constant(graph, DType::F32, 1);
-  const Value scaled = info(format).is_integer()
-                           ? map(graph, Mul, {value, map(graph, Div, {one, scales})})
-                           : map(graph, Div, {value, scales});
+  const Value scaled = info(format).is_integer() ? times_reciprocal(graph, value, scales)
+                                                 : map(graph, Div, {value, scales});
   return {format, build::encode(graph, format, scaled), scales};
 }
 
@@ -77,6 +104,20 @@ Encoded encode_in_groups(Graph& graph, Format format, Value value, int axis, int
   encoded.scales = repeat(encoded.scales);
   if (encoded.offsets) encoded.offsets = repeat(*encoded.offsets);
   return encoded;
+}
+
+Value through_bytes(Graph& graph, Value value, Value peaks) {
+  constexpr double highest = 255;
+  const bool is_unsigned = is_never_negative(graph, value);
+  const Value scales =
+      scale_for(graph, Format::Int8, is_unsigned ? with_number(graph, Mul, peaks, 0.5) : peaks);
+  const Value scaled = times_reciprocal(graph, value, scales);
+  const Value codes =
+      is_unsigned
+          ? build::cast(graph, map(graph, Round, {with_number(graph, Min, scaled, highest)}),
+                        DType::U8)
+          : build::encode(graph, Format::Int8, scaled);
+  return build::decode(graph, {Format::Int8, codes, scales});
 }
 
 Value round_to(Graph& graph, Format format, Value value, Value scales) {

@@ -21,6 +21,10 @@ Encoded encode_symmetric(Graph& graph, Format format, Value value, const Axes& a
 /// negative codes gets an offset too.
 Encoded encode_in_groups(Graph& graph, Format format, Value value, int axis, int64_t group);
 
+/// Bytes whose range just reaches `peaks`. They are unsigned, and so twice as fine, if the graph
+/// shows that `value` is never negative, as after a ReLU.
+Value through_bytes(Graph& graph, Value value, Value peaks);
+
 /// The same as encoding in a small float and decoding, with fewer instructions.
 Value round_to(Graph& graph, Format format, Value value, Value scales);
 

@@ -14,8 +14,9 @@ using build::with_number;
 
 /// How far activations may exceed those of the calibration before they saturate.
 constexpr double headroom = 1.5;
-/// A channel that was silent in the calibration counts as this share of the largest.
-constexpr double least_share = 1e-3;
+/// A channel that was quiet in the calibration may not stay so. It counts as this share of the
+/// largest, which leaves it a quarter of that one's range.
+constexpr double least_share = 1.0 / 16;
 
 /// `value` as a vector, if it is a frozen one that is repeated along all but the last axis.
 std::optional<Value> as_vector(Graph& graph, const PerValue<bool>& frozen, Value value) {

@@ -51,75 +51,38 @@ Value peaks_along(Graph& graph, Value value, int axis) {
                         {graph.shape(value)[axis]});
 }
 
-/// The two sides of a layer, and where their channels lie.
-class Sides {
- public:
-  Sides(Graph& graph, Operation operation, Value activations, Value weights)
-      : left(activations), right(weights), graph_(graph), operation_(std::move(operation)) {
-    if (convolution() != nullptr) return;
-    // One matrix that is repeated for a batch is an ordinary layer on more rows.
-    const Shape shape = graph.shape(right);
-    const Shape matrix(shape.end() - 2, shape.end());
-    right = without_broadcast(graph, right);
-    if (product(graph.shape(right)) == product(matrix) && graph.shape(right).back() == matrix[1] &&
-        graph.shape(right).end()[-2] == matrix[0]) {
-      const Shape rows = graph.shape(left);
-      left =
-          build::reshape(graph, left, {product(std::span(rows).first(rows.size() - 1)), matrix[0]});
-      right = build::reshape(graph, right, matrix);
-    } else {
-      right = weights;
-    }
-  }
-
-  const op::Convolution* convolution() const { return std::get_if<op::Convolution>(&operation_); }
-  bool is_matrix() const { return graph_.rank(right) == 2; }
-  int left_axis() const { return convolution() ? 1 : graph_.rank(left) - 1; }
-  int right_axis() const { return convolution() ? 1 : graph_.rank(right) - 2; }
-  int64_t channels() const { return graph_.shape(left)[left_axis()].constant_term(); }
-
-  /// The weights, with a first axis for the channels of the activations.
-  Value weights_by_channel() const {
-    if (!convolution()) return build::move_axis(graph_, right, right_axis(), 0);
-    const Value apart =
-        build::permute(graph_, build::reshape(graph_, right, grouped()), {0, 2, 1, 3});
-    return build::reshape(graph_, apart, {channels(), grouped()[1] * grouped()[3]});
-  }
-
-  Value along_left(Value vector) const {
-    return build::along_axis(graph_, vector, left_axis(), graph_.rank(left));
-  }
-
-  /// Multiplies the weights that meet each channel by its element of `vector`.
-  void scale_right(Value vector) {
-    if (!convolution()) {
-      right = map(graph_, Mul,
-                  {right, build::along_axis(graph_, vector, right_axis(), graph_.rank(right))});
-      return;
-    }
-    const Shape shape = grouped();
-    const Value spread =
-        build::broadcast(graph_, build::reshape(graph_, vector, {shape[0], 1, shape[2], 1}), shape);
-    right = map(graph_, Mul, {right, build::reshape(graph_, spread, graph_.shape(right))});
-  }
-
-  Value left;
-  Value right;
-
- private:
-  /// [groups, filters, channels, taps].
-  Shape grouped() const {
-    const Shape shape = graph_.shape(right);
-    const int64_t groups = convolution()->groups;
-    return {groups, floor_div(shape[0], groups), shape[1], product(std::span(shape).subspan(2))};
-  }
-
-  Graph& graph_;
-  Operation operation_;
-};
-
 Value fill_fours(Graph& graph, Value value, int axis) {
   return build::pad_to_multiple(graph, value, axis, 4);
+}
+
+/// The two sides of a matmul.
+struct Sides {
+  Value left;
+  Value right;
+  int axis;  ///< Of the right side's depth. The left side's is the next.
+};
+
+/// One matrix that is repeated for a batch becomes an ordinary layer on more rows.
+Sides sides_of(Graph& graph, const Values& operands) {
+  const Shape shape = graph.shape(operands[1]);
+  const Shape matrix(shape.end() - 2, shape.end());
+  const Value stored = without_broadcast(graph, operands[1]);
+  Shape single(shape.size() - 2, 1);
+  single.insert(single.end(), matrix.begin(), matrix.end());
+  if (graph.shape(stored) != single) return {operands[0], operands[1], graph.rank(stored) - 2};
+  const Shape left = graph.shape(operands[0]);
+  const Extent rows = product(std::span(left).first(left.size() - 1));
+  return {build::reshape(graph, operands[0], {rows, matrix[0]}),
+          build::reshape(graph, stored, matrix), 0};
+}
+
+int64_t depth_of(const Graph& graph, const Sides& sides) {
+  return graph.shape(sides.right)[sides.axis].constant_term();
+}
+
+/// Multiplies the weights that meet each channel by its element of `vector`.
+void scale_right(Graph& graph, Sides& sides, Value vector) {
+  sides.right = map(graph, Mul, {sides.right, build::along_axis(graph, vector, 0, 2)});
 }
 
 /// Keeps 16-bit weights at 16 bits.
@@ -130,18 +93,15 @@ Value pruned(Graph& graph, Value weights) {
 }
 
 Value encoded_weights(Graph& graph, const Sides& sides, const Choice& choice) {
-  const Scheme& scheme = *choice.scheme;
-  const int axis = sides.right_axis();
-  if (scheme.group > 0) {
-    return build::decode(graph,
-                         encode_in_groups(graph, scheme.weights, sides.right, axis, scheme.group));
+  const Format format = choice.scheme->weights;
+  if (const int64_t group = choice.scheme->group; group > 0) {
+    return build::decode(graph, encode_in_groups(graph, format, sides.right, sides.axis, group));
   }
-  const Axes depth = sides.convolution() ? all_but(graph, sides.right, 0) : Axes{axis};
   if (!choice.sparse) {
-    return build::decode(graph, encode_symmetric(graph, scheme.weights, sides.right, depth));
+    return build::decode(graph, encode_symmetric(graph, format, sides.right, {sides.axis}));
   }
   const auto [kept, places] = prune_two_of_four(graph, sides.right);
-  Encoded encoded = encode_symmetric(graph, scheme.weights, kept, depth);
+  Encoded encoded = encode_symmetric(graph, format, kept, {sides.axis});
   encoded.codes = graph.add(op::Spread{}, {encoded.codes, places});
   return build::decode(graph, encoded);
 }
@@ -153,13 +113,10 @@ Value encoded_activations(Graph& graph, const Sides& sides, const Scheme& scheme
     const Value most = peak(graph, sides.left, build::all_axes(graph.rank(sides.left)));
     return round_to(graph, format, sides.left, scale_for(graph, format, most));
   }
-  if (sides.convolution()) {
-    const Axes image = all_but(graph, sides.left, 0);
-    return build::decode(graph, encode_symmetric(graph, format, sides.left, image));
-  }
-  const int axis = sides.left_axis();
-  const int64_t group = activation_group(scheme, sides.channels());
-  return build::decode(graph, group < sides.channels()
+  const int axis = sides.axis + 1;
+  const int64_t depth = depth_of(graph, sides);
+  const int64_t group = activation_group(scheme, depth);
+  return build::decode(graph, group < depth
                                   ? encode_in_groups(graph, format, sides.left, axis, group)
                                   : encode_symmetric(graph, format, sides.left, {axis}));
 }
@@ -178,38 +135,39 @@ void apply_calibration(Graph& graph, Sides& sides, Format format, const Peaks& p
   }
   const Value scales = smoothed_scales(graph, peaks.activations, peaks.weights);
   const Value one = build::constant(graph, DType::F32, 1);
-  const Value scaled =
-      map(graph, Mul, {sides.left, sides.along_left(map(graph, Div, {one, scales}))});
+  const Value scaled = map(graph, Mul, {sides.left, map(graph, Div, {one, scales})});
   sides.left = build::decode(graph, {format, build::encode(graph, format, scaled), one});
-  sides.scale_right(scales);
+  scale_right(graph, sides, scales);
 }
 
 /// What ranks the channels of a layer whose outliers should stay in float.
 std::optional<Value> importance(Graph& graph, const Sides& sides, const Scheme& scheme,
                                 const std::optional<Peaks>& peaks) {
-  if (!sides.is_matrix() || sides.channels() < least_depth_for_outliers) return std::nullopt;
+  const int64_t depth = depth_of(graph, sides);
+  if (sides.axis > 0 || depth < least_depth_for_outliers) return std::nullopt;
   if (peaks && info(scheme.activations).is_integer()) {
     return map(graph, Mul, {peaks->activations, peaks->weights});
   }
   const int64_t columns = graph.shape(sides.right)[1].constant_term();
-  return columns >= vocabulary_ratio * sides.channels() ? gain_of(graph, sides.left) : std::nullopt;
+  return columns >= vocabulary_ratio * depth ? gain_of(graph, sides.left) : std::nullopt;
 }
 
-Value quantize_layer(Graph& graph, const Node& node, Values operands, const Choice& choice,
-                     std::optional<Peaks> peaks) {
-  Sides sides(graph, node.operation, operands[0], operands[1]);
+Value quantize_matmul(Graph& graph, const Node& node, Values operands, const Choice& choice,
+                      std::optional<Peaks> peaks) {
+  Sides sides = sides_of(graph, operands);
   if (choice.sparse) {
-    sides.left = fill_fours(graph, sides.left, sides.left_axis());
+    sides.left = fill_fours(graph, sides.left, sides.axis + 1);
     sides.right = pruned(graph, sides.right);
-    if (peaks)
+    if (peaks) {
       peaks = {fill_fours(graph, peaks->activations, 0), fill_fours(graph, peaks->weights, 0)};
+    }
   }
   std::optional<Outliers> outliers;
   if (const Scheme* scheme = choice.scheme) {
     if (const std::optional<Value> ranking = importance(graph, sides, *scheme, peaks)) {
       outliers = set_apart(graph, sides.left, sides.right, *ranking);
       sides.left = map(graph, Mul, {sides.left, outliers->mask});
-      sides.scale_right(outliers->mask);
+      scale_right(graph, sides, outliers->mask);
       if (peaks) peaks->activations = map(graph, Mul, {peaks->activations, outliers->mask});
     }
     if (peaks) {
@@ -221,9 +179,22 @@ Value quantize_layer(Graph& graph, const Node& node, Values operands, const Choi
   }
   operands[0] = sides.left;
   operands[1] = sides.right;
-  Value result = graph.add(node.operation, operands);
+  Value result = graph.add(op::Matmul{}, operands);
   if (outliers) result = map(graph, Add, {result, outliers->product});
   return build::reshape(graph, result, node.type.shape);
+}
+
+/// With one scale for each image, or for all if they were calibrated. Smoothing would do harm: a
+/// late channel stands for a kind of object, and is silent until an image shows one.
+Value quantize_convolution(Graph& graph, const Node& node, Values operands,
+                           std::optional<Value> calibration) {
+  const Axes but_the_first = all_but(graph, operands[0], 0);
+  const Value peaks =
+      calibration ? peak(graph, *calibration, {0}) : peak(graph, operands[0], but_the_first);
+  operands[0] = through_bytes(graph, operands[0], peaks);
+  operands[1] =
+      build::decode(graph, encode_symmetric(graph, Format::Int8, operands[1], but_the_first));
+  return graph.add(node.operation, operands);
 }
 
 void check_choice(const Layer& layer, const Choice& choice) {
@@ -260,9 +231,8 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
     for (const auto& [number, calibration] : calibrations) {
       if (layers.all[number].family != family) continue;
       const Value member{layers.all[number].path.front()};
-      const Values operands = rewriter.operands(member);
-      const Sides sides(out, graph[member].operation, operands[0], operands[1]);
-      const Value weights = peaks_along(out, sides.weights_by_channel(), 0);
+      const Sides sides = sides_of(out, rewriter.operands(member));
+      const Value weights = peaks_along(out, sides.right, sides.axis);
       peaks = peaks ? Peaks{peaks->activations, map(out, Max, {peaks->weights, weights})}
                     : Peaks{rewriter(calibration), weights};
     }
@@ -272,12 +242,16 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
     const Choice& choice = choices[number];
     Values operands;
     for (const Value operand : node.operands) operands.push_back(rewriter(operand));
-    if (choice.scheme == nullptr && !choice.sparse) {
-      return rewriter.graph().add(node.operation, operands);
+    Graph& out = rewriter.graph();
+    if (choice.scheme == nullptr && !choice.sparse) return out.add(node.operation, operands);
+    const Layer& layer = layers.all[number];
+    if (layer.is_convolution) {
+      return quantize_convolution(
+          out, node, operands,
+          is_static(choice) ? std::optional(rewriter(calibrations.at(number))) : std::nullopt);
     }
-    const std::optional<Peaks> peaks =
-        is_static(choice) ? peaks_of(rewriter, layers.all[number].family) : std::nullopt;
-    return quantize_layer(rewriter.graph(), node, operands, choice, peaks);
+    return quantize_matmul(out, node, operands, choice,
+                           is_static(choice) ? peaks_of(rewriter, layer.family) : std::nullopt);
   });
 }
 
@@ -288,6 +262,8 @@ Graph observe(const Graph& graph, const Layers& layers) {
     const Value activations = graph[Value{layer.path.front()}].operands[0];
     const int axis = layer.is_convolution ? 1 : graph.rank(activations) - 1;
     observed.add_output(peaks_along(observed, activations, axis), {1});
+    const Extent rows = floor_div(product(graph.shape(activations)), layer.channels);
+    observed.add_output(observed.add(op::Size{rows}), {});
   }
   return observed;
 }

@@ -21,7 +21,8 @@ struct Choice {
 /// vector of the largest magnitude that each channel of its activations had in the calibration.
 Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice> choices);
 
-/// Adds an output of that vector for each layer that is not nested.
+/// Adds two outputs for each layer that is not nested: that vector, and the number of elements that
+/// each channel has.
 Graph observe(const Graph& graph, const Layers& layers);
 
 /// A graph with the same inputs and one output: a bool for each layer, which says whether 2:4

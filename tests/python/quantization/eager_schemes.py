@@ -68,7 +68,7 @@ def prune(weights):
 
 
 def smoothed_scales(activations, weights):
-    shares = [(peaks / peaks.max()).clamp_min(1e-3) for peaks in (activations, weights)]
+    shares = [(peaks / peaks.max()).clamp_min(1 / 16) for peaks in (activations, weights)]
     factors = (shares[0] / shares[1]).sqrt()
     return factors * ((activations / factors).max() * 1.5 / 127.5)
 
@@ -89,7 +89,8 @@ def linear(scheme, x, weights, calibration=None, sparse=False):
     name, _, group = (scheme or "").partition("-")
     group = int(group or 128)
     if name.endswith("sq"):
-        peaks = torch.cat(calibration).abs().flatten(0, -2).amax(0)
+        rows = torch.cat(calibration).abs().flatten(0, -2)
+        peaks = rows.amax(0) if len(rows) >= 256 else rows.max().repeat(depth)
     if name == "int8sq":
         return _static_int8(x, weights, peaks, dense.abs().amax(0))
     if name == "int8dq":

@@ -28,8 +28,8 @@ def assorted():
     """Few rows and many; depths of whole groups, of short ones, and odd; rows of zeros."""
     model = Apart([nn.Linear(576, 40), nn.Linear(131, 19, bias=False), nn.Linear(3, 1)])
     model[0].weight[5] = 0
-    inputs = torch.randn(2, 7, 576), torch.randn(1, 131), torch.randn(4, 3)
-    inputs[0][1, 2] = 0
+    inputs = torch.randn(2, 130, 576), torch.randn(1, 131), torch.randn(4, 3)
+    inputs[0].mul_(torch.randn(576).exp())[1, 2] = 0
     return model, inputs
 
 
@@ -120,44 +120,51 @@ def test_fp8_activations_are_those_of_pytorchs_cast():
     assert torch.equal(result, 448 * x.to(torch.float8_e4m3fn).float())
 
 
-@pytest.mark.parametrize("scheme", ["int8dq", "int8sq"])
-def test_convolutions_are_quantized_after_their_batch_norms_fold(scheme):
-    norm = nn.BatchNorm2d(24).eval()
-    norm.weight.normal_()
-    norm.running_mean.normal_()
-    model = Apart(
-        [
-            nn.Sequential(nn.Conv2d(19, 24, 3, stride=2, padding=1), norm),
-            nn.Conv1d(32, 6, 2, groups=2),
-            nn.Conv2d(32, 32, 3, groups=32),
-            nn.Conv2d(3, 8, 3),
-        ]
-    )
-    inputs = [torch.randn(2, 19, 9, 8), torch.randn(3, 32, 5) * torch.rand(32, 1)]
-    inputs += [torch.randn(1, 32, 4, 4), torch.randn(1, 3, 4, 4)]
-    results = compile_fully(model, quantization=scheme, calibration=[inputs])(*inputs)
-    assert schemes() == {"0.0": scheme, "1": scheme}
+def convolved(layer, x, peaks, highest):
+    scale = peaks / highest
+    codes = (x * (1 / scale)).round().clamp(-128, int(highest))
+    weights = eager.int8(layer.weight.flatten(1)).view_as(layer.weight)
+    return torch.func.functional_call(layer, {"weight": weights}, codes * scale)
 
-    for layer, x, result, after in zip(
-        [model[0][0], model[1]], inputs, results, [norm, nn.Identity()], strict=False
-    ):
-        weights, spatial = layer.weight, (1,) * (x.dim() - 2)
-        if scheme == "int8dq":
-            x = eager.int8(x.flatten(1)).view_as(x)
-        else:
-            gains = norm.weight.view(-1, 1, 1, 1) if after is norm else 1
-            grouped = (weights * gains).abs().flatten(2).unflatten(0, (layer.groups, -1))
-            peaks = x.abs().transpose(0, 1).flatten(1).amax(1)
-            scales = eager.smoothed_scales(peaks, grouped.amax((1, 3)).flatten())
-            x = (x / scales.view(-1, *spatial)).round()
-            by_group = scales.view(layer.groups, -1, *spatial)
-            weights = weights * by_group.repeat_interleave(len(weights) // layer.groups, 0)
-        weights = eager.int8(weights.flatten(1)).view_as(weights)
-        expected = after(torch.func.functional_call(layer, {"weight": weights}, x))
-        # A negative gain mirrors a filter's codes, whose range is not symmetric.
-        assert decibels(result, expected) > 50
-    for layer, x, result in list(zip(model, inputs, results, strict=True))[2:]:
-        torch.testing.assert_close(result, layer(x))
+
+@pytest.mark.parametrize("scheme", ["int8dq", "int8sq"])
+def test_convolutions_take_signed_bytes_or_unsigned_ones_after_a_relu(scheme):
+    rectify = nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 1, padding=1))
+    plain, grouped = nn.Conv2d(19, 24, 3, stride=2, padding=1), nn.Conv1d(32, 6, 2, groups=2)
+    model = Apart([nn.Sequential(rectify, plain), grouped])
+    inputs = torch.randn(2, 19, 9, 8), torch.randn(3, 32, 5)
+    samples = [x * 0.9 for x in inputs]
+    results = compile_fully(model, quantization=scheme, calibration=[samples])(*inputs)
+    assert schemes() == {"0.1": scheme, "1": scheme}
+
+    def peaks(x):
+        each = x.abs().amax(tuple(range(1, x.dim())), keepdim=True)
+        return each if scheme == "int8dq" else each.max() * 0.9
+
+    images, signals = rectify(inputs[0]), inputs[1]
+    assert decibels(results[0], convolved(plain, images, peaks(images), 255)) > SAME
+    assert decibels(results[1], convolved(grouped, signals, peaks(signals), 127.5)) > SAME
+
+
+def test_a_batch_norm_is_folded_before_the_weights_are_encoded():
+    model, x = (
+        nn.Sequential(nn.Conv2d(16, 8, 1), nn.BatchNorm2d(8)).eval(),
+        torch.randn(1, 16, 4, 4),
+    )
+    # Powers of two fold exactly.
+    model[1].running_var.fill_(1 - model[1].eps)
+    model[1].weight.copy_(-(2.0 ** torch.arange(8)))
+    model[1].running_mean.normal_()
+    result = compile_fully(model, quantization="int8dq")(x)
+    folded = nn.utils.fuse_conv_bn_eval(*model)
+    assert decibels(result, convolved(folded, x, x.abs().max(), 127.5)) > SAME
+
+
+def test_convolutions_with_few_channels_in_a_group_stay_in_float():
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3, groups=32))
+    x = torch.randn(1, 3, 6, 6)
+    torch.testing.assert_close(compile_fully(model, quantization="int8dq")(x), model(x))
+    assert layers() == []
 
 
 @pytest.mark.parametrize("scheme", ["int8dq", "int4dq", "fp8dq", "int8sq"])
@@ -214,8 +221,10 @@ class Steps(nn.Module):
         self.step, self.left, self.right = (nn.Linear(32, 32, bias=False) for _ in range(3))
 
     def forward(self, x, flag):
-        start = torch.tensor(0), x
-        _, y = torch.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, self.step(y)), start)
+        start = torch.tensor(0), torch.zeros_like(x)
+        _, y = torch.while_loop(
+            lambda i, y: i < 2, lambda i, y: (i + 1, y + self.step(x + i)), start
+        )
         return y, torch.cond(flag, lambda x: self.left(x), lambda x: self.right(x), (x,))
 
 
@@ -224,8 +233,8 @@ def test_layers_within_branches_and_loops_find_their_scales_in_each_call():
     compiled = compile_fully(model, quantization="int8sq", calibration=[(x, torch.tensor(True))])
     for flag, side in [(True, model.left), (False, model.right)]:
         looped, chosen = compiled(x, torch.tensor(flag))
-        once = eager.linear("int8dq", x, model.step.weight)
-        assert decibels(looped, eager.linear("int8dq", once, model.step.weight)) > SAME
+        steps = [eager.linear("int8dq", x + i, model.step.weight) for i in range(2)]
+        assert decibels(looped, sum(steps)) > SAME
         assert decibels(chosen, eager.linear("int8dq", x, side.weight)) > SAME
     assert schemes() == {"step": "int8dq", "left": "int8dq", "right": "int8dq"}
 
@@ -263,10 +272,10 @@ def test_the_channels_of_greatest_gain_reach_a_vocabulary_in_float():
     model, ids = TiedHead(256, 4096), torch.tensor([3, 49, 0])
     mask = torch.ones(256).index_fill(0, torch.randperm(256)[:16], 0)
     model.norm.weight.copy_(mask - 40 * (1 - mask))
-    rows, scores = compile_fully(model, quantization="int4dq")(ids)
+    rows, scores = compile_fully(model, quantization="int4wo")(ids)
     x, weights = model.norm(rows), model.head.weight
     rest = scores - F.linear(x * (1 - mask), weights)
-    assert decibels(rest, eager.linear("int4dq", x * mask, weights * mask)) > SAME
+    assert decibels(rest, eager.linear("int4wo", x * mask, weights * mask)) > SAME
 
 
 class Projections(nn.Module):
