@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-
 from checks import compile_fully
 from eager_schemes import layers
 

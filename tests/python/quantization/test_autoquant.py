@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from torch import nn
-
 from checks import compile_fully, last_record
 from eager_schemes import decibels, layers, schemes
+from torch import nn
+
 from vitrify import autoquant
 from vitrify.quantization import QuantizedSegment
 

@@ -4,14 +4,14 @@ import gc
 import pickle
 import weakref
 
+import eager_schemes as eager
 import pytest
 import torch
-from torch import nn
-
-import eager_schemes as eager
-import vitrify
 from checks import compile_fully
 from eager_schemes import decibels, layers, schemes
+from torch import nn
+
+import vitrify
 from vitrify.calibration import Calibration
 from vitrify.options import parse
 
