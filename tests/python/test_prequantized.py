@@ -196,3 +196,29 @@ def test_each_operation_gives_eagers_values():
     x[0, :32] = torch.arange(-16, 16) * 0.01  # Every other one is close to a tie.
     inputs = x, torch.rand(5) / 50 + 0.01, torch.randint(1, 30, (5,))
     assert_runs_like_eager(compile_fully(every_operation), every_operation, *inputs)
+
+
+def tiny_bert():
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        vocab_size=99,
+        hidden_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=128,
+    )
+    return BertModel(config).eval()
+
+
+@pytest.mark.parametrize("name", ["weights", "dynamic"])
+def test_a_transformer_from_torchao_with_symbolic_sizes(name):
+    model, ids = tiny_bert(), torch.randint(99, (2, 9))
+    with torch.no_grad():
+        original = model(ids).last_hidden_state
+        ao.quantize_(model, TORCHAO[name])
+        expected = model(ids).last_hidden_state
+        actual = compile_fully(model, dynamic=True)(ids).last_hidden_state
+    # An activation that rounds the other way is off by a whole step, which later layers spread.
+    bound = relative_error(expected, original) if name == "dynamic" else 1e-5
+    assert relative_error(actual, expected) < bound
