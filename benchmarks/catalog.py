@@ -49,3 +49,10 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "thin_bert_12": partial(_thin_bert, 12),
     "thin_bert_120": partial(_thin_bert, 120),
 }
+
+
+def __getattr__(name: str) -> Callable[[], Workload]:
+    """For the command line: `vitrify profile benchmarks.catalog:resnet50`."""
+    if name not in MODELS:
+        raise AttributeError(name)
+    return MODELS[name]
