@@ -1,5 +1,6 @@
 """Which layer gets which scheme: patterns, calibration, and the options' errors."""
 
+import copy
 import gc
 import pickle
 import weakref
@@ -178,3 +179,12 @@ def test_bfloat16_is_used_only_if_it_is_enabled_and_the_processor_has_it():
     result = compile_fully(layer, enabled_precisions={torch.float32, torch.bfloat16})(x)
     dtype = torch.bfloat16 if "bf16" in vitrify._core.host_isa() else torch.float32
     torch.testing.assert_close(result, x.to(dtype).float() @ layer.weight.to(dtype).float().T)
+
+
+def test_blocks_that_share_a_graph_are_calibrated_apart_and_a_copy_says_that_it_is_not():
+    model, x, samples = Stack(), torch.randn(3, 32), [torch.randn(3, 32) * 9]
+    expected = model.expected(x, ["fp8sq"] * 4, samples)
+    vitrify.compile(model, regional=True, quantization="fp8sq", calibration=samples)
+    assert decibels(model(x), expected) > SAME
+    with pytest.warns(vitrify.AccuracyWarning, match="fp8dq instead of fp8sq"):
+        copy.deepcopy(model)(x)
