@@ -60,7 +60,7 @@ def afresh() -> Iterator[None]:
     for code in (reference() for reference in convert_frame.input_codes.seen):
         # Only the verdict that it cannot be traced is lost.
         if code is not None and not torch._dynamo.eval_frame._get_total_cache_entry_count(code):
-            torch._dynamo.eval_frame.reset_code(code)
+            torch._C._dynamo.eval_frame.reset_code(code)
     with (
         _replaced(torch._TorchCompileWrapper, "__eq__", lambda one, other: one is other),
         _replaced(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),

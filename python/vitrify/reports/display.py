@@ -6,6 +6,7 @@ import html
 import io
 import json
 import math
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ _COLUMNS = 120
 STYLE = """
 .vitrify table { border-collapse: collapse; margin-bottom: 1em; font-size: 13px }
 .vitrify th, .vitrify td { padding: 3px 10px; text-align: left; vertical-align: top;
-  border-bottom: 1px solid #8884; overflow-wrap: anywhere }
+  border-bottom: 1px solid #8884; white-space: pre-wrap }
 .vitrify .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 .vitrify th { white-space: nowrap }
 .vitrify dt { font-weight: 600; margin-top: .6em }
@@ -92,6 +93,11 @@ def escape(text: str) -> str:
     return html.escape(printable(text)).replace("$", "&#36;")
 
 
+def _breakable(text: str) -> str:
+    """HTML in which a long path may wrap."""
+    return re.sub(r"([./])(?=[^\W\d])", r"\1<wbr>", escape(text))
+
+
 def _has_content(block: Block) -> bool:
     if isinstance(block, Table):
         return bool(block.rows)
@@ -141,8 +147,8 @@ def _as_html(block: Block) -> str:
     classes = [' class="number"' if header.startswith(">") else "" for header in block.headers]
 
     def row(tag: str, cells: Iterable[str]) -> str:
-        pairs = zip(classes, cells, strict=True)
-        return f"<tr>{''.join(f'<{tag}{kind}>{escape(text)}</{tag}>' for kind, text in pairs)}</tr>"
+        pairs = zip(classes, map(_breakable, cells), strict=True)
+        return f"<tr>{''.join(f'<{tag}{kind}>{text}</{tag}>' for kind, text in pairs)}</tr>"
 
     def table(rows: Sequence[Sequence[str]]) -> str:
         head = row("th", (header.removeprefix(">") for header in block.headers))

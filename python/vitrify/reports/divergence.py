@@ -5,6 +5,7 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,33 @@ class _Suspect:
     excess: tuple[float, float]
 
 
+@dataclass
+class _Search:
+    judge: _Judge
+    names: Names
+    suspect: _Suspect | None = None
+
+
+_search: ContextVar[_Search | None] = ContextVar("search", default=None)
+"""Dynamo keeps the graphs, so they must not refer to the search, and through it to the model."""
+
+
+def _checked(
+    function: watching.Function, capture: internals.Capture, options: Options
+) -> watching.Function:
+    """Compares each call of a graph with eager's on the same inputs, until one differs."""
+
+    def call(*inputs: Any) -> Sequence[Any]:
+        if (search := _search.get()) and search.suspect is None:
+            excerpt = Excerpt(capture, inputs, torch.get_rng_state())
+            if excess := search.judge.excess(excerpt.run(function), excerpt.run_eagerly()):
+                module = search.names.running_module()
+                search.suspect = _Suspect(_kept(excerpt), options, module, excess)
+        return function(*inputs)
+
+    return call
+
+
 def find_divergence(
     model: Any,
     args: Sequence[Any],
@@ -101,38 +129,20 @@ def find_divergence(
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise OptionError(f"tolerance must be a number of at least 0, or None, not {tolerance!r}")
     judge = _Judge(tolerance)
-    suspects: list[_Suspect] = []
-    is_searching = False
-
-    def intercept(
-        function: watching.Function, capture: internals.Capture, settled: Options
-    ) -> watching.Function:
-        def check(*inputs: Any) -> Sequence[Any]:
-            if is_searching and not suspects:
-                excerpt = Excerpt(capture, inputs, torch.get_rng_state())
-                if excess := judge.excess(excerpt.run(function), excerpt.run_eagerly()):
-                    suspects.append(
-                        _Suspect(_kept(excerpt), settled, names.running_module(), excess)
-                    )
-            return function(*inputs)
-
-        return check
-
     with study(model, args, kwargs, options) as subject:
         names = Names(subject.name, subject.modules)
         expected = list(comparison.leaves(subject.call_eagerly().result))
+        search = _Search(judge, names)
         try:
-            with setting(watching.interceptor, intercept):
+            with setting(watching.interceptor, _checked):
                 subject.compile()
-                is_searching = True
-                actual = subject.call_compiled().result
+                with setting(_search, search):
+                    actual = subject.call_compiled().result
         except Exception:
-            if not suspects:  # Otherwise the wrong values may have caused it.
+            if search.suspect is None:  # Otherwise the wrong values may have caused it.
                 raise
-        finally:
-            is_searching = False
-        if suspects:
-            return _investigate(suspects[0], judge, names, script)
+        if search.suspect is not None:
+            return _investigate(search.suspect, judge, names, script)
     excess = judge.excess(actual, expected)
     return excess and Divergence(None, None, None, *excess)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from vitrify import internals, nodes, records, watching, weights
+from vitrify import internals, nodes, records, watching
 from vitrify.internals import tracing
 from vitrify.records import GraphRecord
 from vitrify.reports import advice
@@ -22,7 +22,7 @@ from vitrify.reports.explanation import (
     Part,
     QuantizedLayer,
 )
-from vitrify.reports.names import Names, ancestry, is_within
+from vitrify.reports.names import Names, is_within
 from vitrify.reports.runs import Catalogue, Recorder, Visit
 from vitrify.reports.study import setting, study
 
@@ -57,9 +57,6 @@ def explain(
 
     with study(model, args, kwargs, options) as subject:
         names = Names(subject.name, subject.modules)
-        roots = _outermost(subject.modules)
-        # What is prepared anew can be measured.
-        weights.refresh(nn.ModuleList(roots.values()))
         recorder = Recorder(names)
         with tracing.follow(finished), setting(watching.watcher, recorder):
             subject.compile()
@@ -71,7 +68,7 @@ def explain(
         trails[visit.part].graphs[id(visit.site.graph)] = visit.site.graph
     order = dict.fromkeys([*(visit.part for visit in recorder.visits), *trails])
     trails = {part: trails[part] for part in order}
-    catalogue = Catalogue(names)
+    catalogue, roots = Catalogue(names), subject.outermost
     latest = {(v.site, v.part, v.module): v for v in recorder.visits}
     kernels = [kernel for visit in latest.values() for kernel in catalogue.kernels(visit)]
     captured.update(kernel.module for kernel in kernels)
@@ -100,14 +97,6 @@ def explain(
         ),
         compile_seconds=_stages(trails.values()),
     )
-
-
-def _outermost(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    return {
-        path: module
-        for path, module in modules.items()
-        if modules.keys().isdisjoint(ancestry(path)[:-1])
-    }
 
 
 def _weight_bytes(modules: Iterable[nn.Module]) -> int:

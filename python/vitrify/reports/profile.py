@@ -4,14 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Any
+from statistics import median_low
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from vitrify import records, watching
+from vitrify import _core, records, watching
 from vitrify.errors import OptionError
 from vitrify.reports import comparison, roofline, timeline
 from vitrify.reports.display import percent
@@ -22,12 +22,14 @@ from vitrify.reports.sampler import Sampler
 from vitrify.reports.study import Study, setting, study
 from vitrify.reports.timings import Activity, KernelTiming, ModuleTiming, Profile
 
+_T = TypeVar("_T")
+
 _TIMED_SECONDS = 1.0
 _MOST_CALLS = 200
 """Unless told how often, calls are repeated for that long, or that many times."""
 
-_SAMPLED_SECONDS = 0.25
-"""Some hundreds of samples, which find whatever takes a few percent of a call."""
+_PROBED_SECONDS = 0.25
+"""For the calls that hooks or the sampler disturb: some hundreds of samples."""
 
 _LAUNCHING = "starting kernels (allocating outputs, checking weights)"
 
@@ -36,23 +38,31 @@ _LAUNCHING = "starting kernels (allocating outputs, checking weights)"
 class _Call:
     start: float
     seconds: float
-    visits: Sequence[Visit] = ()
+    visits: Sequence[Visit]
+
+    @property
+    def segment_seconds(self) -> float:
+        return sum(visit.seconds for visit in self.visits)
+
+    @property
+    def kernel_seconds(self) -> float:
+        return sum(visit.kernel_seconds for visit in self.visits)
 
 
 @dataclass
 class _Work:
     """Sums over launches."""
 
-    launches: float = 0
+    launches: int = 0
     seconds: float = 0
-    flops: float = 0
-    bytes: float = 0
+    flops: int = 0
+    bytes: int = 0
     least_seconds: float = 0
     compute_bound_seconds: float = 0
 
-    def add(self, other: "_Work", weight: float = 1) -> None:
+    def add(self, other: "_Work") -> None:
         for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + weight * value)
+            setattr(self, name, getattr(self, name) + value)
 
     def timing(self) -> dict[str, Any]:
         seconds = max(self.seconds, 1e-9)
@@ -79,36 +89,36 @@ def profile(
     with study(model, args, kwargs, options) as subject:
         names = Names(subject.name, subject.modules)
         expected = list(comparison.leaves(subject.call_eagerly().result))
-        eager_modules = _time_modules(subject, names)
-        eager = _repeat(lambda: _Call(0, subject.call_eagerly().seconds), calls)
+        eager = _repeat(lambda: subject.call_eagerly().seconds, _TIMED_SECONDS, calls)
+        hooked = _repeat(lambda: _time_modules(subject, names), _PROBED_SECONDS)
 
         with setting(watching.watcher, Recorder(names)):
             subject.compile()
             actual = list(comparison.leaves(subject.call_compiled().result))
-        compiled = _repeat(lambda: _record(subject, names), calls)
+        compiled = _repeat(lambda: _record(subject, names), _TIMED_SECONDS, calls)
         shares = _sample(subject)
     machine, catalogue = roofline.measure(torch.get_num_threads()), Catalogue(names)
 
     work = _work_of_kernels(compiled, catalogue, machine)
     kernels = [KernelTiming(**w.timing(), kernel=k, launches=w.launches) for k, w in work.items()]
-    modules = list(_modules(work, names, eager_modules))
-    seconds = fmean(call.seconds for call in compiled)
+    in_eager = {path: median_low(each.get(path, 0) for each in hooked) for path in hooked[0]}
+    modules = list(_modules(work, names, in_eager))
     in_kernels = sum(kernel.seconds for kernel in kernels)
-    in_segments = fmean(sum(visit.seconds for visit in call.visits) for call in compiled)
-    outside = [Activity(*what, (seconds - in_segments) * share) for what, share in shares.items()]
-    if kernels:
-        outside.append(Activity(_LAUNCHING, "", in_segments - in_kernels))
+    in_python = median_low(call.seconds - call.segment_seconds for call in compiled)
+    launching = median_low(call.segment_seconds - call.kernel_seconds for call in compiled)
+    outside = [Activity(*what, in_python * share) for what, share in shares.items()]
+    outside += [Activity(_LAUNCHING, "", launching)] if kernels else []
     for table in (kernels, modules, outside):
         table.sort(key=lambda row: -row.seconds)
-    typical = compiled[-1]
+    typical = _median(compiled, lambda call: call.seconds)
     return Profile(
         name=subject.name,
-        seconds=seconds,
-        eager_seconds=fmean(call.seconds for call in eager),
+        seconds=typical.seconds,
+        eager_seconds=median_low(eager),
         error=comparison.worst_error(actual, expected),
         kernel_seconds=in_kernels,
-        outside_seconds=seconds - in_kernels,
-        bottleneck=_bottleneck(seconds, work, outside),
+        outside_seconds=in_python + launching,
+        bottleneck=_bottleneck(in_kernels + in_python + launching, work, outside),
         kernels=kernels,
         modules=modules,
         outside=outside,
@@ -117,14 +127,18 @@ def profile(
     )
 
 
-def _repeat(call: Callable[[], _Call], count: int | None) -> list[_Call]:
-    """The faster half of the calls, ending with the median: other work only ever adds time."""
-    made, deadline = [call()], time.monotonic() + _TIMED_SECONDS
+def _repeat(call: Callable[[], _T], seconds: float, count: int | None = None) -> list[_T]:
+    """`count` times, or else as often as fits in `seconds`, and at least once."""
+    start, made = time.monotonic(), [call()]
     while len(made) < (count or _MOST_CALLS):
-        if count is None and time.monotonic() + made[-1].seconds > deadline:
+        if count is None and (time.monotonic() - start) * (1 + 1 / len(made)) > seconds:
             break
         made.append(call())
-    return sorted(made, key=lambda each: each.seconds)[: (len(made) + 1) // 2]
+    return made
+
+
+def _median(items: Sequence[_T], seconds: Callable[[_T], float]) -> _T:
+    return sorted(items, key=seconds)[(len(items) - 1) // 2]
 
 
 def _record(subject: Study, names: Names) -> _Call:
@@ -140,7 +154,7 @@ def _record(subject: Study, names: Names) -> _Call:
 
 def _sample(subject: Study) -> dict[tuple[str, str], float]:
     """In calls of its own, since the sampler would disturb the kernels."""
-    sampler, deadline = Sampler(), time.monotonic() + _SAMPLED_SECONDS
+    sampler, deadline = Sampler(), time.monotonic() + _PROBED_SECONDS
     with setting(watching.watcher, sampler), sampler.sampling():
         subject.call_compiled()
         while time.monotonic() < deadline:
@@ -172,22 +186,26 @@ def _time_modules(subject: Study, names: Names) -> dict[str, float]:
 def _work_of_kernels(
     calls: Sequence[_Call], catalogue: Catalogue, machine: Roofline
 ) -> dict[Kernel, _Work]:
-    """For one call, on average."""
-    visits = [visit for call in calls for visit in call.visits]
+    """Each kernel's median over the calls, so that one interruption does not make it the worst."""
     weights: dict[str, int] = defaultdict(int)
-    for visit in {(v.site, v.part, v.module): v for v in visits}.values():
+    for visit in {(v.site, v.part, v.module): v for call in calls for v in call.visits}.values():
         weights[visit.part] += sum(step.weight_bytes for step in catalogue.steps(visit))
-    work: dict[Kernel, _Work] = defaultdict(_Work)
-    for visit in visits:
-        kernels, steps = catalogue.kernels(visit), catalogue.steps(visit)
-        for number, _, seconds in visit.launches:
-            step = steps[number]
-            compute = machine.compute_seconds(step.flops)
-            memory = machine.memory_seconds(step.bytes, step.weight_bytes, weights[visit.part])
-            bound = seconds if compute > memory else 0
-            launch = _Work(1, seconds, step.flops, step.bytes, max(compute, memory), bound)
-            work[kernels[number]].add(launch, 1 / len(calls))
-    return work
+    by_call: dict[Kernel, list[_Work]] = defaultdict(lambda: [_Work() for _ in calls])
+    for position, call in enumerate(calls):
+        for visit in call.visits:
+            kernels, steps = catalogue.kernels(visit), catalogue.steps(visit)
+            for number, _, seconds in visit.launches:
+                launch = _launch(steps[number], seconds, weights[visit.part], machine)
+                by_call[kernels[number]][position].add(launch)
+    work = {kernel: _median(each, lambda done: done.seconds) for kernel, each in by_call.items()}
+    return {kernel: done for kernel, done in work.items() if done.launches}
+
+
+def _launch(step: _core.StepDescription, seconds: float, weights: int, machine: Roofline) -> _Work:
+    compute = machine.compute_seconds(step.flops)
+    memory = machine.memory_seconds(step.bytes, step.weight_bytes, weights)
+    bound = seconds if compute > memory else 0
+    return _Work(1, seconds, step.flops, step.bytes, max(compute, memory), bound)
 
 
 def _modules(

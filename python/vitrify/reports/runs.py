@@ -169,4 +169,6 @@ def _principal(calls: list[Call]) -> list[Call]:
 
 def _plain_name(operation: str) -> str:
     """ATen's name without what only tells its variants apart."""
-    return re.sub(r"^_?(native_)?|(_legit)?_no_training$|_with_indices$|_for_cpu$", "", operation)
+    return re.sub(
+        r"^_?(native_)?|(_legit)?_no_training$|_with_indices$|_flash|_for_cpu$", "", operation
+    )

@@ -26,11 +26,11 @@ _SWITCH_SECONDS = 5e-5
 FALLBACKS = "operations left to PyTorch"
 WRAPPERS = "entering compiled code (guards and wrappers)"
 
-_TORCH, _VITRIFY = (f"{Path(package.__file__).parent}/" for package in (torch, vitrify))
+_TORCH, _VITRIFY = (f"{Path(inspect.getfile(package)).parent}/" for package in (torch, vitrify))
 _PLUMBING = (
     _VITRIFY,
     *(f"{_TORCH}{name}" for name in ("_dynamo/", "_functorch/", "nn/modules/module.py")),
-    f"{_TORCH}utils/_contextlib.py",
+    *(f"{_TORCH}utils/{name}.py" for name in ("_contextlib", "_config_module")),
 )
 """Frames that only pass a call on."""
 
@@ -120,4 +120,5 @@ class Sampler:
 
 
 def _name(code: types.CodeType) -> str:
-    return tracing.RESUMED.sub(r"\1", getattr(code, "co_qualname", code.co_name))
+    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+    return tracing.RESUMED.sub(r"\1", name)

@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from vitrify import inplace, walk
+from vitrify import inplace, walk, weights
 from vitrify.errors import CompilationError, FallbackWarning
 from vitrify.internals import tracing
 from vitrify.mounts import Mount
 from vitrify.parts import Function, Method, Settings
+from vitrify.reports.names import ancestry
 
 _T = TypeVar("_T")
 
@@ -42,6 +43,11 @@ class Study:
         """`settings` says what to compile, and how: `plain` itself, or modules inside it."""
         self.name: str = getattr(plain, "__qualname__", type(plain).__name__)
         self.modules = _modules_of(plain, arguments[0])
+        self.outermost = {
+            path: module
+            for path, module in self.modules.items()
+            if self.modules.keys().isdisjoint(ancestry(path)[:-1])
+        }
         self._plain = self._compiled = plain
         self._arguments = arguments
         self._settings = settings
@@ -82,11 +88,13 @@ class Study:
             if getattr(module, name, buffer) is not buffer:
                 setattr(module, name, buffer)
             # A needless write would have the weights prepared again.
-            if (buffer.dtype, buffer.shape) == (saved.dtype, saved.shape) and not buffer.equal(
-                saved
-            ):
+            if _was_written(buffer, saved):
                 with torch.inference_mode(buffer.is_inference()):
                     buffer.copy_(saved)
+
+    def forget_weights(self) -> None:
+        for module in self.outermost.values():
+            weights.refresh(module)
 
     def _note_argument(self, argument: object) -> None:
         if isinstance(argument, torch.Generator):
@@ -107,6 +115,12 @@ class Study:
             return copy.deepcopy(leaf, copies) if is_data else leaf
 
         return _timed(function, *_map_leaves(self._arguments, copied))
+
+
+def _was_written(buffer: Tensor, saved: Tensor) -> bool:
+    if (buffer.dtype, buffer.shape) != (saved.dtype, saved.shape) or buffer.equal(saved):
+        return False
+    return bool(((buffer != saved) & ~(buffer.isnan() & saved.isnan())).any())
 
 
 def _timed(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
@@ -137,10 +151,13 @@ def study(
         warnings.simplefilter("ignore", FallbackWarning)
         settings = [(plain if target is model else target, each) for target, each in earlier]
         subject = Study(plain, (tuple(args), dict(kwargs or {})), settings or [(plain, given)])
+        # What is prepared anew can be measured, and is not left to take the user's memory.
+        subject.forget_weights()
         try:
             yield subject
         finally:
             subject.rewind()
+            subject.forget_weights()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from vitrify.reports.display import SHOWN_ROWS, Block, Report, Table, duration, figure, percent
+from vitrify.reports.names import ancestry
 from vitrify.reports.roofline import Roofline
 from vitrify.reports.runs import Kernel
 from vitrify.reports.timeline import Span, chrome_trace
@@ -19,8 +20,8 @@ class Timing:
     """Of some kernels, in one call."""
 
     seconds: float
-    flops: float
-    bytes: float
+    flops: int
+    bytes: int
     gflops: float
     gb_per_second: float
     roofline_share: float
@@ -35,7 +36,7 @@ class Timing:
 @dataclass(frozen=True)
 class KernelTiming(Timing):
     kernel: Kernel
-    launches: float
+    launches: int
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Activity:
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
-    """Times are for one call."""
+    """Each time is for one call, and is a median of its own, so the parts only nearly add up."""
 
     name: str
     seconds: float
@@ -121,13 +122,13 @@ class Profile(Report):
         )
         rows = [
             [
-                x.name or self.name,
+                label,
                 x.type,
                 *self._time(x.seconds),
                 "" if x.eager_seconds is None else duration(x.eager_seconds),
                 *x.cells(),
             ]
-            for x in self.modules
+            for label, x in self._module_tree()
         ]
         headers = ["module", "type", ">time", ">share", ">eager", *_RATES]
         yield Table("Modules", headers, rows, SHOWN_ROWS)
@@ -144,8 +145,18 @@ class Profile(Report):
         headers = ["module", "fused operations", "algorithm", ">time", ">share", *_RATES]
         yield Table("Kernels", headers, rows, SHOWN_ROWS)
 
+    def _module_tree(self) -> Iterator[tuple[str, ModuleTiming]]:
+        """The slowest modules under their parents, and then the rest by their paths."""
+        ranks = {module.name: rank for rank, module in enumerate(self.modules[:SHOWN_ROWS])}
+        lines = {name: [path for path in ancestry(name) if path in ranks] for name in ranks}
+        for name in sorted(ranks, key=lambda name: [ranks[path] for path in lines[name]]):
+            *outer, _ = lines[name]
+            own = name.removeprefix(f"{outer[-1]}.") if outer else name
+            yield "  " * len(outer) + (own or self.name), self.modules[ranks[name]]
+        yield from ((module.name, module) for module in self.modules[SHOWN_ROWS:])
+
     def _share(self, seconds: float) -> str:
-        return f"{seconds / self.seconds:.1%}"
+        return f"{seconds / (self.kernel_seconds + self.outside_seconds):.1%}"
 
     def _time(self, seconds: float) -> list[str]:
         return [duration(seconds), self._share(seconds)]

@@ -1,5 +1,7 @@
+import gc
 import inspect
 import json
+import weakref
 
 import pytest
 import torch
@@ -155,6 +157,18 @@ def test_a_compiled_object_keeps_its_options_and_its_graphs():
         pipe(x)
     after = vitrify.statistics()
     assert (after.graphs, after.runs) == (before.graphs, before.runs + 1)
+
+
+@pytest.mark.parametrize("study", [vitrify.explain, vitrify.profile, vitrify.find_divergence])
+def test_keeps_neither_prepared_weights_nor_the_model(study):
+    gc.collect()
+    model, held = Block(), vitrify.statistics().prepared_bytes
+    report = study(model, (torch.randn(2, 16),))
+    assert vitrify.statistics().prepared_bytes == held
+    watched = weakref.ref(model.linear.weight)
+    del model
+    gc.collect()
+    assert watched() is None, report
 
 
 def test_sees_through_torch_compile():

@@ -52,7 +52,7 @@ def test_counts_each_kernels_work_and_finds_what_bounds_it():
     assert modules[""].seconds == pytest.approx(report.kernel_seconds)
     assert modules[""].eager_seconds > modules["product"].eager_seconds > 0
     outside = sum(activity.seconds for activity in report.outside)
-    assert outside + report.kernel_seconds == pytest.approx(report.seconds)
+    assert outside == pytest.approx(report.outside_seconds)
     assert json.loads(report.to_json())["kernels"][0]["kernel"]["algorithm"]
 
 
@@ -70,6 +70,8 @@ def test_names_a_slow_scheduler():
     assert report.outside[0].seconds > report.seconds / 2
     launches = {timing.kernel.module: timing.launches for timing in report.kernels}
     assert launches == {"encoder.linear": 1, "denoiser.linear": 3, "coder.linear": 1}
+    assert report.kernel_seconds + report.outside_seconds == pytest.approx(report.seconds)
+    assert re.search(r"\n denoiser +Block .*\n   linear +Linear ", str(report))
     assert all(module.eager_seconds for module in report.modules)
     # Both sides drew the same noise.
     assert report.error < 1e-5
