@@ -17,7 +17,7 @@ from torch._dynamo.exc import BackendCompilerFailed, Unsupported, UserError
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch.fx import Node
 
-RESUMED = re.compile(r"^torch_dynamo_resume_in_(.*?)(?:_at_\d+)+$")
+RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)(?:_at_\d+)+$")
 """The name of the rest of a function after a graph break."""
 
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+_MASK = "Keep sizes independent of the data: mask with torch.where instead of selecting."
+
 _FALLBACKS = (
     (r"torch_executed_ops", "Take it out of torch_executed_ops."),
     (r"min_block_size", "Lower min_block_size."),
@@ -22,7 +24,7 @@ _FALLBACKS = (
     (r"complex", "Compute on the real and imaginary parts, as torch.view_as_real gives them."),
     (
         r"nonzero|masked_select|unique|depends on data",
-        "Keep sizes independent of the data: mask with torch.where instead of selecting.",
+        _MASK,
     ),
     (r"", "Express it in other operations, or teach Vitrify to: vitrify.register_decomposition."),
 )
@@ -43,6 +45,7 @@ _GRAPH_BREAKS = (
         "Remove the call, or skip it while torch.compiler.is_compiling().",
     ),
     (r"graph_break|compiler\.disable", "The code asks for this break; remove the request."),
+    (r"Dynamic shape operator", _MASK),
     (r"marked as skipped", _MOVE_IT_OUT),
 )
 

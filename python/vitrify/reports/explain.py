@@ -1,17 +1,20 @@
 """Compiles and calls an object, and gathers what became of it."""
 
+import inspect
 import itertools
 import linecache
 import re
+import types
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from vitrify import internals, nodes, records, watching
 from vitrify.internals import tracing
+from vitrify.parts import current as current_part
 from vitrify.records import GraphRecord
 from vitrify.reports import advice
 from vitrify.reports.explanation import (
@@ -50,7 +53,7 @@ def explain(
         nonlocal seen
         trail, graphs = trails[names.running_part()], records.statistics().records[seen:]
         seen += len(graphs)
-        trail.frames.append(frame)
+        trail.frames.append(replace(frame, code=_undecorated(frame.code)))
         trail.own_graphs += graphs
         trail.graphs.update((id(graph), graph) for graph in graphs)
         captured.update([names.running_module()] if graphs else [])
@@ -97,6 +100,13 @@ def explain(
         ),
         compile_seconds=_stages(trails.values()),
     )
+
+
+def _undecorated(code: types.CodeType) -> types.CodeType:
+    """The running part's own code, if this is that of a decorator around it."""
+    function: Any = getattr(current_part(), "__wrapped__", None)
+    is_outermost = getattr(function, "__code__", None) is code
+    return getattr(inspect.unwrap(function), "__code__", code) if is_outermost else code
 
 
 def _weight_bytes(modules: Iterable[nn.Module]) -> int:
@@ -170,7 +180,8 @@ def _graph_breaks(part: str, trail: _Trail) -> Iterator[Finding]:
 
 def _function(frame: tracing.Frame) -> str:
     name: str = getattr(frame.code, "co_qualname", frame.code.co_name)
-    return tracing.RESUMED.sub(r"the rest of \1", name)
+    whole = tracing.RESUMED.sub(r"\1", name)
+    return name if whole == name else f"the rest of {whole}"
 
 
 def _recompiles(part: str, trail: _Trail) -> Iterator[Finding]:
@@ -179,7 +190,7 @@ def _recompiles(part: str, trail: _Trail) -> Iterator[Finding]:
     for frame in trail.frames:
         if frame.code in compiled and frame.failed_guard:
             guard = re.split(r"\n|  #", frame.failed_guard)[0].strip()
-            counts[f"{_function(frame)} no longer met: {guard}", _guarded_line(frame)] += 1
+            counts[f"A guard of {_function(frame)} failed: {guard}", _guarded_line(frame)] += 1
         compiled.add(frame.code)
     for (reason, location), count in counts.items():
         yield Finding(part, reason, location, advice.for_recompile(reason), count)
@@ -222,6 +233,8 @@ def _stages(trails: Iterable[_Trail]) -> dict[str, float]:
         "rewriting": rewriting,
         "fusing and scheduling": in_core - rewriting - generating,
         "generating machine code": generating,
-        "preparing weights": sum(visit.seconds - visit.kernel_seconds for visit in preparing),
+        "preparing and quantizing weights": sum(
+            visit.seconds - visit.kernel_seconds for visit in preparing
+        ),
     }
     return {stage: max(seconds, 0.0) for stage, seconds in stages.items()}

@@ -107,7 +107,7 @@ def profile(
     in_python = median_low(call.seconds - call.segment_seconds for call in compiled)
     launching = median_low(call.segment_seconds - call.kernel_seconds for call in compiled)
     outside = [Activity(*what, in_python * share) for what, share in shares.items()]
-    outside += [Activity(_LAUNCHING, "", launching)] if kernels else []
+    outside += [Activity(_LAUNCHING, "", launching)] if launching else []
     for table in (kernels, modules, outside):
         table.sort(key=lambda row: -row.seconds)
     typical = _median(compiled, lambda call: call.seconds)
@@ -231,8 +231,11 @@ def _bottleneck(seconds: float, work: Mapping[Kernel, _Work], outside: Sequence[
     if 2 * sum(part.seconds for part in parts.values()) < seconds:
         worst = outside[0]
         place = f" at {worst.location}" if worst.location else ""
-        share = percent(worst.seconds / seconds)
-        return f"{worst.name}{place}, outside compiled code ({share} of the call)"
+        share = percent(sum(activity.seconds for activity in outside) / seconds)
+        return (
+            f"time outside the kernels ({share} of the call), above all in {worst.name}{place} "
+            f"({percent(worst.seconds / seconds)})"
+        )
     name, part = max(parts.items(), key=lambda item: item[1].seconds)
     timing = part.timing()
     return (

@@ -41,7 +41,7 @@ class Study:
         settings: Sequence[tuple[Any, Settings]],
     ) -> None:
         """`settings` says what to compile, and how: `plain` itself, or modules inside it."""
-        self.name: str = getattr(plain, "__qualname__", type(plain).__name__)
+        self.name: str = _name(plain)
         self.modules = _modules_of(plain, arguments[0])
         self.outermost = {
             path: module
@@ -186,6 +186,12 @@ def _earlier_settings(model: Any) -> list[tuple[Any, Settings]]:
         return [(model, model.compiler.settings)] if model.compiler else []
     mounts = map(Mount.of, walk.modules(_owner(model)).values())
     return [(mount.module, mount.compiler.settings) for mount in mounts if mount]
+
+
+def _name(plain: Any) -> str:
+    if inspect.ismethod(plain):
+        return f"{type(plain.__self__).__name__}.{plain.__name__}"
+    return str(getattr(plain, "__name__", type(plain).__name__))
 
 
 def _owner(model: Any) -> Any:

@@ -103,6 +103,20 @@ def test_names_the_cause_of_a_recompile():
     assert recompile.location.startswith(inspect.getfile(Block))
 
 
+def test_names_a_value_that_recompiles_every_call():
+    class Counting(nn.Module):
+        calls = 0
+
+        @torch.no_grad()
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    (recompile,) = vitrify.explain(Counting(), (torch.ones(4),)).recompiles
+    assert "forward failed" in recompile.reason and "calls == 0" in recompile.reason
+    assert recompile.location.startswith(line_of(Counting.forward, "self.calls += 1"))
+
+
 def test_covers_each_part_of_a_pipeline():
     report = vitrify.explain(Pipeline(), (torch.randn(2, 16),), {"steps": 2})
     assert [(part.name, part.coverage, part.operations) for part in report.parts] == [

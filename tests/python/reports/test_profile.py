@@ -66,7 +66,7 @@ def test_counts_the_launches_of_a_loops_body():
 
 def test_names_a_slow_scheduler():
     report = vitrify.profile(Pipeline(PAUSE), (torch.randn(2, 16),), calls=1)
-    assert re.match(r"(Scheduler\.)?step at .*subjects\.py:\d+, outside", report.bottleneck)
+    assert re.match(r"time outside .* (Scheduler\.)?step at .*subjects\.py:\d+", report.bottleneck)
     assert report.outside[0].seconds > report.seconds / 2
     launches = {timing.kernel.module: timing.launches for timing in report.kernels}
     assert launches == {"encoder.linear": 1, "denoiser.linear": 3, "coder.linear": 1}
