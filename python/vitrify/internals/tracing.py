@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, pgo
+from torch._dynamo import convert_frame, external_utils, pgo
 from torch._dynamo.exc import BackendCompilerFailed, Unsupported, UserError
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch.fx import Node
@@ -132,6 +132,11 @@ def _graph_break(cause: Exception) -> GraphBreak:
         tuple(fields("Hint")),
         "".join(traceback.format_list(stack)),
     )
+
+
+def is_dynamos_wrapper(code: types.CodeType) -> bool:
+    """Dynamo puts one around what it would not trace by itself, such as PyTorch's own modules."""
+    return code.co_filename == external_utils.__file__
 
 
 def module_ids(node: Node) -> tuple[int, ...]:

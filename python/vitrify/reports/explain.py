@@ -105,7 +105,7 @@ def explain(
 def _undecorated(code: types.CodeType) -> types.CodeType:
     """The running part's own code, if this is that of a decorator around it."""
     function: Any = getattr(current_part(), "__wrapped__", None)
-    is_outermost = getattr(function, "__code__", None) is code
+    is_outermost = getattr(function, "__code__", None) is code or tracing.is_dynamos_wrapper(code)
     return getattr(inspect.unwrap(function), "__code__", code) if is_outermost else code
 
 

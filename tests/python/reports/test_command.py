@@ -6,6 +6,7 @@ import sys
 import pytest
 import subjects
 import torch
+from torch import nn
 
 from vitrify import _core
 from vitrify.cli import main, models
@@ -26,13 +27,17 @@ def test_explain_takes_options_and_writes_json_and_kernels(tmp_path, capsys):
     assert len(list(tmp_path.glob("*.s"))) == len(report["kernels"])
 
 
+def perceptron():
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)), (torch.randn(4, 64),)
+
+
 def test_calibrates_on_the_example(capsys):
-    assert (
-        main(["explain", CLASSIFIER, "--quantization", "int8sq", "--calibration", "--json=-"]) == 0
-    )
+    options = ["--quantization", "int8sq", "--calibration"]
+    assert main(["explain", f"{__name__}:perceptron", "--json=-", *options]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [layer["scheme"] for layer in report["layers"]] == ["int8sq", "int8sq"]
-    assert [part["name"] for part in report["parts"]] == ["Classifier"]
+    assert [part["name"] for part in report["parts"]] == ["Sequential"]
+    assert 0 < report["memory"]["prepared"] < report["memory"]["weights"]
 
 
 def test_profile_takes_a_pipeline_and_writes_its_files(tmp_path, capsys):

@@ -105,7 +105,9 @@ def test_names_the_cause_of_a_recompile():
 
 def test_names_a_value_that_recompiles_every_call():
     class Counting(nn.Module):
-        calls = 0
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
 
         @torch.no_grad()
         def forward(self, x):
