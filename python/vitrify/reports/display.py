@@ -95,7 +95,7 @@ def escape(text: str) -> str:
 
 def _breakable(text: str) -> str:
     """HTML in which a long path may wrap."""
-    return re.sub(r"([./])(?=[^\W\d])", r"\1<wbr>", escape(text))
+    return re.sub(r"\.(?=[^\W\d])", ".<wbr>", escape(text))
 
 
 def _has_content(block: Block) -> bool:

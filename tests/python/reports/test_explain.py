@@ -15,7 +15,7 @@ import vitrify
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
     (number,) = (first + i for i, line in enumerate(lines) if text in line)
-    return f"{inspect.getfile(function)}:{number}:"
+    return f"{inspect.getfile(inspect.unwrap(function))}:{number}:"
 
 
 def test_says_what_each_kernel_fused_and_whose_it_is():
