@@ -71,6 +71,20 @@ Value reshape(Graph& graph, Value value, const Shape& shape) {
   return graph[value].type.shape == shape ? value : graph.add(op::Reshape{shape}, {value});
 }
 
+Value cut(Graph& graph, Value value, int axis, int64_t piece) {
+  Shape shape = graph.shape(value);
+  shape[axis] = floor_div(shape[axis], piece);
+  shape.insert(shape.begin() + axis + 1, piece);
+  return reshape(graph, value, shape);
+}
+
+Value merge(Graph& graph, Value value, int axis) {
+  Shape shape = graph.shape(value);
+  shape[axis] *= shape[axis + 1];
+  shape.erase(shape.begin() + axis + 1);
+  return reshape(graph, value, shape);
+}
+
 Value permute(Graph& graph, Value value, const Axes& order) {
   return order == all_axes(graph.rank(value)) ? value : graph.add(op::Permute{order}, {value});
 }

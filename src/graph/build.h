@@ -23,6 +23,10 @@ Value broadcast(Graph& graph, Value value, const Shape& shape);
 /// Lays a vector along `axis` of a tensor of the given rank, whose other axes have size 1.
 Value along_axis(Graph& graph, Value vector, int axis, int rank);
 Value reshape(Graph& graph, Value value, const Shape& shape);
+/// Cuts an axis into pieces, and adds an axis after it that runs within one.
+Value cut(Graph& graph, Value value, int axis, int64_t piece);
+/// Joins an axis with the next.
+Value merge(Graph& graph, Value value, int axis);
 Value permute(Graph& graph, Value value, const Axes& order);
 /// Moves one axis, keeping the order of the others.
 Value move_axis(Graph& graph, Value value, int from, int to);

@@ -59,13 +59,10 @@ Value build::decode(Graph& graph, const Encoded& encoded) {
 
 Value build::repeat_in_groups(Graph& graph, Value value, int axis, int64_t group,
                               const Extent& length) {
-  Shape flat = graph.shape(value);
-  Shape cut = flat;
-  cut.insert(cut.begin() + axis + 1, 1);
-  value = reshape(graph, value, cut);
-  cut[axis + 1] = group;
-  flat[axis] *= group;
-  return slice(graph, reshape(graph, broadcast(graph, value, cut), flat), axis, 0, length);
+  value = cut(graph, value, axis, 1);
+  Shape repeated = graph.shape(value);
+  repeated[axis + 1] = group;
+  return slice(graph, merge(graph, broadcast(graph, value, repeated), axis), axis, 0, length);
 }
 
 std::optional<Encoded> as_encoded(Graph& graph, Value value) {

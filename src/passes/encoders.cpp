@@ -12,24 +12,10 @@ namespace vitrify::passes {
 namespace {
 
 using enum ElementOp;
+using build::cut;
 using build::map;
+using build::merge;
 using build::with_number;
-
-/// Cuts an axis into pieces, and adds an axis after it that runs within one.
-Value cut(Graph& graph, Value value, int axis, int64_t piece) {
-  Shape shape = graph.shape(value);
-  shape[axis] = floor_div(shape[axis], piece);
-  shape.insert(shape.begin() + axis + 1, piece);
-  return build::reshape(graph, value, shape);
-}
-
-/// Undoes `cut`.
-Value merge(Graph& graph, Value value, int axis) {
-  Shape shape = graph.shape(value);
-  shape[axis] *= shape[axis + 1];
-  shape.erase(shape.begin() + axis + 1);
-  return build::reshape(graph, value, shape);
-}
 
 Encoded encode_with_offsets(Graph& graph, Format format, Value value, const Axes& axes) {
   const double highest = info(format).highest;

@@ -33,13 +33,10 @@ Value expand(Graph& graph, const Encoded& encoded) {
   return encoded.offsets ? build::map(graph, Add, {value, *encoded.offsets}) : value;
 }
 
-Value spread(Graph& graph, const Values& operands, const Shape& result) {
-  const int axis = static_cast<int>(result.size()) - 2;
-  Shape pairs = result;
-  pairs[axis] = floor_div(result[axis], 4);
-  pairs.insert(pairs.begin() + axis + 1, 2);
+Value spread(Graph& graph, const Values& operands) {
+  const int axis = graph.rank(operands[0]) - 2;
   const auto member = [&](Value value, int which) {
-    return build::slice(graph, build::reshape(graph, value, pairs), axis + 1, which, 1);
+    return build::slice(graph, build::cut(graph, value, axis, 2), axis + 1, which, 1);
   };
   const Value place = build::along_axis(
       graph, build::cast(graph, graph.add(op::Iota{4}), DType::U8), axis + 1, axis + 3);
@@ -48,7 +45,7 @@ Value spread(Graph& graph, const Values& operands, const Shape& result) {
     const Value is_here = build::map(graph, Equal, {member(operands[1], which), place});
     dense = build::map(graph, Select, {is_here, member(operands[0], which), dense});
   }
-  return build::reshape(graph, dense, result);
+  return build::merge(graph, dense, axis);
 }
 
 /// Decodes only what is gathered, so that a table stays encoded.
@@ -79,7 +76,7 @@ Graph expand_encodings(const Graph& graph) {
   return Rewriter::run(old, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
     const Node& node = old[value];
     Graph& out = rewriter.graph();
-    if (node.is<op::Spread>()) return spread(out, rewriter.operands(value), node.type.shape);
+    if (node.is<op::Spread>()) return spread(out, rewriter.operands(value));
     if (!node.is<op::Decode>()) return std::nullopt;
     return expand(out, *as_encoded(out, out.add(node.operation, rewriter.operands(value))));
   });

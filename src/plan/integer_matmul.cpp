@@ -10,20 +10,13 @@ namespace vitrify::plan {
 namespace {
 
 using enum ElementOp;
+using build::cut;
 using build::with_number;
 
 /// Deeper sums of bytes could pass the range of int32.
 constexpr int64_t most_depth = (int64_t{1} << 31) / (int64_t{383} * 128);
 
 Value widen(Graph& graph, Value value) { return build::cast(graph, value, DType::I32); }
-
-/// Cuts an axis into pieces, and adds an axis after it that runs within one.
-Value cut(Graph& graph, Value value, int axis, int64_t piece) {
-  Shape shape = graph.shape(value);
-  shape[axis] = floor_div(shape[axis], piece);
-  shape.insert(shape.begin() + axis + 1, piece);
-  return build::reshape(graph, value, shape);
-}
 
 /// The terms that Winograd's inner product adds for one side, summed along `axis`.
 Value own_products(Graph& graph, Value side, int axis) {
@@ -93,9 +86,7 @@ class GroupedProduct {
     }
     terms = build::map(graph_, Mul, {terms, left_scales});
     if (groups_ != 1) terms = build::reduce(graph_, Add, terms, {axis_});
-    Shape shape = graph_.shape(terms);
-    shape.erase(shape.begin() + axis_);
-    terms = build::slice(graph_, build::reshape(graph_, terms, shape), axis_ + 1, 0, columns_);
+    terms = build::slice(graph_, build::merge(graph_, terms, axis_), axis_ + 1, 0, columns_);
     return scales_last ? build::map(graph_, Mul, {terms, right_scales}) : terms;
   }
 

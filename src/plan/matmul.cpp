@@ -30,11 +30,9 @@ Value scales_and_offsets(Graph& graph, const Encoded& right, int64_t group) {
   Shape shape = build::common_shape(graph, rows);
   shape[axis] = ceil_div(graph.shape(right.codes)[axis], group);
   shape.back() = graph.shape(right.codes).back();
-  Shape apart = shape;
-  apart.insert(apart.begin() + axis + 1, 1);
-  for (Value& row : rows) row = build::reshape(graph, build::broadcast(graph, row, shape), apart);
+  for (Value& row : rows) row = build::cut(graph, build::broadcast(graph, row, shape), axis, 1);
+  const Value both = build::merge(graph, build::concat(graph, rows, axis + 1), axis);
   shape[axis] *= 2;
-  const Value both = build::reshape(graph, build::concat(graph, rows, axis + 1), shape);
   std::ranges::copy(std::span(graph[right.codes].type.shape).first(axis), shape.begin());
   return build::broadcast(graph, both, shape);
 }

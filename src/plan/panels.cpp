@@ -24,11 +24,7 @@ Value pack_bits(Graph& graph, Value matrix, const BitStream& stream) {
   using enum ElementOp;
   const int axis = graph.rank(matrix) - 2;
   const int period = stream.period();
-  Shape shape = graph.shape(matrix);
-  Shape periods = shape;
-  periods[axis] = floor_div(shape[axis], period);
-  periods.insert(periods.begin() + axis + 1, period);
-  matrix = build::reshape(graph, matrix, periods);
+  matrix = build::cut(graph, matrix, axis, period);
 
   Values words(stream.words_for(period), build::constant(graph, DType::I32, 0));
   for (int i = 0; i < period; ++i) {
@@ -47,8 +43,7 @@ Value pack_bits(Graph& graph, Value matrix, const BitStream& stream) {
     }
   }
   for (Value& word : words) word = build::cast(graph, word, stream.word);
-  shape[axis] = periods[axis] * std::ssize(words);
-  return build::reshape(graph, build::concat(graph, words, axis + 1), shape);
+  return build::merge(graph, build::concat(graph, words, axis + 1), axis);
 }
 
 /// Packs what `transform` makes of a matrix, once along each batch axis that repeats it.

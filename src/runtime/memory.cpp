@@ -1,6 +1,7 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <new>
@@ -12,7 +13,7 @@ namespace vitrify::runtime {
 namespace {
 
 constexpr size_t huge_page = 2 << 20;
-/// Blocks from this size on are mapped, in multiples of it. It is a multiple of any page size.
+/// Blocks from this size on are mapped.
 constexpr size_t least_mapped = 64 << 10;
 constexpr std::align_val_t line{cache_line_bytes};
 /// Working memory is given back once this many calls in a row have needed under a quarter of it.
@@ -41,7 +42,7 @@ std::byte* map_aligned(size_t bytes) {
 
 }  // namespace
 
-Block::Block(size_t bytes) : size_(bytes < least_mapped ? bytes : round_up(bytes, least_mapped)) {
+Block::Block(size_t bytes) : size_(bytes < least_mapped ? bytes : round_up(bytes, getpagesize())) {
   data_ = size_ < least_mapped ? static_cast<std::byte*>(operator new(size_, line))
                                : map_aligned(size_);
 }

@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <unordered_map>
 
 namespace vitrify::runtime {
 namespace {
@@ -20,10 +21,18 @@ struct Entry {
   std::shared_ptr<const Block> block;
 };
 
+struct KeyHash {
+  size_t operator()(const WeightKey& key) const {
+    return hash_bytes(static_cast<const void*>(key.sources.data()),
+                      key.sources.size() * sizeof(void*), key.recipe.low);
+  }
+};
+
 struct Store {
   std::mutex preparing;  ///< Taken before `mutex`, never after.
   std::mutex mutex;
-  std::map<WeightKey, Entry> entries;
+  /// Each call looks up all its weights with cold caches, where a tree would miss at every level.
+  std::unordered_map<WeightKey, Entry, KeyHash> entries;
   std::map<const void*, std::set<WeightKey>> by_source;
 
   void erase(const WeightKey& key) {
