@@ -6,7 +6,6 @@ costs a call from Python for each block, and any fusion between blocks.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
 
 from torch import nn
 
@@ -49,7 +48,7 @@ def _repeats(module: nn.Module) -> list[list[nn.Module]]:
     return found
 
 
-def _likeness(block: nn.Module) -> Hashable:
+def _likeness(block: nn.Module) -> tuple[object, ...]:
     """Tracing specialises on settings, so blocks that know their index in a cache are not alike."""
     return tuple(
         (

@@ -28,6 +28,8 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
     parsed = parse(options, mode)
     if parsed.max_autotune:
         options["max_autotune"] = True
+    if parsed.torch_executed_ops:  # Their names can be pickled.
+        options["torch_executed_ops"] = parsed.torch_executed_ops
     if parsed.calibration is not None:  # All the parts must share one.
         options["calibration"] = parsed.calibration
     if parsed.is_automatic and switches["regional"] is None:

@@ -21,19 +21,20 @@ def computing_methods(module: nn.Module) -> list[str]:
 
     The methods that they name, of this module or of one inside it, count as part of them.
     """
+    own: type = type(module)
     public = [
         name
-        for name, code in _methods(type(module)).items()
+        for name, code in _methods(own).items()
         if not name.startswith("_") and code.co_argcount > 1 and name not in vars(module)
     ]
     if not public:
         return []
     weights = {name.partition(".")[0] for name, _ in module.named_parameters()}
     weights |= {name.partition(".")[0] for name, _ in module.named_buffers()}
-    classes = {type(inner) for inner in module.modules()}
+    classes: set[type] = {type(inner) for inner in module.modules()}
 
     def computes(method: str) -> bool:
-        pending, names = [_methods(type(module))[method]], set[str]()
+        pending, names = [_methods(own)[method]], set[str]()
         while pending:
             code = pending.pop()
             if not _is_straight(code):

@@ -90,10 +90,11 @@ class Mount:
         with _changing:
             self.detach()
             try:
-                make, arguments, *state = self.module.__reduce_ex__(protocol)
+                recipe: Any = self.module.__reduce_ex__(protocol)
             finally:
                 self.attach()
             methods = [method for method, part in self.parts.items() if part.hidden is None]
+        make, arguments, *state = recipe
         return _remake, (make, arguments, self.path, self.compiler, methods), *state
 
     def _add(self, method: str) -> Method:

@@ -119,7 +119,7 @@ def detached_examples(inputs: Sequence[Any]) -> list[Any]:
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-guard_hooks: Callable[[], Callable[[], None]] = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+guard_hooks: Callable[[], Callable[[], None]] = torch._dynamo.config._make_closure_patcher(
     skip_nnmodule_hook_guards=False
 )
 """Makes this thread's new graphs notice hooks that come later, until its result is called."""
@@ -144,7 +144,7 @@ def is_tracing() -> bool:
 
 def follow_compiles(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
     """Has Dynamo call these around each compile. `torch.compiler.reset` makes it forget them."""
-    handler = torch._dynamo.callback_handler
+    handler = torch._dynamo.callback.callback_handler
     if start not in handler.start_callbacks:
         handler.register_start_callback(start)
         handler.register_end_callback(end)

@@ -272,9 +272,10 @@ def test_compiling_twice_changes_nothing():
 def test_the_latest_options_hold():
     model, twin = with_twin()
     assert_runs_like_eager(model, twin, X)
-    vitrify.compile(model, torch_executed_ops=["aten.tanh"])
-    with pytest.warns(vitrify.FallbackWarning, match="aten.tanh"):
-        assert_runs_like_eager(model, twin, X)
+    vitrify.compile(model, torch_executed_ops=[torch.ops.aten.tanh])
+    for one in (model, through_a_file(model)):
+        with pytest.warns(vitrify.FallbackWarning, match="aten.tanh"):
+            assert_runs_like_eager(one, twin, X)
 
 
 def test_restore_leaves_no_trace():
