@@ -1,0 +1,153 @@
+"""Times docTR's models, with seeded weights, at the sizes that its predictors give them.
+
+python -m benchmarks.ocr steady         the default models, beside eager and ONNX Runtime
+python -m benchmarks.ocr first-calls    every architecture's first calls, beside Inductor's
+"""
+
+import argparse
+import copy
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from doctr import models
+from doctr.models.classification.zoo import ORIENTATION_ARCHS
+from doctr.models.detection.fast.pytorch import reparameterize
+from doctr.models.detection.zoo import ARCHS as DETECTORS
+from doctr.models.recognition.zoo import ARCHS as RECOGNISERS
+from torch import Tensor
+
+import vitrify
+from benchmarks.engines import environment
+from benchmarks.workloads import Call, _settle_batch_norms
+
+ARCHITECTURES = [*DETECTORS, *RECOGNISERS, *ORIENTATION_ARCHS]
+DEFAULT_BATCHES = {"fast_base": 2, "crnn_vgg16_bn": 128}
+"""The models of `ocr_predictor`, and the batches that it makes for them."""
+FIRST_BATCHES = 3, 2
+"""Small, so that a first call is mostly compilation. A batch of 1 would be a special case."""
+TOLERANCE = 1e-4
+REST_SECONDS = 0.2
+"""Lets one engine's threads stop spinning before the next is timed."""
+
+
+def build(name: str, **options: bool) -> Any:
+    torch.manual_seed(0)
+    if name in ORIENTATION_ARCHS:
+        return getattr(models.classification, name)(pretrained=False).eval()
+    task = models.detection if name in DETECTORS else models.recognition
+    return getattr(task, name)(pretrained=False, pretrained_backbone=False, **options).eval()
+
+
+def as_a_predictor_would(model: Any) -> Any:
+    return reparameterize(model) if isinstance(model, models.detection.FAST) else model
+
+
+def seconds(function: Callable[[Tensor], object], x: Tensor) -> float:
+    start = time.perf_counter()
+    function(x)
+    return time.perf_counter() - start
+
+
+def under_onnx_runtime(model: torch.nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        torch.onnx.export(model, (x,), path, input_names=["x"], external_data=False, verbose=False)
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+@torch.no_grad()
+def steady(name: str, batch: int, rounds: int) -> None:
+    model = build(name, exportable=True)
+    x = torch.rand(batch, *model.cfg["input_shape"])
+    _settle_batch_norms(model, (x[:2, :, :128, :128],))
+    eager = Call(as_a_predictor_would(model), lambda m, x: m(x)["logits"]).eval()
+    engines: dict[str, Callable[[Tensor], Tensor]] = {
+        "eager": eager,
+        "onnxruntime": under_onnx_runtime(eager, x),
+        "vitrify": vitrify.compile(copy.deepcopy(eager), require_full_compilation=True),
+    }
+    answers = {engine: function(x) for engine, function in engines.items()}
+    times: dict[str, list[float]] = {engine: [] for engine in engines}
+    for _ in range(rounds):
+        for engine, function in engines.items():
+            time.sleep(REST_SECONDS)
+            times[engine].append(seconds(function, x))
+    for engine, samples in times.items():
+        error = float((answers[engine] - answers["eager"]).norm() / answers["eager"].norm())
+        median = statistics.median(samples)
+        print(
+            f"{name} at batch {batch}, {engine:12}{median * 1e3:8.1f} ms  "
+            f"{statistics.median(times['eager']) / median:.2f}x eager  error {error:.0e}"
+            f"{'' if error <= TOLERANCE else '  WRONG'}"
+        )
+
+
+@torch.inference_mode()
+def time_first_calls(model: Any, backend: str) -> list[float]:
+    compiled = torch.compile(model, backend=backend)
+    return [seconds(compiled, torch.rand(n, *model.cfg["input_shape"])) for n in FIRST_BATCHES]
+
+
+def first_calls(name: str) -> None:
+    """Each backend gets a process of its own, and empty caches."""
+    times = []
+    for backend in ("vitrify", "inductor"):
+        with tempfile.TemporaryDirectory() as folder:
+            worker = subprocess.run(
+                [sys.executable, "-m", "benchmarks.ocr", "worker", name, "--backend", backend],
+                env=os.environ | environment(torch.get_num_threads(), Path(folder)),
+                capture_output=True,
+                text=True,
+            )
+        if worker.returncode:
+            print(f"{name}: {backend} failed\n{worker.stderr[-2000:]}", flush=True)
+            return
+        times.append(json.loads(worker.stdout.splitlines()[-1]))
+    cells = (
+        f"batch {batch}: {ours:5.1f} s against {theirs:5.1f} s ({ours / theirs:.2f})"
+        for batch, ours, theirs in zip(FIRST_BATCHES, *times, strict=True)
+    )
+    print(f"{name:38}", *cells, sep="  ", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("task", choices=["steady", "first-calls", "worker"])
+    parser.add_argument("names", nargs="*", metavar="architecture")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--batch", type=int, help="for steady; by default the predictor's")
+    parser.add_argument("--backend", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    known = list(DEFAULT_BATCHES) if arguments.task == "steady" else ARCHITECTURES
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"{', '.join(sorted(unknown))} is not among {', '.join(known)}")
+    for name in arguments.names or known:
+        if arguments.task == "steady":
+            steady(name, arguments.batch or DEFAULT_BATCHES[name], arguments.rounds)
+        elif arguments.task == "first-calls":
+            first_calls(name)
+        else:
+            print(
+                json.dumps(time_first_calls(as_a_predictor_would(build(name)), arguments.backend))
+            )
+
+
+if __name__ == "__main__":
+    main()
