@@ -18,6 +18,7 @@ JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 # One empty file for each extra of pyproject.toml that has been installed.
 EXTRA := $(VENV)/extras
+DEEPFLOYD := $(VENV)/deepfloyd-installed
 OLD_LIBRARIES := build/old-libraries
 SYSTEM := build/system-packages
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
@@ -39,7 +40,7 @@ test: $(EXTRA)/test build
 	$(BIN)/python -m pytest $(ARGS)
 
 # The C++ tests take each instruction set by themselves.
-test-all: $(EXTRA)/test $(EXTRA)/peers $(OLD_LIBRARIES)/installed build
+test-all: $(EXTRA)/test $(DEEPFLOYD) $(EXTRA)/peers $(OLD_LIBRARIES)/installed build
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest --slow $(ARGS)
 	scripts/test-each-isa.sh $(BIN)/python $(ARGS)
@@ -82,6 +83,11 @@ $(SYSTEM): scripts/install-system-packages.sh
 $(EXTRA)/%: pyproject.toml scripts/install-python-packages.sh | $(SYSTEM)
 	@scripts/install-python-packages.sh $(PYTHON) $(VENV) $*
 	@mkdir -p $(@D) && touch $@
+
+# It pins an old PyTorch, so it comes without its dependencies.
+$(DEEPFLOYD): | $(EXTRA)/test
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps deepfloyd-if==1.0.1
+	@touch $@
 
 # Older releases of the model libraries, which one test puts ahead of those in $(VENV).
 $(OLD_LIBRARIES)/installed: tests/python/models/old-libraries.txt | $(EXTRA)/test
