@@ -78,9 +78,9 @@ class Calibration:
             seen.peaks, seen.rows = seen.peaks.maximum(peaks), seen.rows + rows
 
     def peaks(self, weight: "Tensor", channels: int) -> "Tensor | None":
-        """The magnitude to expect in each channel."""
+        """The magnitude to expect in each channel. Zeros alone say nothing of it."""
         seen = (self._seen.get((weight,)) or {}).get(channels)
-        if seen is None:
+        if seen is None or not seen.peaks.any():
             return None
         if seen.rows < LEAST_ROWS:
             seen.peaks = seen.peaks.max().repeat(channels)

@@ -176,8 +176,8 @@ class QuantizedSegment:
                 scheme = schemes.dynamic_counterpart(choice.scheme)
                 choices[number] = Choice(scheme, choice.sparse, "it was not calibrated")
                 self._warn(
-                    f"The calibration gave some layers no finite inputs, so they use {scheme} "
-                    f"instead of {choice.scheme}. vitrify.explain names them."
+                    f"The calibration gave some layers no finite inputs but zeros, so they use "
+                    f"{scheme} instead of {choice.scheme}. vitrify.explain names them."
                 )
         if any(choice.scheme == AUTOMATIC for choice in choices):
             choices = self._choose(choices, peaks, arguments)

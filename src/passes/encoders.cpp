@@ -130,7 +130,9 @@ Pruned prune_two_of_four(Graph& graph, Value weights) {
   std::array<Value, 4> places;
   for (int i = 0; i < 4; ++i) {
     members[i] = build::slice(graph, fours, axis + 1, i, 1);
-    sizes[i] = map(graph, Abs, {build::cast(graph, members[i], DType::F32)});
+    // By their bits, a NaN is the largest of all, and stays.
+    const Value size = map(graph, Abs, {build::cast(graph, members[i], DType::F32)});
+    sizes[i] = build::bit_cast(graph, size, DType::I32);
     places[i] = build::constant(graph, DType::U8, i);
   }
   const auto stays = [&](int i) {

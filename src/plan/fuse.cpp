@@ -26,9 +26,15 @@ constexpr int64_t small_domain = 1 << 15;
 /// A broadcast that repeats its operand this often makes a copy of that operand negligible.
 constexpr int64_t wide_broadcast = 16;
 
-/// Whether `reduce` is the sum for which the product in `host` was cut into groups.
-bool sums_groups(const Graph& graph, const Group& host, const op::Reduce& reduce) {
-  if (host.skeleton != Skeleton::Tile || !host.reduced.empty()) return false;
+/// Whether `reduce` is the sum for which the product in `host` was cut into groups, and nothing
+/// else needs the groups' own results, which a tile cannot store.
+bool sums_groups(const Graph& graph, const PerValue<Uses>& uses, const Group& host,
+                 const op::Reduce& reduce) {
+  const auto is_shared = [&](Value member) { return uses[member].count() > 1; };
+  if (host.skeleton != Skeleton::Tile || !host.reduced.empty() ||
+      std::ranges::any_of(host.members, is_shared)) {
+    return false;
+  }
   const Value product = host.members.front();
   return graph[product].as<op::PanelMatmul>()->in_groups && reduce.function == ElementOp::Add &&
          reduce.axes == Axes{graph.rank(product) - 3};
@@ -172,7 +178,7 @@ void Fuser::visit_reduce(Value value, const op::Reduce& reduce) {
   const bool starves = graph_.estimate(product(graph_.shape(value))) < least_rows &&
                        graph_.estimate(product(domain)) > small_domain;
   Search search = find_host(operand, [&](const Group& host, const Alignment& at) -> const char* {
-    if (host.skeleton != Skeleton::Loops && !sums_groups(graph_, host, reduce)) {
+    if (host.skeleton != Skeleton::Loops && !sums_groups(graph_, uses_, host, reduce)) {
       return "an epilogue cannot reduce";
     }
     if (host.domain != domain || at.index != generic_index(domain) ||

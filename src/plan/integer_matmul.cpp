@@ -167,7 +167,10 @@ std::optional<Value> multiply_codes(Graph& graph, const Target& target, const En
 
 bool suits_integer_dot(const Graph& graph, const Target& target, const Encoded& left,
                        const Encoded& right, const Extent& depth) {
-  return target.isa.integer_dot && depth.range().high <= most_depth &&
+  // Padding is filled with the zero.
+  const DType byte = graph.dtype(left.codes);
+  const bool holds_zero = Scalar::integer(byte, left.zero).as_integer() == left.zero;
+  return target.isa.integer_dot && holds_zero && depth.range().high <= most_depth &&
          info(left.format).is_integer() && info(right.format).is_integer() &&
          graph.dtype(right.codes) == info(right.format).dtype;
 }

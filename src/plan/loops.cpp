@@ -6,8 +6,9 @@ namespace vitrify::plan {
 namespace {
 
 bool is_free(const Kernel& kernel, const Loop& loop) {
-  return loop.role == Role::Parallel || loop.role == Role::Reduced ||
-         (loop.role == Role::Depth && kernel.skeleton == Skeleton::Tile);
+  // A tile's groups stay one loop.
+  const Role summed = kernel.skeleton == Skeleton::Tile ? Role::Depth : Role::Reduced;
+  return loop.role == Role::Parallel || loop.role == summed;
 }
 
 /// The length of an inner loop that would take a division off `loop`'s variable.

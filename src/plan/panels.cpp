@@ -7,6 +7,7 @@
 namespace vitrify::plan {
 namespace {
 
+/// Shorter groups would hold more bytes of scales than the filling that they save.
 constexpr int64_t least_halved_group = 64;
 
 /// The first element of each batch axis along which `value` does not change.

@@ -228,6 +228,27 @@ TEST_P(Codes, ByCodesInGroups) {
   check({{1}, {9}});
 }
 
+TEST_P(Codes, GroupsOfTwoSizes) {
+  add_product(2, 256, 64, Coding{.group = 32}, {.group = 64});
+  expect_dots();
+  check();
+}
+
+TEST_P(Codes, TwoSetsOfScalesForOneProduct) {
+  const Value x = g.coded({2, 64}, 1, {.group = 32}, false);
+  const Encoded first = as_encoded(g, g.coded({64, 64}, 0, {.group = 32}, true)).value();
+  Encoded second = first;
+  second.scales = as_encoded(g, g.coded({64, 64}, 0, {.group = 32}, true)).value().scales;
+  for (const Encoded& weights : {first, second}) g.output(g.matmul(x, build::decode(g, weights)));
+  check({{}}, {.disabled_passes = {"join_projections"}});
+}
+
+TEST_P(Codes, AZeroThatIsNoCode) {
+  add_product(9, 40, 5, Coding{.zero = 200}, {});
+  add_product(9, 40, 5, Coding{.zero = -5, .is_unsigned = true}, {});
+  check();
+}
+
 TEST_P(Codes, GroupsNeedNoFusion) {
   add_product(5, 64, 19, Coding{.group = 32}, {Format::Int4, 32, true});
   check({{}}, {.freeze = false, .disabled_passes = {"fuse"}});
