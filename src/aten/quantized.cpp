@@ -59,8 +59,8 @@ Tensor to_codes(const Site& site, const Tensor& x, int64_t lowest, int64_t highe
   return clamp(x, lowest, highest).to(site.traced().dtype);
 }
 
-Tensor quantize_per_tensor(const Site& site, Wide x, Operand scale, Operand zero, Operand lowest,
-                           Operand highest) {
+Tensor quantize_per_tensor(const Site& site, Wide x, const Operand& scale, const Operand& zero,
+                           const Operand& lowest, const Operand& highest) {
   const auto single = [&](const Operand& number) { return one_number(site, number, DType::F32); };
   // Python takes the reciprocal, in float64.
   const optional<Scalar> known = scale.scalar(DType::F64);
@@ -70,7 +70,8 @@ Tensor quantize_per_tensor(const Site& site, Wide x, Operand scale, Operand zero
       .to(site.traced().dtype);
 }
 
-Tensor dequantize_per_tensor(const Site& site, Tensor codes, Operand scale, Operand zero) {
+Tensor dequantize_per_tensor(const Site& site, Tensor codes, const Operand& scale,
+                             const Operand& zero) {
   const DType result = site.traced().dtype;
   const Tensor point = one_number(site, zero, DType::I64);
   if (result == DType::F32) return decode(codes, one_number(site, scale, result), point);

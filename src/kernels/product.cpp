@@ -33,8 +33,9 @@ using jit::Values;
 using plan::Loop;
 using plan::Role;
 
-/// How far ahead a tile fetches a panel that it alone uses.
+/// How far ahead a tile fetches a panel that it alone uses, and the scales of its groups.
 constexpr int64_t bytes_ahead = 2048;
+constexpr int64_t panels_ahead = 2;
 
 class ProductEmitter {
  public:
@@ -143,9 +144,7 @@ class ProductEmitter {
       sums = sums + (panel * tiles_.chunk + tile_in_block) * tile_elements();
     }
     const Interval rows = deal_rows(scope, row_, tile);
-    if (const std::optional<Prefetch> prefetch = what_to_fetch(scope, tile_in_block, work)) {
-      work.prefetches = {*prefetch};
-    }
+    work.prefetches = what_to_fetch(scope, tile_in_block, work);
     builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
       prefetch_epilogue(scope.with(row_.variable, number), scope.variable(panels_.variable),
                         sum_dtype_);
@@ -180,6 +179,7 @@ class ProductEmitter {
                   [&] { store_sums(sums, zero_sums(builder_, sum_dtype_, height)); });
     builder_.loop(groups.begin, groups.end, 1, [&](const Value& group) {
       Scope inner = scope.with(depth_[0].variable, group);
+      prefetch_next_scales(inner);
       Tile part = work;
       part.depth = work.depth.subspan(1);
       part.outer_depth = {builder_.index(0), inner.index(depth_[1].extent)};
@@ -216,20 +216,33 @@ class ProductEmitter {
     }
   }
 
-  std::optional<Prefetch> what_to_fetch(Scope& scope, const Value& tile_in_block,
-                                        const Tile& work) const {
-    if (kernel_.tile.panels_inside) return std::nullopt;
-    const bool is_alone =
-        tiles_.extent == 1 || (kernel_.tile.decodes_panels && !work.panel.is_decoded);
-    if (!is_alone) return share_of_next_panel(scope, tile_in_block, work.outer_depth);
-    // A panel that is used once, and read in streams, arrives faster by the processor's own
-    // prefetching.
-    if (packing_.slices() == 1) return std::nullopt;
-    const Pointer start = stream(scope, 1).start;
+  /// A group's scales lie a row of them apart, which the processor does not foresee.
+  void prefetch_next_scales(const Scope& scope) const {
+    const int column = kernel_.loop(Role::Column).variable;
+    Scope ahead = scope.with(column, (scope.variable(panels_.variable) + panels_ahead) * width_);
+    for (const plan::Instruction& step : kernel_.body) {
+      const auto* load = step.as<plan::instruction::Load>();
+      if (!load || load->access.offset.variables() != std::vector{depth_[0].variable, column})
+        continue;
+      const Pointer start = ahead.advance(ahead.buffer(load->access), load->access.offset);
+      for (int64_t i = 0; i < width_; i += cache_line_bytes / size_in_bytes(start.dtype)) {
+        builder_.prefetch(start + i, 2);
+      }
+    }
+  }
+
+  std::vector<Prefetch> what_to_fetch(Scope& scope, const Value& tile_in_block,
+                                      const Tile& work) const {
+    if (kernel_.tile.panels_inside) return {};
+    if (tiles_.extent != 1 && work.panel.is_decoded == kernel_.tile.decodes_panels) {
+      return {share_of_next_panel(scope, tile_in_block, work.outer_depth)};
+    }
+    if (!kernel_.tile.fetches_ahead) return {};
+    const Pointer start = work.panel.rows.start;
     const int64_t per_step = width_ * packing_.step_rows();
-    return Prefetch{start + work.outer_depth.begin * scope.index(inner_steps_ * per_step) +
-                        bytes_ahead / size_in_bytes(start.dtype),
-                    static_cast<double>(per_step)};
+    const Value begin = work.outer_depth.begin * scope.index(inner_steps_ * per_step);
+    return {{start + (begin + bytes_ahead / size_in_bytes(start.dtype)),
+             static_cast<double>(per_step)}};
   }
 
   /// Each tile that uses a panel fetches its share of the piece of a panel that is needed next.

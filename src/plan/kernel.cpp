@@ -181,6 +181,7 @@ std::string to_string(const Kernel& kernel) {
     text += " of " + join(kernel.tile.heights, " or ", number) + " rows";
   if (kernel.packing != Packing()) text += ", " + to_string(kernel.packing);
   if (kernel.tile.panels_inside) text += ", panels inside";
+  if (kernel.tile.fetches_ahead) text += ", fetched ahead";
   if (kernel.tile.decodes_panels) text += ", panels decoded once";
   if (kernel.score >= 0) text += fmt::format(", scores %{}", kernel.score);
   if (kernel.winograd >= 0) text += fmt::format(", form {}", kernel.winograd);

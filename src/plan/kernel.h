@@ -143,6 +143,9 @@ struct TileSchedule {
   bool panels_inside = false;
   /// Whether a panel that serves several tiles is first decoded, once, into scratch memory.
   bool decodes_panels = false;
+  /// Whether a tile that has a panel to itself prefetches it, rather than leave that to the
+  /// processor.
+  bool fetches_ahead = false;
 };
 
 /// All that decides one kernel's code, and nothing else: two kernels that print alike share it.

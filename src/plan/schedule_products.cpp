@@ -71,7 +71,9 @@ void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) 
   const bool is_ready = kernel.operands[1].dtype == dtype || packing.dot == DType::BF16;
   kernel.tile.decodes_panels =
       !is_one_tile && (!is_ready || packing.sparse || packing.step_rows() != packing.slices());
-  if (is_one_tile && packing.slices() == 1) read_in_streams(kernel);
+  // Panels of bytes are too short for the processor to pick up several streams in them.
+  kernel.tile.fetches_ahead = packing.slices() > 1 || size_in_bytes(kernel.operands[1].dtype) == 1;
+  if (is_one_tile && !kernel.tile.fetches_ahead) read_in_streams(kernel);
   kernel.loops.back().unroll = std::max(depth_unroll / packing.slices(), 1);
 
   int64_t batch = 1;

@@ -66,8 +66,8 @@ int offload(void* data, size_t bytes, int file) {
 void unmap_files(void* data, size_t bytes) {
   const std::span<std::byte> pages = whole_pages(data, bytes);
   if (pages.empty()) return;
-  static_cast<void>(mmap(pages.data(), pages.size(), read_and_write,
-                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0));
+  // NOLINTNEXTLINE(bugprone-unused-return-value): if it fails, the file's pages serve as well
+  mmap(pages.data(), pages.size(), read_and_write, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
 bool is_held_in_memory(int file) {

@@ -192,7 +192,7 @@ TEST_P(FloatsByCodes, ProjectionsJoinWithoutBeingDecoded) {
   }
   EXPECT_THAT(
       tiles_of(passes::join_projections(g), GetParam().target),
-      testing::ElementsAre(Not(HasSubstr(",")), HasSubstr("groups of 32"), HasSubstr("2:4")));
+      testing::ElementsAre(Not(HasSubstr("codes")), HasSubstr("groups of 32"), HasSubstr("2:4")));
   check();
 }
 

@@ -124,9 +124,10 @@ def test_calibration_works_in_a_call_without_no_grad():
     assert decibels(result, model.expected(x, ["fp8sq"] * 4, [sample])) > SAME
 
 
-def test_a_layer_that_saw_no_finite_sample_finds_its_scales_in_each_call():
+@pytest.mark.parametrize("factor", [torch.inf, 0])
+def test_a_layer_that_saw_no_telling_sample_finds_its_scales_in_each_call(factor):
     layer, x = nn.Linear(32, 8, bias=False), torch.randn(3, 32)
-    compiled = compile_fully(layer, quantization="int8sq", calibration=[x * torch.inf])
+    compiled = compile_fully(layer, quantization="int8sq", calibration=[x * factor])
     with pytest.warns(vitrify.AccuracyWarning, match="int8dq instead of int8sq"):
         assert decibels(compiled(x), eager.linear("int8dq", x, layer.weight)) > SAME
 

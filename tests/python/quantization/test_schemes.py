@@ -63,6 +63,13 @@ def test_weights_that_are_sparse_already_lose_nothing():
     assert layers()[0].scheme == "2:4"
 
 
+def test_sparsity_keeps_a_nan():
+    layer = nn.Linear(4, 1, bias=False)
+    layer.weight.copy_(torch.tensor([1, 2, torch.nan, 3]))
+    with pytest.warns(vitrify.AccuracyWarning):
+        assert compile_fully(layer, sparsify=True)(torch.ones(1, 4)).isnan().all()
+
+
 def decoded(scheme, weights):
     """The weights as the compiled layer holds them."""
     layer = nn.Linear(*reversed(weights.shape), bias=False)
