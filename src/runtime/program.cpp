@@ -2,10 +2,18 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 
 #include "base/error.h"
+#include "runtime/parallel.h"
 
 namespace vitrify::runtime {
+namespace {
+
+/// A fingerprint waits a microsecond or two for memory, so a large model's are shared out.
+constexpr size_t weights_per_task = 16;
+
+}  // namespace
 
 int64_t span_in_bytes(const Graph& graph, Value value, const Shape& strides) {
   const Shape shape = graph.shape(value);
@@ -20,12 +28,16 @@ Program::Program(const Graph& graph, std::shared_ptr<const Executable> main,
     : main_(std::move(main)),
       preparations_(std::move(preparations)),
       source_bytes_(graph.inputs().size()) {
+  std::string listing;
   for (const Preparation& preparation : preparations_) {
+    listing += preparation.recipe.to_string();
     for (const int source : preparation.sources) {
+      listing += fmt::format("{} ", source);
       const Input& input = graph.inputs()[source];
       source_bytes_[source] = span_in_bytes(graph, input.value, input.strides);
     }
   }
+  recipes_ = digest(listing);
 }
 
 std::vector<int> Program::sources() const {
@@ -36,43 +48,65 @@ std::vector<int> Program::sources() const {
   return positions;
 }
 
+std::vector<Program::State> Program::read_states(const Call& call) const {
+  std::vector<State> states(source_bytes_.size());
+  std::atomic<size_t> claimed = 0;
+  const bool is_worth_sharing = states.size() >= 4 * weights_per_task;
+  parallel(is_worth_sharing ? call.threads : 1, [&](int /*thread*/) {
+    for (size_t first = 0; (first = claimed.fetch_add(weights_per_task)) < states.size();) {
+      for (size_t i = first; i < std::min(first + weights_per_task, states.size()); ++i) {
+        if (source_bytes_[i] == 0) continue;
+        const Argument& input = call.inputs[i];
+        states[i] = {input.data, input.version, fingerprint(input.data, source_bytes_[i])};
+      }
+    }
+  });
+  return states;
+}
+
+WeightSet Program::prepare(const Call& call, std::span<const State> states,
+                           std::vector<int>& prepared_from) const {
+  const size_t working_bytes = working_memory_bytes();
+  WeightSet weights;
+  for (const Preparation& preparation : preparations_) {
+    WeightKey key{preparation.recipe, {}};
+    uint64_t stamp = 0;
+    for (const int source : preparation.sources) {
+      key.sources.push_back(call.inputs[source].data);
+      stamp = hash_bytes(&states[source], sizeof(State), stamp);
+    }
+    weights.push_back(find_or_prepare(key, stamp, [&] {
+      auto block = std::make_shared<Block>(preparation.bytes);
+      const std::array<void*, 1> output{block->data()};
+      preparation.executable->run({}, key.sources, output, call.threads);
+      prepared_from.insert(prepared_from.end(), preparation.sources.begin(),
+                           preparation.sources.end());
+      return block;
+    }));
+  }
+  // Encoding a large weight can take far more than any call will.
+  if (working_memory_bytes() > working_bytes) free_working_memory();
+  return weights;
+}
+
 std::vector<int> Program::run(const Call& call) const {
   require(call.inputs.size() == source_bytes_.size(), "{} inputs were given, not {}",
           call.inputs.size(), source_bytes_.size());
   std::vector<const void*> inputs;
-  std::vector<std::array<uint64_t, 2>> states;
-  for (size_t i = 0; i < call.inputs.size(); ++i) {
-    const Argument& input = call.inputs[i];
-    inputs.push_back(input.data);
-    states.push_back(
-        {input.version, source_bytes_[i] > 0 ? fingerprint(input.data, source_bytes_[i]) : 0});
-  }
+  inputs.reserve(call.inputs.size() + preparations_.size());
+  for (const Argument& input : call.inputs) inputs.push_back(input.data);
 
   std::vector<int> prepared_from;
-  std::vector<std::shared_ptr<const Block>> weights;
   try {
-    const size_t working_bytes = working_memory_bytes();
-    WeightKey key;
-    for (const Preparation& preparation : preparations_) {
-      key.recipe = preparation.recipe;
-      key.sources.clear();
-      uint64_t stamp = 0;
-      for (const int source : preparation.sources) {
-        key.sources.push_back(inputs[source]);
-        stamp = hash_bytes(&states[source], sizeof states[source], stamp);
-      }
-      weights.push_back(find_or_prepare(key, stamp, [&] {
-        auto block = std::make_shared<Block>(preparation.bytes);
-        const std::array<void*, 1> output{block->data()};
-        preparation.executable->run({}, key.sources, output, call.threads);
-        prepared_from.insert(prepared_from.end(), preparation.sources.begin(),
-                             preparation.sources.end());
-        return block;
-      }));
-      inputs.push_back(weights.back()->data());
+    std::shared_ptr<const WeightSet> weights;
+    if (!preparations_.empty()) {
+      const std::vector<State> states = read_states(call);
+      const size_t bytes = states.size() * sizeof(State);
+      const Digest key{hash_bytes(states.data(), bytes, recipes_.high),
+                       hash_bytes(states.data(), bytes, recipes_.low)};
+      weights = find_or_collect(key, [&] { return prepare(call, states, prepared_from); });
+      for (const auto& block : *weights) inputs.push_back(block->data());
     }
-    // Encoding a large weight can take far more than any call will.
-    if (working_memory_bytes() > working_bytes) free_working_memory();
     main_->run(call.sizes, inputs, call.outputs, call.threads, call.times);
   } catch (...) {
     // The caller will not hear of these, and so could never have them forgotten.

@@ -52,8 +52,20 @@ class Program {
   std::vector<int> sources() const;
 
  private:
+  /// All that is known of a weight without reading the whole of it.
+  struct State {
+    const void* data = nullptr;
+    uint64_t version = 0;
+    uint64_t fingerprint = 0;
+  };
+
+  std::vector<State> read_states(const Call& call) const;
+  WeightSet prepare(const Call& call, std::span<const State> states,
+                    std::vector<int>& prepared_from) const;
+
   std::shared_ptr<const Executable> main_;
   std::vector<Preparation> preparations_;
+  Digest recipes_;                     ///< Of all the preparations, with their sources.
   std::vector<int64_t> source_bytes_;  ///< What each input spans, if a preparation reads it.
 };
 

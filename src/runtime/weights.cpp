@@ -8,7 +8,6 @@
 #include <map>
 #include <mutex>
 #include <set>
-#include <unordered_map>
 
 namespace vitrify::runtime {
 namespace {
@@ -21,21 +20,17 @@ struct Entry {
   std::shared_ptr<const Block> block;
 };
 
-struct KeyHash {
-  size_t operator()(const WeightKey& key) const {
-    return hash_bytes(static_cast<const void*>(key.sources.data()),
-                      key.sources.size() * sizeof(void*), key.recipe.low);
-  }
-};
-
 struct Store {
   std::mutex preparing;  ///< Taken before `mutex`, never after.
   std::mutex mutex;
-  /// Each call looks up all its weights with cold caches, where a tree would miss at every level.
-  std::unordered_map<WeightKey, Entry, KeyHash> entries;
+  std::map<WeightKey, Entry> entries;
   std::map<const void*, std::set<WeightKey>> by_source;
+  std::map<Digest, std::shared_ptr<const WeightSet>> sets;
+  uint64_t erasures = 0;
 
   void erase(const WeightKey& key) {
+    ++erasures;
+    sets.clear();
     entries.erase(key);
     for (const void* source : key.sources) {
       const auto keys = by_source.find(source);
@@ -101,6 +96,18 @@ std::shared_ptr<const Block> find_or_prepare(
   store().entries[key] = {stamp, block};
   for (const void* source : key.sources) store().by_source[source].insert(key);
   return block;
+}
+
+std::shared_ptr<const WeightSet> find_or_collect(const Digest& key,
+                                                 const std::function<WeightSet()>& collect) {
+  std::unique_lock lock(store().mutex);
+  if (const auto known = store().sets.find(key); known != store().sets.end()) return known->second;
+  const uint64_t erasures = store().erasures;
+  lock.unlock();
+  auto set = std::make_shared<const WeightSet>(collect());
+  lock.lock();
+  if (store().erasures == erasures) store().sets[key] = set;
+  return set;
 }
 
 void forget_weights(const void* begin, size_t bytes) {

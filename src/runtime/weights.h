@@ -37,6 +37,13 @@ std::shared_ptr<const Block> find_or_prepare(
     const WeightKey& key, uint64_t stamp,
     const std::function<std::shared_ptr<const Block>()>& prepare);
 
+using WeightSet = std::vector<std::shared_ptr<const Block>>;
+
+/// All the prepared weights of a call, whose recipes, sources and stamps `key` stands for. What
+/// `collect` gives is remembered until any weight is dropped, so most calls make one look-up.
+std::shared_ptr<const WeightSet> find_or_collect(const Digest& key,
+                                                 const std::function<WeightSet()>& collect);
+
 /// Drops what was prepared from weights that start in `[begin, begin + bytes)`.
 void forget_weights(const void* begin, size_t bytes);
 
