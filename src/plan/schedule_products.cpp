@@ -17,6 +17,8 @@ constexpr int64_t many_rows = 512;
 constexpr int64_t least_task_work = 1 << 16;
 /// A panel that serves this many tiles can stream from memory without holding them up.
 constexpr int64_t tiles_per_fetch = 8;
+/// Decoding a panel takes about as long as one tile, so this many leave it a few percent.
+constexpr int64_t tiles_per_decoding = 24;
 /// Panels that share one chunk of the rows, where the depth is cut.
 constexpr int64_t panels_per_chunk = 4;
 /// Channels that a task of Winograd's input transform covers, over all its patches.
@@ -109,13 +111,17 @@ void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) 
   } else {
     // Otherwise a block of rows stays there while the panels stream past.
     const int64_t tile_bytes = height * (is_cut ? outer_depth.chunk * inner_depth : depth) * bytes;
-    block_tiles = even_piece(tiles, std::max<int64_t>(target.l2_bytes * 3 / 4 / tile_bytes, 1));
+    // Decoding a panel again for another block costs more than reading rows from the next cache.
+    const bool decodes = kernel.tile.decodes_panels;
+    const int64_t room = decodes ? 2 * target.l2_bytes : target.l2_bytes * 3 / 4;
+    const int64_t least_tiles = decodes ? tiles_per_decoding : tiles_per_fetch;
+    block_tiles = even_piece(tiles, std::max<int64_t>(room / tile_bytes, 1));
     block_panels = is_cut ? panels_per_chunk : 1;
     const auto has_few_tasks = [&] {
       return batch * ceil_div(tiles, block_tiles) * ceil_div(panels, block_panels) < wanted_tasks;
     };
     while (has_few_tasks() && block_panels > 1) block_panels /= 2;
-    while (has_few_tasks() && block_tiles > 2 * tiles_per_fetch)
+    while (has_few_tasks() && block_tiles > 2 * least_tiles)
       block_tiles = even_piece(tiles, ceil_div(block_tiles, 2));
     block_panels = std::max(block_panels, least_task_work / (tile_work * block_tiles));
   }
