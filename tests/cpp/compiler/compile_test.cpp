@@ -40,6 +40,12 @@ TEST_P(Kernels, MatmulAtOddSizes) {
   check();
 }
 
+TEST_P(Kernels, AThinCorrectionToALayer) {
+  const Value x = g.input({g.symbol(70, 1), 19});
+  g.output(g.plus(g.linear(x, 67), g.linear(g.linear(x, 5), 67)));
+  check({{70}, {1}});
+}
+
 TEST_P(Kernels, WinogradWithFewPatchesAndWithMany) {
   const Extent side = g.symbol(13, 1);
   g.output(g.relu(g.convolve(g.input({2, 35, side, 19}), {37, 3, 1, 1})));

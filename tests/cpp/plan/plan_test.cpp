@@ -100,6 +100,12 @@ TEST_F(Hoisting, WeightsThatABatchSharesArePackedOnce) {
   EXPECT_EQ(product(result_of(found[0].graph).type.shape), 8 * 64);
 }
 
+TEST_F(Fusion, AThinCorrectionRidesInItsLayer) {
+  const Value x = g.input({70, 32});
+  const Value correction = g.matmul(g.input({70, 8}), g.weight({8, 90}));
+  EXPECT_THAT(skeletons(plan(g.plus(g.linear(x, 90), correction))), ElementsAre(Skeleton::Tile));
+}
+
 TEST_F(Fusion, AProductDoesNotStoreTheSquaresThatANormSums) {
   const Value x = g.linear(g.input({40, 8}), 32);
   const Plan steps = plan(g.times(x, g.sum(g.times(x, x), {1})));

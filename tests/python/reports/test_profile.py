@@ -17,8 +17,8 @@ import vitrify
 from vitrify.reports.comparison import leaves, worst_error
 from vitrify.reports.roofline import Roofline
 
-PAUSE = 0.05
-"""A sleep that dwarfs the few microseconds that these models compute for."""
+PAUSE = 0.25
+"""A sleep that dwarfs the few microseconds that these models compute for, and any stall."""
 
 
 @pytest.fixture(scope="module")
