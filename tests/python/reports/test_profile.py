@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import vitrify
 from vitrify.reports.comparison import leaves, worst_error
+from vitrify.reports import roofline
 from vitrify.reports.roofline import Roofline
 
 PAUSE = 0.25
@@ -26,7 +27,11 @@ def named():
     return vitrify.profile(Named(), (torch.randn(2, 16),), calls=2)
 
 
-def test_counts_each_kernels_work_and_finds_what_bounds_it():
+def test_counts_each_kernels_work_and_finds_what_bounds_it(monkeypatch):
+    # Measured peaks would make the bounds depend on the machine's load.
+    machine = Roofline("", "", 1, 100, ((1000, 100.0), (10**8, 10.0)))
+    monkeypatch.setattr(roofline, "measure", lambda threads: machine)
+
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
