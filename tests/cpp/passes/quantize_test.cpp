@@ -60,7 +60,8 @@ TEST(Quantize, EverySchemeGivesAProductOfCodes) {
     const Encoded weights = as_encoded(result, sides[1]).value();
     EXPECT_EQ(weights.format, scheme.weights) << scheme.name;
     EXPECT_EQ(group_along(result, weights, 0), scheme.group) << scheme.name;
-    const bool are_integers = scheme.scales != Scheme::Scales::None && scheme.activations == Format::Int8;
+    const bool are_integers =
+        scheme.scales != Scheme::Scales::None && scheme.activations == Format::Int8;
     EXPECT_EQ(as_encoded(result, sides[0]).has_value(), are_integers) << scheme.name;
     EXPECT_EQ(result.inputs().size(), scheme.is_static() ? 4 : 3) << scheme.name;
   }

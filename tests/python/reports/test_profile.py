@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import vitrify
-from vitrify.reports.comparison import leaves, worst_error
 from vitrify.reports import roofline
+from vitrify.reports.comparison import leaves, worst_error
 from vitrify.reports.roofline import Roofline
 
 PAUSE = 0.25
