@@ -13,17 +13,24 @@ enum class ErrorKind {
   Unsupported,     ///< The input is valid, but Vitrify cannot compile it.
   IndexRange,      ///< An index read from a tensor was out of range.
   DivisionByZero,  ///< An integer was divided by zero.
+  BadFile,         ///< A file is damaged, foreign, newer, or past a limit.
+  System,          ///< The operating system refused, as for a missing file or a full disk.
+  Interrupted,     ///< The caller asked for the work to end.
   Internal,        ///< A fault in Vitrify.
 };
 
 /// The only exception that Vitrify throws, besides `std::bad_alloc`.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  Error(ErrorKind kind, const std::string& message, int number = 0)
+      : std::runtime_error(message), kind_(kind), number_(number) {}
   ErrorKind kind() const { return kind_; }
+  /// The `errno` of a `System` error.
+  int number() const { return number_; }
 
  private:
   ErrorKind kind_;
+  int number_;
 };
 
 template <typename... Args>

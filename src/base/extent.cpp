@@ -90,20 +90,20 @@ std::strong_ordering polynomial::compare(const AtomPointer& a, const AtomPointer
 }
 
 Extent polynomial::make_atom(Kind kind, const Extent& left, const Extent& right) {
-  return from(
+  return Extent::of(
       std::make_shared<Atom>(Atom{kind, 0, left, right, range_of(kind, left.range(), right.range()),
                                   left.has_variables() || right.has_variables()}));
 }
 
 Extent Extent::symbol(int id, Range range) {
-  return polynomial::from(std::make_shared<Atom>(Atom{Kind::Symbol, id, 0, 0, range}));
+  return Extent::of(std::make_shared<Atom>(Atom{Kind::Symbol, id, 0, 0, range}));
 }
 
 Extent Extent::variable(int id, const Extent& bound) {
   // Under a bound that may be 0 or 1, the variable still tells which loop an access belongs in.
   if (bound.is_constant() && bound.constant_term() <= 1) return 0;
   const Range range{0, std::max<int64_t>((bound - 1).range().high, 0)};
-  return polynomial::from(std::make_shared<Atom>(Atom{Kind::Variable, id, bound, 0, range, true}));
+  return Extent::of(std::make_shared<Atom>(Atom{Kind::Variable, id, bound, 0, range, true}));
 }
 
 Extent Extent::sum(int64_t constant, std::vector<Term> terms) {

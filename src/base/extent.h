@@ -40,6 +40,7 @@ class Extent {
   static Extent symbol(int id, Range range);
   /// A variable that runs over `[0, bound)`. The bound holds no variable.
   static Extent variable(int id, const Extent& bound);
+  static Extent of(const AtomPointer& atom) { return sum(0, {{1, {atom}}}); }
   /// The sum of `constant` and `terms`, in any order.
   static Extent sum(int64_t constant, std::vector<Term> terms);
 

@@ -15,7 +15,7 @@ using Kind = Atom::Kind;
 std::optional<Extent> bound(const Extent& extent, bool upper);
 
 std::optional<Extent> bound(const AtomPointer& atom, bool upper) {
-  if (!atom->has_variables) return polynomial::from(atom);
+  if (!atom->has_variables) return Extent::of(atom);
   if (atom->kind == Kind::Variable) return upper ? atom->left - 1 : 0;
   if (atom->kind == Kind::FloorDiv &&
       (atom->right.has_variables() || atom->right.range().low < 0)) {
@@ -117,7 +117,7 @@ Extent divide_remainder(const Extent& a, const Extent& b) {
     const AtomPointer& inner = term.factors.front();
     if (term.coefficient == 1 && term.factors.size() == 1 && inner->kind == Kind::FloorDiv &&
         inner->right.range().low >= 0 && inner->has_variables == a.has_variables()) {
-      const Extent rest = a - polynomial::from(inner);
+      const Extent rest = a - Extent::of(inner);
       if (rest.is_constant()) return floor_div(inner->left + inner->right * rest, inner->right * b);
     }
   }

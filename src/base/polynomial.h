@@ -15,6 +15,4 @@ Extent make_atom(Atom::Kind kind, const Extent& left, const Extent& right);
 /// An operation over two operands, simplified.
 Extent apply(Atom::Kind kind, const Extent& left, const Extent& right);
 
-inline Extent from(const AtomPointer& atom) { return Extent::sum(0, {{1, {atom}}}); }
-
 }  // namespace vitrify::polynomial

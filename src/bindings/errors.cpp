@@ -22,6 +22,11 @@ void translate(const std::exception_ptr& thrown, void* exceptions) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
+    if (error.kind() == ErrorKind::System) {
+      // Given a number, OSError becomes the subclass that fits, such as FileNotFoundError.
+      PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.number(), error.what()).ptr());
+      return;
+    }
     PyErr_SetString(static_cast<Exceptions*>(exceptions)->at(error.kind()).ptr(), error.what());
   }
 }
@@ -39,6 +44,8 @@ void bind_errors(nb::module_& module) {
       {ErrorKind::Unsupported, define(module, "Unsupported", base)},
       {ErrorKind::IndexRange, define(module, "IndexOutOfRange", also(PyExc_IndexError))},
       {ErrorKind::DivisionByZero, define(module, "DivisionByZero", also(PyExc_ZeroDivisionError))},
+      {ErrorKind::BadFile, define(module, "BadFile", also(PyExc_ValueError))},
+      {ErrorKind::Interrupted, PyExc_KeyboardInterrupt},
       {ErrorKind::Internal, define(module, "InternalError", base)},
   };
   nb::register_exception_translator(translate, &exceptions);

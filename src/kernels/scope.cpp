@@ -21,7 +21,7 @@ struct Scope::Facts {
 
 namespace {
 
-Extent as_extent(const Atom& atom) { return Extent::sum(0, {{1, {std::make_shared<Atom>(atom)}}}); }
+Extent as_extent(const Atom& atom) { return Extent::of(std::make_shared<Atom>(atom)); }
 
 }  // namespace
 
@@ -115,7 +115,7 @@ Value Scope::evaluate(const Extent& expression, bool across_lanes) {
     for (const Term& term : expression.terms()) {
       Value part = builder_->index(term.coefficient);
       for (const AtomPointer& factor : term.factors) {
-        part = part * evaluate(Extent::sum(0, {{1, {factor}}}), across_lanes);
+        part = part * evaluate(Extent::of(factor), across_lanes);
       }
       total = total + part;
     }

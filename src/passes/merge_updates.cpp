@@ -46,7 +46,7 @@ Value as_tensor(Graph& graph, const Extent& expression, const std::map<int, Valu
     Value part = graph.add(op::Size{term.coefficient});
     for (const AtomPointer& factor : term.factors) {
       part = build::map(graph, ElementOp::Mul,
-                        {part, as_tensor(graph, Extent::sum(0, {{1, {factor}}}), variables)});
+                        {part, as_tensor(graph, Extent::of(factor), variables)});
     }
     sum = build::map(graph, ElementOp::Add, {sum, part});
   }

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "file/array.h"
+#include "graph/graph.h"
+
+/// A saved program, which docs/file-format.md specifies.
+namespace vitrify::file {
+
+constexpr int format_version = 1;
+
+/// The options that shape the code, and are applied on loading.
+struct Settings {
+  bool freeze = true;
+  std::optional<int64_t> extra_weight_memory;
+  std::vector<std::string> disabled_passes;
+  bool max_autotune = false;
+  bool allow_bfloat16 = false;
+};
+
+/// Makes stored tensors, such as a quantized layer's codes and scales, from a model's own weights.
+/// It runs only to refit.
+struct Encoder {
+  Graph graph;
+  std::vector<std::string> sources;  ///< A name for each input, which need not be stored.
+  std::vector<std::string> results;  ///< The stored tensor that each output is.
+};
+
+struct Archive {
+  /// Its inputs and outputs are row-major.
+  Graph graph;
+  std::vector<std::string> symbols;
+  /// A name for each of the graph's inputs. That of a stored tensor makes it a weight or, if it is
+  /// overwritten, state. Each call gives the others.
+  std::vector<std::string> inputs;
+  /// A name for each output that overwrites no input.
+  std::vector<std::string> outputs;
+  std::map<std::string, Array> tensors;
+  /// Further names of weights that the model shares between its modules, each with its first name.
+  std::map<std::string, std::string> aliases;
+  std::vector<Encoder> encoders;
+  Settings settings;
+  /// JSON that says how Python nests the inputs and outputs. The core only keeps it.
+  std::string structure;
+};
+
+/// Checks every byte, and verifies the graphs. Throws `BadFile`.
+Archive read_archive(const Bytes& bytes);
+
+/// The pieces of the file.
+std::vector<Bytes> write_archive(const Archive& archive);
+
+}  // namespace vitrify::file
