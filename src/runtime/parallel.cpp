@@ -8,6 +8,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdlib>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -15,6 +16,8 @@
 #include <system_error>
 #include <thread>
 #include <vector>
+
+#include "runtime/cores.h"
 
 namespace vitrify::runtime {
 namespace {
@@ -199,7 +202,23 @@ Process& process() {
 [[maybe_unused]] const int watching_for_forks =
     pthread_atfork(nullptr, nullptr, [] { process() = {.forked = true}; });
 
+/// Nobody means a larger `OMP_NUM_THREADS`, and each thread takes scratch memory.
+constexpr long most_threads = 4096;
+
+/// The first number of `OMP_NUM_THREADS`, if it is positive.
+std::optional<int> threads_in_environment() {
+  const char* setting = std::getenv("OMP_NUM_THREADS");
+  const long threads = setting != nullptr ? std::strtol(setting, nullptr, 10) : 0;
+  if (threads <= 0) return std::nullopt;
+  return static_cast<int>(std::min(threads, most_threads));
+}
+
 }  // namespace
+
+int available_threads() {
+  const std::optional<int> asked = threads_in_environment();
+  return asked ? *asked : usable_cores();
+}
 
 void parallel(int threads, const std::function<void(int thread)>& work) {
   if (threads <= 1) {

@@ -4,6 +4,11 @@
 
 namespace vitrify::runtime {
 
+/// How many threads to use when the caller names no number: `OMP_NUM_THREADS` if it is set, and
+/// otherwise one for each core that affinity and a container's CPU quota allow. It is cheap enough
+/// for every call.
+int available_threads();
+
 /// Calls `work(thread)` on up to `threads` threads at once, the caller's among them as thread 0,
 /// and returns when all have returned. Fewer threads may turn up, so `work` must not wait for any
 /// particular one. It must not throw.
