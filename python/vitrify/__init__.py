@@ -7,7 +7,15 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from vitrify.errors import AccuracyWarning, CompilationError, FallbackWarning, OptionError
+from vitrify._core import BadFile
+from vitrify.errors import (
+    AccuracyWarning,
+    CompilationError,
+    FallbackWarning,
+    InputError,
+    OptionError,
+)
+from vitrify.program import Program, load
 from vitrify.records import statistics
 
 if TYPE_CHECKING:
@@ -18,13 +26,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AccuracyWarning",
+    "BadFile",
     "CompilationError",
     "FallbackWarning",
+    "InputError",
     "OptionError",
+    "Program",
     "compile",
     "compiled_parts",
     "explain",
     "find_divergence",
+    "load",
     "profile",
     "refresh",
     "register_decomposition",

@@ -1,8 +1,12 @@
-"""What Vitrify raises, and warns of, while it compiles."""
+"""What Vitrify raises, and warns of."""
 
 
 class OptionError(ValueError):
     """An option's name or value is not valid."""
+
+
+class InputError(TypeError, ValueError):
+    """A program cannot take what it was given. Nothing has run, and nothing has changed."""
 
 
 class CompilationError(RuntimeError):
