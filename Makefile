@@ -5,6 +5,9 @@
 #   make test-all    also run the long sweeps, and each instruction set with no compiler on PATH
 #   make bench       time the workloads beside the peers                    ARGS="resnet50 bert"
 #   make build       build the extension and the C++ tests
+#   make wheel       build a self-contained wheel into dist/
+#   make test-wheel  install it, and the last commit, into new environments, and use them
+#   make test-torch  run the core of the tests under the oldest PyTorch that is supported
 #   make lint        check formatting, clang-tidy, ruff and mypy
 #   make format      reformat all code
 #   make operations  sweep PyTorch's operator samples, and write docs/operations.md
@@ -20,10 +23,12 @@ BIN := $(abspath $(VENV))/bin
 EXTRA := $(VENV)/extras
 DEEPFLOYD := $(VENV)/deepfloyd-installed
 OLD_LIBRARIES := build/old-libraries
+OLD_TORCH := build/old-torch
 SYSTEM := build/system-packages
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
                          -name '*.cpp' -o -name '*.h' | sort)
 
+.PHONY: wheel test-wheel test-torch
 .PHONY: build extension test test-all demo bench operations lint format setup clean
 # Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
 .NOTPARALLEL:
@@ -40,10 +45,20 @@ test: $(EXTRA)/test build
 	$(BIN)/python -m pytest $(ARGS)
 
 # The C++ tests take each instruction set by themselves.
-test-all: $(EXTRA)/test $(DEEPFLOYD) $(EXTRA)/peers $(OLD_LIBRARIES)/installed build
+test-all: $(EXTRA)/test $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ray $(OLD_LIBRARIES)/installed \
+          build wheel test-torch
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest --slow $(ARGS)
 	scripts/test-each-isa.sh $(BIN)/python $(ARGS)
+
+wheel: $(EXTRA)/wheel
+	scripts/build-wheel.sh $(BIN)
+
+test-wheel: $(EXTRA)/test wheel
+	$(BIN)/python -m pytest --slow tests/python/install/test_wheel.py $(ARGS)
+
+test-torch: $(OLD_TORCH)/installed extension
+	scripts/test-core.sh $(OLD_TORCH)/bin/python $(ARGS)
 
 demo: $(EXTRA)/demo extension
 	@$(BIN)/python examples/demo.py $(ARGS)
@@ -74,7 +89,7 @@ format: $(EXTRA)/lint
 setup: $(EXTRA)/build $(EXTRA)/test $(EXTRA)/lint
 
 clean:
-	rm -rf build dist python/vitrify/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-wheel dist python/vitrify/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(SYSTEM): scripts/install-system-packages.sh
 	@$< $(PYTHON)
@@ -94,6 +109,13 @@ $(OLD_LIBRARIES)/installed: tests/python/models/old-libraries.txt | $(EXTRA)/tes
 	rm -rf $(@D)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
 	  --target $(@D) --requirements $<
+	@touch $@
+
+# The tests import the source tree, so only the package's metadata is installed.
+$(OLD_TORCH)/installed: pyproject.toml | $(EXTRA)/build
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'torch==2.12.*' hypothesis pytest \
+	  --config-setting wheel.cmake=false --config-setting wheel.exclude=vitrify/ .
 	@touch $@
 
 # After the first time, Ninja runs CMake again whenever that is needed.
