@@ -55,6 +55,9 @@ def test_every_mode_of_torch_compile_is_accepted():
         assert_runs_like_eager(compiled, lambda x: x + 1, torch.randn(3))
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.16", reason="older releases may keep the name to themselves"
+)
 def test_name_labels_the_record():
     torch.compile(lambda x: x + 1, backend="vitrify", name="increment")(torch.ones(2))
     assert last_record().location == "increment"

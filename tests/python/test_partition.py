@@ -189,16 +189,16 @@ def test_a_small_graph_is_no_island():
 
 
 def test_each_model_warns_once():
-    def build(name):
+    def build(mode):
         def model(x):
             y = opaque(opaque(x + 1))
             torch._dynamo.graph_break()
             return opaque(y * 2)
 
-        return torch.compile(model, backend="vitrify", name=name)
+        return torch.compile(model, backend="vitrify", mode=mode)
 
     with fallback_warnings() as messages:
-        for model in (build("one"), build("other")):
+        for model in (build("default"), build("reduce-overhead")):
             for size in (2, 3, 4):
                 model(torch.ones(size))
     assert len(messages) == 2

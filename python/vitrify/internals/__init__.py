@@ -8,20 +8,28 @@ from typing import Any, TypeAlias, TypeVar
 
 import sympy
 import torch
-import torch._decomp
-import torch._dynamo
 from torch import Tensor, fx, nn
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._dynamo.exc import RestartAnalysis, SkipFrame
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext, detect_fake_mode
-from torch._inductor import config as inductor_config
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._sympy.printers import PythonPrinter
+
+from vitrify import releases
+
+with releases.importing(torch.__version__):
+    import torch._decomp
+    import torch._dynamo
+    from torch._decomp.decompositions import upsample_compute_output_size
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._guards import TracingContext, detect_fake_mode
+    from torch._inductor import config as inductor_config
+    from torch._subclasses import FakeTensor
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+    from torch.utils._sympy.printers import PythonPrinter
+
+    from vitrify.internals import backports
+
+    backports.install()
 
 Operation: TypeAlias = torch._ops.OpOverload
 Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -251,6 +259,7 @@ def capture(
 
         module = inline_invoke_subgraph(module)
     _touch_operands_of_control_flow(module)
+    backports.keep_checks(module)
     # The flag keeps random numbers that nothing reads, without which the later ones would differ.
     with _whole_interpolation(), inductor_config.patch(fallback_random=True):
         wrapped = aot_module_simplified(

@@ -51,6 +51,14 @@ def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+def _has_graphs(code: types.CodeType) -> bool:
+    frames = torch._dynamo.eval_frame
+    # The list misses the graphs of `isolate_recompiles`, in the releases that have that.
+    return bool(
+        getattr(frames, "_get_total_cache_entry_count", frames._debug_get_cache_entry_list)(code)
+    )
+
+
 @contextlib.contextmanager
 def afresh() -> Iterator[None]:
     """What is compiled within the block is traced as if for the first time, and teaches nothing.
@@ -59,7 +67,7 @@ def afresh() -> Iterator[None]:
     """
     for code in (reference() for reference in convert_frame.input_codes.seen):
         # Only the verdict that it cannot be traced is lost.
-        if code is not None and not torch._dynamo.eval_frame._get_total_cache_entry_count(code):
+        if code is not None and not _has_graphs(code):
             torch._C._dynamo.eval_frame.reset_code(code)
     with (
         _replaced(torch._TorchCompileWrapper, "__eq__", lambda one, other: one is other),

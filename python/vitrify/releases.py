@@ -1,0 +1,27 @@
+"""The releases of PyTorch whose private parts `internals` knows."""
+
+import contextlib
+from collections.abc import Iterator
+
+OLDEST = (2, 12)
+NEWEST = (2, 16)
+
+
+@contextlib.contextmanager
+def importing(version: str) -> Iterator[None]:
+    """Refuses a release that is too old. A newer one is welcome until an import fails."""
+    release = tuple(int(part) for part in version.split(".")[:2])
+    oldest, newest = (".".join(map(str, end)) for end in (OLDEST, NEWEST))
+    facts = f"Vitrify compiles with PyTorch {oldest} to {newest}, and this is PyTorch {version}"
+    comfort = "Saved programs load and run with any release, or none."
+    if release < OLDEST:
+        raise ImportError(f"{facts}. Upgrade it: pip install 'torch>={oldest}'. {comfort}")
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        if release <= NEWEST:
+            raise
+        raise ImportError(
+            f"{facts}, which has changed what Vitrify relies on ({error}). Upgrade Vitrify, or go "
+            f"back: pip install 'torch=={newest}.*'. {comfort}"
+        ) from error
