@@ -1,11 +1,13 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "compiler/compile.h"
+#include "jit/disk_cache.h"
 
 namespace vitrify::bindings {
 
@@ -50,6 +52,13 @@ void bind_compiler(nb::module_& module) {
     return std::vector(names.begin(), names.end());
   });
   module.def("host_isa", [] { return host_target().isa.name; });
+
+  module.def("cache_capacity", &jit::disk_cache::capacity);
+  module.def("cache_usage", [] {
+    const jit::disk_cache::Usage usage = jit::disk_cache::usage();
+    return std::pair(usage.entries, usage.bytes);
+  });
+  module.def("clear_cache", &jit::disk_cache::clear);
 }
 
 }  // namespace vitrify::bindings

@@ -1,93 +1,160 @@
+// An entry is the file `kernels/<shard>/<key>.entry`, which holds a checksum and then the object.
+// It is written as `<key>.<number>.draft`. Each shard has an equal share of the capacity, and is
+// trimmed when something is added to it. So a hit reads one file, an insertion lists one small
+// folder, and there is no index or lock for a killed process to leave broken.
+
 #include "jit/disk_cache.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
+#include <algorithm>
+#include <charconv>
 #include <cstdlib>
-#include <filesystem>
-#include <fstream>
+
+#include "base/checked.h"
+#include "base/error.h"
+#include "jit/private_folder.h"
 
 namespace vitrify::jit::disk_cache {
 namespace {
 
 namespace fs = std::filesystem;
+using File = PrivateFolder::File;
+using enum PrivateFolder::IfMissing;
 
+/// Tens of thousands of kernels, or some hundreds of models.
+constexpr int default_megabytes = 256;
+/// With this many, listing a full one takes a small part of the time to compile a kernel.
+constexpr int shards = 64;
+/// What a file takes at least, on most systems.
+constexpr int64_t block_bytes = 4096;
 /// No kernel comes near this, so a larger file is not worth reading.
-constexpr uintmax_t largest_entry_bytes = 64 << 20;
+constexpr int64_t largest_entry_bytes = 64 << 20;
+/// Writing takes a moment, so the writer of an older draft is dead. If not, it only loses its
+/// entry.
+constexpr std::chrono::minutes draft_lifetime{10};
 
-std::optional<fs::path> path_from(const char* variable) {
-  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
+constexpr size_t digest_digits = 32;
+constexpr std::string_view entry_suffix = ".entry";
+constexpr std::string_view draft_suffix = ".draft";
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
 }
 
-std::optional<fs::path> folder() {
-  if (const auto root = path_from("VITRIFY_CACHE_DIR")) return *root / "kernels";
-  if (const auto root = path_from("XDG_CACHE_HOME")) return *root / "vitrify/kernels";
-  if (const auto root = path_from("HOME")) return *root / ".cache/vitrify/kernels";
+std::optional<fs::path> path_of_folder() {
+  if (const fs::path root = variable("VITRIFY_CACHE_DIR"); !root.empty()) return root / "kernels";
+  if (const fs::path root = variable("XDG_CACHE_HOME"); root.is_absolute()) {
+    return root / "vitrify/kernels";
+  }
+  // A service's account may name a home that is meant not to exist.
+  std::error_code ignored;
+  if (const fs::path root = variable("HOME"); fs::is_directory(root, ignored)) {
+    return root / ".cache/vitrify/kernels";
+  }
   return std::nullopt;
 }
 
-bool is_private(const fs::path& path) {
-  struct stat status{};
-  return stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
-         status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+std::optional<PrivateFolder> open_shard(uint64_t hash, PrivateFolder::IfMissing missing) {
+  const std::optional<fs::path> path = path_of_folder();
+  const auto folder = path ? PrivateFolder::open(*path, missing) : std::nullopt;
+  return folder ? folder->inner(fmt::format("{:02}", hash % shards), missing) : std::nullopt;
 }
 
-/// Makes each missing folder of `path`, for this user alone.
-void make_folders(const fs::path& path) {
-  fs::path prefix;
-  for (const fs::path& part : path) {
-    prefix /= part;
-    mkdir(prefix.c_str(), S_IRWXU);
-  }
-}
+std::string entry_name(const Digest& key) { return key.to_string().append(entry_suffix); }
 
 /// What an entry starts with. It covers the key, so a file under the wrong name is damaged too.
 std::string checksum(const Digest& key, std::string_view object) {
   return digest(key.to_string().append(object)).to_string();
 }
 
+bool is_draft(const File& file) { return file.name.ends_with(draft_suffix); }
+
+int64_t on_disk(int64_t bytes) { return checked::round_up(bytes, block_bytes); }
+
+/// The entries and drafts, leaving out whatever else somebody has put there.
+std::vector<File> own_files(const PrivateFolder& shard) {
+  std::vector<File> files = shard.list();
+  std::erase_if(files, [](const File& file) {
+    const std::string_view name = file.name;
+    return name.find_first_not_of("0123456789abcdef") != digest_digits ||
+           (name.substr(digest_digits) != entry_suffix && !is_draft(file));
+  });
+  return files;
+}
+
+/// Keeps the files that were last used, as far as they fit in `room`.
+void trim(const PrivateFolder& shard, int64_t room) {
+  std::vector<File> files = own_files(shard);
+  std::ranges::sort(files, {}, &File::age);
+  for (const File& file : files) {
+    const bool is_abandoned = is_draft(file) && file.age > draft_lifetime;
+    if (!is_abandoned) room -= on_disk(file.bytes);
+    if (is_abandoned || room < 0) shard.remove(file.name);
+  }
+}
+
+template <typename Visit>
+void for_each_file(const Visit& visit) {
+  for (int number = 0; number < shards; ++number) {
+    if (const std::optional<PrivateFolder> shard = open_shard(number, Fail)) {
+      for (const File& file : own_files(*shard)) visit(*shard, file);
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<std::pair<std::string, bool>> location() {
-  const std::optional<fs::path> home = folder();
-  if (!home) return std::nullopt;
-  make_folders(*home);
-  return std::pair(home->string(), is_private(*home));
+  const std::optional<fs::path> path = path_of_folder();
+  if (!path) return std::nullopt;
+  return std::pair(path->string(), PrivateFolder::open(*path, Make).has_value());
+}
+
+int64_t capacity() {
+  int megabytes = default_megabytes;
+  if (const std::string_view text = variable("VITRIFY_CACHE_MB"); !text.empty()) {
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), megabytes);
+    require(error == std::errc() && end == text.end() && megabytes >= 0,
+            "VITRIFY_CACHE_MB must be a whole number of megabytes, not '{}'", text);
+  }
+  return megabytes * int64_t{1'000'000};
 }
 
 std::optional<std::string> find(const Digest& key) {
-  const std::optional<fs::path> home = folder();
-  if (!home || !is_private(*home)) return std::nullopt;
-  const fs::path path = *home / key.to_string();
-  const size_t header = checksum(key, "").size();
-  std::error_code error;
-  const uintmax_t size = fs::file_size(path, error);
-  if (error || size < header || size > largest_entry_bytes) return std::nullopt;
-
-  std::string entry(size, '\0');
-  std::ifstream(path, std::ios::binary).read(entry.data(), std::ssize(entry));
-  std::string object = entry.substr(header);
-  if (!entry.starts_with(checksum(key, object))) return std::nullopt;
+  if (capacity() == 0) return std::nullopt;
+  const std::optional<PrivateFolder> shard = open_shard(key.low, Fail);
+  const auto entry = shard ? shard->read(entry_name(key), largest_entry_bytes) : std::nullopt;
+  if (!entry || entry->size() < digest_digits) return std::nullopt;
+  std::string object = entry->substr(digest_digits);
+  if (!entry->starts_with(checksum(key, object))) return std::nullopt;
   return object;
 }
 
 void insert(const Digest& key, std::string_view object) {
-  const std::optional<fs::path> home = folder();
-  if (!home) return;
-  if (!is_private(*home)) make_folders(*home);
-  if (!is_private(*home)) return;
-
-  const fs::path path = *home / key.to_string();
-  std::string draft = path.string() + ".XXXXXX";
-  const int file = mkstemp(draft.data());
-  if (file < 0) return;
   const std::string entry = checksum(key, object).append(object);
-  const bool written = write(file, entry.data(), entry.size()) == std::ssize(entry);
-  if (close(file) != 0 || !written || rename(draft.c_str(), path.c_str()) != 0) {
-    unlink(draft.c_str());
-  }
+  const int64_t share = capacity() / shards;
+  if (on_disk(std::ssize(entry)) > share) return;
+  const std::optional<PrivateFolder> shard = open_shard(key.low, Make);
+  if (!shard) return;
+  // Writers whose drafts get the same name hold the same entry, so one may give up.
+  const auto moment = std::chrono::system_clock::now().time_since_epoch().count();
+  shard->publish(fmt::format("{}.{}{}", key.to_string(), moment, draft_suffix), entry_name(key),
+                 entry);
+  // Afterwards, so that the last of several writers sees what all have added.
+  trim(*shard, share);
+}
+
+Usage usage() {
+  Usage total;
+  for_each_file([&](const PrivateFolder& /*shard*/, const File& file) {
+    total.entries += is_draft(file) ? 0 : 1;
+    total.bytes += on_disk(file.bytes);
+  });
+  return total;
+}
+
+void clear() {
+  for_each_file([](const PrivateFolder& shard, const File& file) { shard.remove(file.name); });
 }
 
 }  // namespace vitrify::jit::disk_cache
