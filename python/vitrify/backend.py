@@ -66,6 +66,9 @@ def _compile_or_decline(
         function = _compile(module, inputs, reporter)
     except (CompilationError, *internals.DYNAMO_SIGNALS):
         raise
+    except MemoryError as fault:
+        # Declining would last, whereas the next call may find memory.
+        raise internals.OutOfMemory(f"compiling ran out of memory: {fault}") from fault
     except Declined as declined:
         reporter.decline(f"{declined}; for inference, call the model under torch.no_grad()")
     except Fault as fault:

@@ -8,7 +8,6 @@ import ctypes
 import mmap
 import os
 import tempfile
-import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from vitrify import _core, internals, weights
+from vitrify import _core, internals, locks, weights
 
 _LEAST_BYTES = 32 * mmap.PAGESIZE
 """Twice what stays in memory of any weight, for its fingerprint."""
@@ -27,7 +26,6 @@ _LEAST_BYTES = 32 * mmap.PAGESIZE
 _LEAST_SHARE = 1 / 4
 """With less of a weight than this in memory, it is in a file already."""
 
-_lock = threading.Lock()
 _adopted: set[int] = set()
 """The addresses of the allocations that `_release` will free."""
 
@@ -38,7 +36,7 @@ def watcher(setting: bool | Path) -> Callable[[Tensor], None]:
     def watch_and_offload(tensor: Tensor) -> None:
         weights.watch(tensor)
         try:
-            with _lock:
+            with locks.offloading:
                 _offload(tensor, setting if isinstance(setting, Path) else None)
         except OSError as error:
             message = f"offload_weights leaves weights in memory: {error}"

@@ -37,7 +37,7 @@ def load(graph: _core.Graph, options: Options, log: Log) -> Loaded:
         options.freeze,
         options.extra_weight_memory,
         options.disabled_passes,
-        torch.get_num_threads() if options.max_autotune else 0,
+        _core.threads_beside_pytorch(torch.get_num_threads()) if options.max_autotune else 0,
         "bfloat16" in options.enabled_precisions,
     )
     key = digest, _core.host_isa(), *settings

@@ -22,6 +22,8 @@ void translate(const std::exception_ptr& thrown, void* exceptions) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
+    // What a signal's handler has raised, such as SystemExit, is already pending.
+    if (error.kind() == ErrorKind::Interrupted && PyErr_Occurred()) return;
     if (error.kind() == ErrorKind::System) {
       // Given a number, OSError becomes the subclass that fits, such as FileNotFoundError.
       PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.number(), error.what()).ptr());

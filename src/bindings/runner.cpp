@@ -1,12 +1,17 @@
+#include <unistd.h>
+
 #include <atomic>
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 
 #include "base/error.h"
 #include "bindings.h"
 #include "compiler/compile.h"
 #include "reports.h"
+#include "runtime/interruption.h"
 #include "runtime/offload.h"
+#include "runtime/parallel.h"
 #include "tensor.h"
 
 namespace vitrify::bindings {
@@ -16,6 +21,13 @@ std::atomic<int64_t> completed_runs{0};
 
 // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds addresses as integers
 void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+/// Runs Python's signal handlers, which only the first thread does. What one raises stays pending.
+bool has_signal_raised() {
+  if (gettid() != getpid()) return false;
+  const nb::gil_scoped_acquire locked;
+  return PyErr_CheckSignals() != 0;
+}
 
 /// Calls a program on PyTorch's tensors.
 class Runner {
@@ -43,6 +55,18 @@ class Runner {
   }
 
   nb::list run(const nb::args& arguments) {
+    try {
+      return run_program(arguments);
+    } catch (nb::python_error& error) {
+      // PyTorch's allocator fails with a plain RuntimeError.
+      if (std::string_view(error.what()).find("DefaultCPUAllocator") == std::string_view::npos)
+        throw;
+      nb::raise_from(error, PyExc_MemoryError, "could not allocate a tensor");
+    }
+  }
+
+ private:
+  nb::list run_program(const nb::args& arguments) {
     require(arguments.size() == symbols_ + inputs_.size(),
             "expected {} sizes and {} tensors, but got {} arguments", symbols_, inputs_.size(),
             arguments.size());
@@ -71,8 +95,8 @@ class Runner {
       results.append(result);
     }
 
-    const runtime::Call call{sizes, inputs, outputs, nb::cast<int>(count_threads_()),
-                             begin_timed_run(blueprint_, sizes)};
+    const int threads = runtime::threads_beside_pytorch(nb::cast<int>(count_threads_()));
+    const runtime::Call call{sizes, inputs, outputs, threads, begin_timed_run(blueprint_, sizes)};
     std::vector<int> prepared;
     {
       const nb::gil_scoped_release unlocked;
@@ -90,7 +114,6 @@ class Runner {
     return results;
   }
 
- private:
   /// An input, and what the last call learned about it. Python's lock guards the latter.
   struct Slot {
     Layout layout;
@@ -147,6 +170,8 @@ class Runner {
 }  // namespace
 
 void bind_runner(nb::module_& module) {
+  runtime::set_interruption_check(has_signal_raised);
+
   nb::class_<Runner>(module, "Runner")
       .def(nb::init<const Graph&, const Compiled&, const nb::dict&, nb::object, nb::object,
                     nb::object, nb::object>(),
@@ -163,6 +188,7 @@ void bind_runner(nb::module_& module) {
   module.def("unmap_files",
              [](uintptr_t begin, size_t bytes) { runtime::unmap_files(pointer(begin), bytes); });
   module.def("is_held_in_memory", &runtime::is_held_in_memory);
+  module.def("threads_beside_pytorch", &runtime::threads_beside_pytorch);
   module.def("prepared_bytes", &runtime::prepared_bytes);
   module.def("completed_runs", [] { return completed_runs.load(); });
 }

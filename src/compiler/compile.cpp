@@ -20,6 +20,7 @@
 #include "plan/hoist.h"
 #include "plan/regions.h"
 #include "plan/untangle.h"
+#include "runtime/interruption.h"
 
 namespace vitrify {
 namespace {
@@ -46,6 +47,7 @@ plan::Hoisted optimize(const Graph& source, const Target& target, const CompileO
     graph = std::move(next);
     if (options.observer && !is_region) options.observer(stage, to_string(graph));
     verify(graph);
+    runtime::allow_interruption();
   };
 
   advance("input", prune(source));
@@ -102,6 +104,7 @@ Compiled assemble(const Graph& source, const plan::Hoisted& hoisted, const Targe
   std::vector<runtime::Preparation> preparations;
   std::string listing;
   for (const auto& [graph, sources] : hoisted.recipes) {
+    runtime::allow_interruption();
     const std::string text = to_string(graph);
     const Digest key = digest(text);
     if (!recipes.contains(key)) {

@@ -1,13 +1,15 @@
 #include "compiler/routines.h"
 
 #include <fmt/core.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
 #include <future>
 
+#include "base/fork.h"
 #include "kernels/generate.h"
+#include "runtime/interruption.h"
+#include "runtime/parallel.h"
 
 namespace vitrify {
 namespace {
@@ -15,9 +17,30 @@ namespace {
 /// Beyond this, more threads only add LLVM's memory.
 constexpr int most_threads = 16;
 
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+/// Shares out the calls of `work` for each number below `count`. After a failure none starts. These
+/// are not `parallel`'s threads, since what LLVM keeps for a thread should go when the work is
+/// done.
+void share_out(int count, const std::function<void(int)>& work) {
+  std::atomic<int> next = 0;
+  const auto serve = [&] {
+    try {
+      for (int number = next++; number < count; number = next++) {
+        runtime::allow_interruption();
+        work(number);
+      }
+    } catch (...) {
+      next = count;
+      throw;
+    }
+  };
+  const int threads = std::min({runtime::available_threads(), most_threads, count});
+  std::vector<std::future<void>> others;
+  // A thread that the system refuses is deferred, and then finds nothing left to do.
+  while (std::ssize(others) + 1 < threads) {
+    others.push_back(std::async(std::launch::async | std::launch::deferred, serve));
+  }
+  serve();
+  for (std::future<void>& other : others) other.get();
 }
 
 }  // namespace
@@ -34,24 +57,16 @@ void Routines::build(const Target& target, const CompileOptions& options) {
     entry.routine.text = std::make_shared<std::string>(text);
     pending.push_back(&entry);
   }
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < pending.size(); i = next++) {
-      Entry& entry = *pending[i];
-      kernels::Generated generated = kernels::generate(*entry.kernel, target);
-      if (options.observer) entry.assembly = generated.module.assembly();
-      const jit::Loaded loaded = jit::load(std::move(generated.module));
-      entry.routine.code = loaded.code;
-      entry.routine.scratch_bytes = generated.scratch_bytes;
-      entry.origin = loaded.origin;
-    }
-  };
-  std::vector<std::future<void>> others;
-  for (int i = 1; i < std::min({usable_cores(), most_threads, distinct()}); ++i) {
-    others.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (std::future<void>& other : others) other.get();
+  share_out(distinct(), [&](int number) {
+    const ForkGuard guard;  // LLVM has locks of its own.
+    Entry& entry = *pending[number];
+    kernels::Generated generated = kernels::generate(*entry.kernel, target);
+    if (options.observer) entry.assembly = generated.module.assembly();
+    const jit::Loaded loaded = jit::load(std::move(generated.module));
+    entry.routine.code = loaded.code;
+    entry.routine.scratch_bytes = generated.scratch_bytes;
+    entry.origin = loaded.origin;
+  });
 
   if (!options.observer) return;
   std::string listing;

@@ -9,18 +9,24 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/fork.h"
 #include "base/text.h"
 #include "graph/print.h"
 #include "jit/disk_cache.h"
+#include "jit/version.h"
 #include "kernels/generate.h"
 #include "plan/convolution.h"
 #include "plan/schedule.h"
+#include "runtime/interruption.h"
 #include "runtime/launch.h"
 #include "runtime/memory.h"
 
 namespace vitrify {
 namespace {
 
+/// Part of the key of cached timings. Raise it when a change to the planner or the generators could
+/// reorder alternatives that still print the same.
+constexpr int timings_version = 1;
 /// Each alternative counts with its best round, which other processes disturbed least.
 constexpr int rounds = 5;
 /// Writing this much leaves nothing else in the caches of most processors.
@@ -32,6 +38,7 @@ constexpr int64_t least_tuned_work = 1 << 22;
 
 /// What the system says of the processor's make and model, since a cache may serve several.
 const std::string& host_processor() {
+  const ForkGuard guard;  // A static variable is initialised under a lock.
   static const std::string description = [] {
     std::ifstream facts("/proc/cpuinfo");
     std::string found;
@@ -96,8 +103,10 @@ struct Tuner::Trial {
 
 std::vector<double> Tuner::times(const std::string& subject,
                                  const std::function<Trial()>& prepare) {
-  const Digest key = digest(fmt::format("timings on {} with {}, {} threads\n{}", host_processor(),
-                                        target_.isa.name, threads_, subject));
+  const Digest key = digest(
+      fmt::format("timings {} with LLVM {} on {} with {}, caches of {} and {}, {} threads\n{}",
+                  timings_version, jit::llvm_version(), host_processor(), target_.isa.name,
+                  target_.l1_bytes, target_.l2_bytes, threads_, subject));
   std::vector<double>& seconds = known_[key];
   if (!seconds.empty()) return seconds;
   std::istringstream stored(jit::disk_cache::find(key).value_or(""));
@@ -109,6 +118,7 @@ std::vector<double> Tuner::times(const std::string& subject,
   seconds.assign(trial.alternatives.size(), std::numeric_limits<double>::max());
   for (int round = 0; round < rounds; ++round) {
     for (size_t i = 0; i < seconds.size(); ++i) {
+      runtime::allow_interruption();
       // Not `memset`, which bypasses the caches at this size.
       for (size_t line = 0; line < sweep_bytes; line += cache_line_bytes)
         sweep.data()[line] ^= std::byte{1};
@@ -177,6 +187,8 @@ void Tuner::tune(const Graph& graph, plan::Plan& plan) {
                         step.origins[slot]);
       }
       for (const plan::Kernel& kernel : kernels) {
+        runtime::allow_interruption();
+        const ForkGuard guard;  // LLVM has locks of its own.
         kernels::Generated generated = kernels::generate(kernel, target_);
         const int64_t scratch =
             graph.estimate(ceil_div(generated.scratch_bytes, cache_line_bytes) * cache_line_bytes);

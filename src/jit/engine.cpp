@@ -1,11 +1,10 @@
 #include "jit/engine.h"
 
-#include <pthread.h>
-
 #include <map>
 #include <mutex>
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "jit/backend.h"
 #include "jit/disk_cache.h"
 
@@ -15,12 +14,6 @@ namespace {
 /// The code that this process holds, by key. It keeps none of it alive.
 class Registry {
  public:
-  /// Never destroyed, since code may be dropped after static objects are.
-  static Registry& instance() {
-    static Registry& registry = *new Registry;
-    return registry;
-  }
-
   std::shared_ptr<const Code> find(const Digest& key) {
     const std::scoped_lock lock(mutex_);
     const auto entry = entries_.find(key);
@@ -39,21 +32,18 @@ class Registry {
   }
 
  private:
-  Registry() {
-    // A child must not inherit the lock from a thread that it does not have.
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
-  }
-
   void forget(const Digest& key) {
     const std::scoped_lock lock(mutex_);
     const auto entry = entries_.find(key);
     if (entry != entries_.end() && entry->second.expired()) entries_.erase(entry);
   }
 
-  std::mutex mutex_;
+  BriefMutex mutex_;
   std::map<Digest, std::weak_ptr<const Code>> entries_;
 };
+
+/// Never destroyed, since code may be dropped after static objects are.
+Registry& registry = *new Registry;
 
 }  // namespace
 
@@ -61,7 +51,7 @@ Loaded load(Module module) {
   if (!host_supports(module.isa())) {
     fail(ErrorKind::Unsupported, "this processor cannot run {} code", module.isa().name);
   }
-  Registry& registry = Registry::instance();
+  const ForkGuard guard;  // LLVM has locks of its own.
   const Digest key = fingerprint(module);
   if (std::shared_ptr<const Code> code = registry.find(key)) return {code, Origin::Process};
   if (const std::optional<std::string> object = disk_cache::find(key)) {

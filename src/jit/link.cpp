@@ -2,6 +2,7 @@
 #include <llvm/Object/ObjectFile.h>
 #include <sys/mman.h>
 
+#include <cerrno>
 #include <new>
 
 #include "base/error.h"
@@ -104,6 +105,7 @@ std::shared_ptr<const Code> link_object(std::string_view object) {
   void* entry = linker.getSymbolLocalAddress(kernel_symbol);
   if (entry == nullptr) fail_to_link("it has no entry point");
   if (image->finalizeMemory(nullptr)) {
+    if (errno == ENOMEM) throw std::bad_alloc();
     fail(ErrorKind::Unsupported, "the system does not let this process make memory executable");
   }
   image->code.function = reinterpret_cast<KernelFunction>(entry);

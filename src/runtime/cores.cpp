@@ -1,10 +1,10 @@
 #include "runtime/cores.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <climits>
 #include <fstream>
 #include <sstream>
@@ -58,6 +58,8 @@ int quota_of(const fs::path& group, bool is_unified) {
 
 }  // namespace
 
+int online_cores() { return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)); }
+
 int allowed_cores() {
   std::array<cpu_set_t, affinity_sets> cores{};
   if (sched_getaffinity(0, sizeof cores, cores.data()) != 0) return 1;
@@ -86,13 +88,6 @@ std::optional<int> read_cpu_quota(const fs::path& root) {
     }
   }
   return cores < INT_MAX ? std::optional(cores) : std::nullopt;
-}
-
-int usable_cores() {
-  // Not a static initialiser, whose lock a fork could catch held.
-  static constinit std::atomic<int> quota = 0;
-  if (quota == 0) quota = read_cpu_quota("/").value_or(INT_MAX);
-  return std::min(allowed_cores(), quota.load());
 }
 
 }  // namespace vitrify::runtime

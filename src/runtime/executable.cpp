@@ -4,6 +4,8 @@
 #include <chrono>
 
 #include "base/checked.h"
+#include "base/fork.h"
+#include "runtime/interruption.h"
 #include "runtime/launch.h"
 #include "runtime/memory.h"
 
@@ -99,7 +101,10 @@ class Executable::Frame {
       return;
     }
     const Frame body = frame(0, slots);
-    while (holds()) body.run(scratch, threads, times);
+    while (holds()) {
+      allow_interruption();
+      body.run(scratch, threads, times);
+    }
   }
 
   const std::vector<Step>& steps_;
@@ -134,6 +139,7 @@ Executable::Executable(const Graph& graph, const plan::Plan& plan, const Linker&
 }
 
 std::shared_ptr<const Executable::Binding> Executable::bind(std::span<const int64_t> sizes) const {
+  const ForkGuard guard;  // An atomic `shared_ptr` has a lock inside.
   if (auto last = last_binding_.load(); last && std::ranges::equal(last->sizes, sizes)) return last;
 
   require(sizes.size() == symbols_.size(), "{} sizes were given for {} symbols", sizes.size(),

@@ -13,8 +13,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// A wait is usually shorter than this many pauses. A longer one means that cores are short.
+/// A wait is usually shorter than this many pauses. A longer one may mean that cores are short.
 constexpr int pauses_before_yielding = 2000;
+/// After this long a thread naps, which frees its core and its share of a quota for the one that it
+/// waits for. A nap then costs a small part of the wait, and spares every task a call to wake it.
+constexpr std::chrono::milliseconds time_before_napping{1};
+constexpr std::chrono::microseconds nap{50};
 
 void pause() {
 #if defined(__x86_64__)
@@ -22,6 +26,16 @@ void pause() {
 #else
   asm volatile("yield");
 #endif
+}
+
+template <typename Condition>
+void wait_until(const Condition& holds) {
+  for (int pauses = 0; pauses < pauses_before_yielding; ++pauses, pause()) {
+    if (holds()) return;
+  }
+  const Clock::time_point tired = Clock::now() + time_before_napping;
+  while (!holds() && Clock::now() < tired) std::this_thread::yield();
+  while (!holds()) std::this_thread::sleep_for(nap);
 }
 
 class Team {
@@ -46,13 +60,8 @@ class Team {
         const int64_t done = drain(step, (thread + turn) % threads_, thread);
         if (done > 0) finished.fetch_add(done, std::memory_order_release);
       }
-      for (int pauses = 0; !is_done(); pause()) {
-        if (pauses < pauses_before_yielding) {
-          ++pauses;
-        } else {
-          std::this_thread::yield();
-        }
-      }
+      // At the end only the caller need wait.
+      if (thread == 0 || step + 1 < launches_.size()) wait_until(is_done);
       if (!seconds.empty()) {
         const Clock::time_point end = Clock::now();
         seconds[step] = std::chrono::duration<double>(end - std::exchange(start, end)).count();

@@ -3,9 +3,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdint>
+#include <cstdio>
 #include <new>
-#include <optional>
 
 #include "target/target.h"
 
@@ -19,7 +20,18 @@ constexpr std::align_val_t line{cache_line_bytes};
 /// Working memory is given back once this many calls in a row have needed under a quarter of it.
 constexpr int patience = 1000;
 
-thread_local std::optional<Block> working;
+thread_local std::unique_ptr<Block> working;
+
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(size_t bytes) {
+    std::snprintf(message_.data(), message_.size(), "could not allocate %zu bytes", bytes);
+  }
+  const char* what() const noexcept override { return message_.data(); }
+
+ private:
+  std::array<char, 64> message_{};
+};
 
 size_t round_up(size_t bytes, size_t multiple) {
   return (bytes + multiple - 1) / multiple * multiple;
@@ -29,7 +41,7 @@ std::byte* map_aligned(size_t bytes) {
   const size_t slack = bytes >= huge_page ? huge_page : 0;
   void* mapped =
       mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  if (mapped == MAP_FAILED) throw OutOfMemory(bytes);
   auto* start = static_cast<std::byte*>(mapped);
   if (slack == 0) return start;
   const auto address = reinterpret_cast<uintptr_t>(mapped);
@@ -66,12 +78,18 @@ void prefer_huge_pages(void* data, size_t bytes) {
 std::byte* working_memory(size_t bytes) {
   thread_local int small_calls = 0;
   small_calls = bytes < working_memory_bytes() / 4 ? small_calls + 1 : 0;
-  if (!working || working->size() < bytes || small_calls > patience) working.emplace(bytes);
+  if (!working || working->size() < bytes || small_calls > patience) {
+    working.reset();
+    working = std::make_unique<Block>(bytes);
+  }
   return working->data();
 }
 
 size_t working_memory_bytes() { return working ? working->size() : 0; }
 
 void free_working_memory() { working.reset(); }
+
+WorkingMemoryInUse::WorkingMemoryInUse() : block_(std::move(working)) {}
+WorkingMemoryInUse::~WorkingMemoryInUse() { working = std::move(block_); }
 
 }  // namespace vitrify::runtime

@@ -33,4 +33,16 @@ std::byte* working_memory(size_t bytes);
 size_t working_memory_bytes();
 void free_working_memory();
 
+/// While it lives, the calls that this thread starts leave its working memory alone.
+class WorkingMemoryInUse {
+ public:
+  WorkingMemoryInUse();
+  ~WorkingMemoryInUse();
+  WorkingMemoryInUse(const WorkingMemoryInUse&) = delete;
+  WorkingMemoryInUse& operator=(const WorkingMemoryInUse&) = delete;
+
+ private:
+  std::unique_ptr<Block> block_;
+};
+
 }  // namespace vitrify::runtime

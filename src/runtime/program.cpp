@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "base/error.h"
+#include "runtime/interruption.h"
 #include "runtime/parallel.h"
 
 namespace vitrify::runtime {
@@ -69,6 +70,7 @@ WeightSet Program::prepare(const Call& call, std::span<const State> states,
   const size_t working_bytes = working_memory_bytes();
   WeightSet weights;
   for (const Preparation& preparation : preparations_) {
+    allow_interruption();
     WeightKey key{preparation.recipe, {}};
     uint64_t stamp = 0;
     for (const int source : preparation.sources) {

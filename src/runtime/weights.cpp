@@ -1,13 +1,13 @@
 #include "runtime/weights.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
+
+#include "base/fork.h"
 
 namespace vitrify::runtime {
 namespace {
@@ -21,8 +21,8 @@ struct Entry {
 };
 
 struct Store {
-  std::mutex preparing;  ///< Taken before `mutex`, never after.
-  std::mutex mutex;
+  AbandonableMutex preparing;  ///< Taken before `mutex`, never after.
+  BriefMutex mutex;
   std::map<WeightKey, Entry> entries;
   std::map<const void*, std::set<WeightKey>> by_source;
   std::map<Digest, std::shared_ptr<const WeightSet>> sets;
@@ -41,29 +41,15 @@ struct Store {
   }
 };
 
-/// Never destroyed, as tensors may die after the static objects. A fork finds it unlocked.
-Store& store() {
-  static Store* const instance = [] {
-    const auto lock = [] {
-      store().preparing.lock();
-      store().mutex.lock();
-    };
-    const auto unlock = [] {
-      store().mutex.unlock();
-      store().preparing.unlock();
-    };
-    pthread_atfork(lock, unlock, unlock);
-    return new Store;
-  }();
-  return *instance;
-}
+/// Never destroyed, as tensors may die after the static objects.
+Store& store = *new Store;
 
 std::shared_ptr<const Block> find_current(const WeightKey& key, uint64_t stamp) {
-  const std::scoped_lock lock(store().mutex);
-  const auto entry = store().entries.find(key);
-  if (entry == store().entries.end()) return nullptr;
+  const std::scoped_lock lock(store.mutex);
+  const auto entry = store.entries.find(key);
+  if (entry == store.entries.end()) return nullptr;
   if (entry->second.stamp == stamp) return entry->second.block;
-  store().erase(key);
+  store.erase(key);
   return nullptr;
 }
 
@@ -89,42 +75,42 @@ std::shared_ptr<const Block> find_or_prepare(
     const WeightKey& key, uint64_t stamp,
     const std::function<std::shared_ptr<const Block>()>& prepare) {
   if (auto block = find_current(key, stamp)) return block;
-  const std::scoped_lock one_at_a_time(store().preparing);
+  const std::scoped_lock one_at_a_time(store.preparing);
   if (auto block = find_current(key, stamp)) return block;
   std::shared_ptr<const Block> block = prepare();
-  const std::scoped_lock lock(store().mutex);
-  store().entries[key] = {stamp, block};
-  for (const void* source : key.sources) store().by_source[source].insert(key);
+  const std::scoped_lock lock(store.mutex);
+  store.entries[key] = {stamp, block};
+  for (const void* source : key.sources) store.by_source[source].insert(key);
   return block;
 }
 
 std::shared_ptr<const WeightSet> find_or_collect(const Digest& key,
                                                  const std::function<WeightSet()>& collect) {
-  std::unique_lock lock(store().mutex);
-  if (const auto known = store().sets.find(key); known != store().sets.end()) return known->second;
-  const uint64_t erasures = store().erasures;
+  std::unique_lock lock(store.mutex);
+  if (const auto known = store.sets.find(key); known != store.sets.end()) return known->second;
+  const uint64_t erasures = store.erasures;
   lock.unlock();
   auto set = std::make_shared<const WeightSet>(collect());
   lock.lock();
-  if (store().erasures == erasures) store().sets[key] = set;
+  if (store.erasures == erasures) store.sets[key] = set;
   return set;
 }
 
 void forget_weights(const void* begin, size_t bytes) {
   const void* end = static_cast<const std::byte*>(begin) + std::max<size_t>(bytes, 1);
-  const std::scoped_lock lock(store().mutex);
-  auto& by_source = store().by_source;
+  const std::scoped_lock lock(store.mutex);
+  auto& by_source = store.by_source;
   for (auto keys = by_source.lower_bound(begin); keys != by_source.end() && keys->first < end;
        keys = by_source.lower_bound(begin)) {
     const WeightKey key = *keys->second.begin();
-    store().erase(key);
+    store.erase(key);
   }
 }
 
 size_t prepared_bytes() {
-  const std::scoped_lock lock(store().mutex);
+  const std::scoped_lock lock(store.mutex);
   size_t total = 0;
-  for (const auto& [key, entry] : store().entries) total += entry.block->size();
+  for (const auto& [key, entry] : store.entries) total += entry.block->size();
   return total;
 }
 

@@ -16,7 +16,8 @@ with releases.importing(torch.__version__):
     import torch._decomp
     import torch._dynamo
     from torch._decomp.decompositions import upsample_compute_output_size
-    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+    from torch._dynamo import convert_frame
+    from torch._dynamo.exc import RestartAnalysis, ShortenTraceback, SkipFrame
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._guards import TracingContext, detect_fake_mode
@@ -37,6 +38,9 @@ Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
 """Exceptions that steer Dynamo, and that a backend must let pass."""
 
+COMPILE_LOCK = convert_frame.compile_lock
+"""Dynamo holds this for the whole of a compile, the backend's part included."""
+
 THREADS_SHARE_THE_TRACING_FLAG = not hasattr(fx._symbolic_trace, "_is_fx_tracing_tls")
 
 allocate: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = (
@@ -52,6 +56,13 @@ _COMPOSITE_KEYS = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.Composite
 
 
 # Dynamo
+
+
+class OutOfMemory(ShortenTraceback, MemoryError):
+    """Reaches the user from a backend as it is, where Dynamo would wrap a plain `MemoryError`."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, first_useful_frame=None)
 
 
 def set_dynamo_defaults(settings: Mapping[str, object]) -> None:

@@ -1,11 +1,11 @@
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <filesystem>
 #include <fstream>
 #include <thread>
 
+#include "../base/children.h"
+#include "../base/scratch_folder.h"
 #include "base/error.h"
+#include "base/fork.h"
 #include "harness.h"
 
 namespace vitrify::jit {
@@ -30,18 +30,18 @@ double square(const Loaded& loaded) {
   return result;
 }
 
-fs::path make_temporary_folder() {
-  std::string pattern = fs::temp_directory_path() / "vitrify-XXXXXX";
-  return mkdtemp(pattern.data());
-}
-
 class Engine : public testing::Test {
  protected:
-  ~Engine() override { fs::remove_all(root); }
+  std::vector<fs::path> entries() const {
+    std::vector<fs::path> found;
+    for (const fs::directory_entry& each : fs::recursive_directory_iterator(root / "kernels")) {
+      if (each.is_regular_file()) found.push_back(each);
+    }
+    return found;
+  }
 
-  std::vector<fs::path> entries() const { return {fs::directory_iterator(root / "kernels"), {}}; }
-
-  fs::path root = make_temporary_folder();
+  ScratchFolder scratch;
+  fs::path root = scratch.path;
   ScopedVariable cache{"VITRIFY_CACHE_DIR", root.c_str()};
 };
 
@@ -130,13 +130,18 @@ TEST_F(Engine, LoadsOnManyThreadsAtOnce) {
   EXPECT_EQ(entries().size(), 12U);
 }
 
-TEST_F(Engine, LoadsInAForkedChild) {
+TEST_F(Engine, LoadsInAChildThatWasForkedWhileAnotherThreadCompiled) {
   const Loaded inherited = load(power_of(3));
-  const pid_t child = fork();
-  if (child == 0) _exit(square(inherited) == 9 && square(load(power_of(4))) == 16 ? 0 : 1);
-  int status = -1;
-  waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+  const std::jthread busy([](const std::stop_token& stop) {
+    for (int base = 100; !stop.stop_requested(); ++base) {
+      const ForkGuard guard;
+      load(power_of(base));
+    }
+  });
+  for (int base = 4; base < 14; ++base) {
+    EXPECT_TRUE(holds_in_child(
+        [&] { return square(inherited) == 9 && square(load(power_of(base))) == base * base; }));
+  }
 }
 
 TEST_F(Engine, FreesCodeWithItsLastReference) {

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <gtest/gtest.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +9,8 @@
 #include <chrono>
 #include <thread>
 #include <vector>
+
+#include "../base/children.h"
 
 namespace vitrify::runtime {
 namespace {
@@ -46,17 +47,6 @@ bool does_each_task_once(int threads) {
   return done == std::vector(done.size(), 1);
 }
 
-void expect_success_in_forked_child(const std::function<bool()>& body) {
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
-    _exit(body() ? 0 : 1);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
-}
-
 TEST(Parallel, OneThreadIsTheCaller) {
   EXPECT_TRUE(all_turn_up(1));
   EXPECT_TRUE(does_each_task_once(0));
@@ -86,26 +76,71 @@ TEST(Parallel, ServesConcurrentAndNestedCallers) {
   }
 }
 
-TEST(Parallel, SurvivesAFork) {
-  EXPECT_TRUE(all_turn_up(3));
-  expect_success_in_forked_child([] { return all_turn_up(3); });
+TEST(Parallel, SurvivesAForkWhileAnotherThreadUsesIt) {
+  const std::jthread busy([](const std::stop_token& stop) {
+    while (!stop.stop_requested()) does_each_task_once(3);
+  });
+  for (int round = 0; round < 10; ++round) {
+    EXPECT_TRUE(holds_in_child([] { return all_turn_up(3); }));
+  }
 }
 
-/// Loads OpenMP late and privately, as importing PyTorch may, and ends the process.
-[[noreturn]] void use_openmp_that_is_loaded_late() {
-  EXPECT_TRUE(all_turn_up(2));
+/// Loads GNU's runtime late and privately, as importing PyTorch may, and gives it teams of three.
+struct Gomp {
+  Gomp() { function<void(int)>("omp_set_num_threads")(3); }
+
+  template <typename Type>
+  Type* function(const char* name) const {
+    return reinterpret_cast<Type*>(dlsym(library, name));
+  }
+
+  bool serves(int threads) const {
+    int team = 0;
+    parallel(threads, [&](int thread) {
+      if (thread == 0) team = function<int()>("omp_get_num_threads")();
+    });
+    return team == threads;
+  }
+
+  /// A busy machine may keep it from serving for a while.
+  bool comes_to_serve(int threads) const {
+    for (int tries = 0; tries < 300; ++tries, std::this_thread::sleep_for(100ms)) {
+      if (serves(threads)) return true;
+    }
+    return false;
+  }
+
   void* library = dlopen("libgomp.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) _exit(2);
-  const auto team_size = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_threads"));
-  EXPECT_TRUE(all_turn_up(3, [&] { EXPECT_EQ(team_size(), 3); }));
-  expect_success_in_forked_child([] { return all_turn_up(3); });
-  _exit(testing::Test::HasFailure() ? 1 : 0);
+};
+
+/// Runs `body` in a new process, which no other test shares.
+void expect_in_new_process(bool (*body)()) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(_exit(body() ? 0 : 1), testing::ExitedWithCode(0), "");
 }
 
-TEST(ParallelDeathTest, JoinsOpenMpOnceItIsLoadedButNotAfterAFork) {
-  // In this style the body runs in a new process, which no other test shares.
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_EXIT(use_openmp_that_is_loaded_late(), testing::ExitedWithCode(0), "");
+TEST(ParallelDeathTest, JoinsOpenMpOnceItIsLoadedIfItsTeamHasThatSize) {
+  expect_in_new_process([] {
+    const bool used_pool = all_turn_up(3);
+    const Gomp gomp;
+    return used_pool && !gomp.serves(2) && gomp.serves(3) && all_turn_up(3);
+  });
+}
+
+TEST(ParallelDeathTest, LeavesOpenMpFitForUseOnBothSidesOfAFork) {
+  expect_in_new_process([] {
+    const Gomp gomp;
+    const auto works = [&] { return gomp.comes_to_serve(3) && all_turn_up(3); };
+    return works() && holds_in_child([&] { return works() && holds_in_child(works); }) && works();
+  });
+}
+
+TEST(ParallelDeathTest, LeavesOpenMpForAWhileWhenItsThreadsStall) {
+  expect_in_new_process([] {
+    const Gomp gomp;
+    parallel(3, [](int thread) { std::this_thread::sleep_for(thread * 100ms); });
+    return !gomp.serves(3) && all_turn_up(3) && gomp.comes_to_serve(3);
+  });
 }
 
 }  // namespace
