@@ -1,6 +1,9 @@
 if(VITRIFY_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
+  # Tests are not optimised, which builds them sooner, but these two do their arithmetic.
+  set_source_files_properties(tests/cpp/compiler/reference.cpp tests/cpp/compiler/trial.cpp
+                              PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 
 function(vitrify_warnings target)

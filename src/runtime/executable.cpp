@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 
 #include "base/checked.h"
 #include "base/fork.h"
@@ -14,6 +15,11 @@ namespace {
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+/// For one thread.
+int64_t count_scratch_bytes(const Routine& routine, std::span<const int64_t> sizes) {
+  return checked::round_up(routine.scratch_bytes.evaluate(sizes), cache_line_bytes);
 }
 
 }  // namespace
@@ -36,7 +42,10 @@ class Executable::Frame {
       : steps_(owner.steps_), binding_(binding), arena_(arena) {
     const auto address = [&](int id) -> void* {
       const plan::Buffer& buffer = owner.buffers_[id];
-      if (buffer.kind == plan::Buffer::Kind::Arena) return arena + binding.offsets[id];
+      if (buffer.kind == plan::Buffer::Kind::Arena) {
+        if (!is_lent_) return arena + binding.offsets[id];
+        return lent_.try_emplace(id, buffer.bytes.evaluate(binding.sizes)).first->second.data();
+      }
       if (buffer.kind == plan::Buffer::Kind::Output) return outputs[buffer.position];
       // NOLINTNEXTLINE(*-const-cast): it is written only if the graph says that it overwrites it
       return const_cast<void*>(inputs[buffer.position]);
@@ -58,7 +67,11 @@ class Executable::Frame {
     for (size_t begin = 0; begin < steps_.size();) {
       size_t end = begin;
       while (end < steps_.size() && steps_[end].regions.empty()) ++end;
-      if (end > begin) run_kernels(begin, end, scratch, threads, times);
+      if (is_lent_) {
+        for (size_t step = begin; step < end; ++step) run_on_lent_scratch(step, threads, times);
+      } else if (end > begin) {
+        run_kernels(begin, end, scratch, threads, times);
+      }
       if (end < steps_.size()) run_regions(end, scratch, threads, times);
       begin = end + 1;
     }
@@ -88,6 +101,12 @@ class Executable::Frame {
     }
   }
 
+  void run_on_lent_scratch(size_t step, int threads, std::vector<StepTime>* times) const {
+    const int64_t bytes = count_scratch_bytes(steps_[step].routine, binding_.sizes);
+    const Block block(bytes * threads);
+    run_kernels(step, step + 1, {block.data(), bytes}, threads, times);
+  }
+
   void run_regions(size_t step, Scratch scratch, int threads, std::vector<StepTime>* times) const {
     const std::span<void* const> slots(launches_[step].buffers, steps_[step].buffers.size());
     const auto holds = [&] { return *static_cast<const uint8_t*>(slots[0]) != 0; };
@@ -112,6 +131,8 @@ class Executable::Frame {
   std::byte* arena_;
   std::vector<void*> slots_;
   std::vector<Launch> launches_;
+  bool is_lent_ = Lending::is_on();
+  std::map<int, Block> lent_;  ///< By buffer, in place of the arena.
 };
 
 Executable::Executable(const Graph& graph, const plan::Plan& plan, const Linker& link,
@@ -166,8 +187,7 @@ std::shared_ptr<const Executable::Binding> Executable::bind(std::span<const int6
     binding->offsets[lifetimes_[i].buffer] = layout.offsets[i];
   for (const Step& step : steps_) {
     binding->tasks.push_back(step.tasks.evaluate(sizes));
-    const int64_t scratch =
-        checked::round_up(step.routine.scratch_bytes.evaluate(sizes), cache_line_bytes);
+    const int64_t scratch = count_scratch_bytes(step.routine, sizes);
     binding->scratch_bytes = std::max(binding->scratch_bytes, scratch);
     binding->regions.emplace_back();
     for (const auto& region : step.regions) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <new>
+#include <utility>
 
 #include "target/target.h"
 
@@ -21,6 +22,7 @@ constexpr std::align_val_t line{cache_line_bytes};
 constexpr int patience = 1000;
 
 thread_local std::unique_ptr<Block> working;
+thread_local const Lending::Lend* lender = nullptr;
 
 class OutOfMemory : public std::bad_alloc {
  public:
@@ -54,18 +56,29 @@ std::byte* map_aligned(size_t bytes) {
 
 }  // namespace
 
-Block::Block(size_t bytes) : size_(bytes < least_mapped ? bytes : round_up(bytes, getpagesize())) {
+Block::Block(size_t bytes) : size_(bytes) {
+  if (Lending::is_on()) {
+    borrowed_ = (*lender)(bytes);
+    data_ = borrowed_.get();
+    return;
+  }
+  if (bytes >= least_mapped) size_ = round_up(bytes, getpagesize());
   data_ = size_ < least_mapped ? static_cast<std::byte*>(operator new(size_, line))
                                : map_aligned(size_);
 }
 
 Block::~Block() {
+  if (borrowed_) return;
   if (size_ < least_mapped) {
     operator delete(data_, line);
   } else {
     munmap(data_, size_);
   }
 }
+
+Lending::Lending(Lend lend) : lend_(std::move(lend)), outer_(std::exchange(lender, &lend_)) {}
+Lending::~Lending() { lender = outer_; }
+bool Lending::is_on() { return lender != nullptr && *lender; }
 
 void prefer_huge_pages(void* data, size_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(data);
@@ -79,6 +92,7 @@ std::byte* working_memory(size_t bytes) {
   thread_local int small_calls = 0;
   small_calls = bytes < working_memory_bytes() / 4 ? small_calls + 1 : 0;
   if (!working || working->size() < bytes || small_calls > patience) {
+    const Lending none(nullptr);  // It would outlast the loan.
     working.reset();
     working = std::make_unique<Block>(bytes);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 
 namespace vitrify::runtime {
@@ -21,6 +22,26 @@ class Block {
  private:
   std::byte* data_;
   size_t size_;
+  std::shared_ptr<std::byte> borrowed_;
+};
+
+/// For tests, which put each buffer against a guard page. While this lives, the thread's blocks are
+/// what `lend` gives, however aligned, and its calls take a block of the exact size for each
+/// temporary and for each kernel's scratch memory.
+class Lending {
+ public:
+  using Lend = std::function<std::shared_ptr<std::byte>(size_t bytes)>;
+
+  explicit Lending(Lend lend);
+  ~Lending();
+  Lending(const Lending&) = delete;
+  Lending& operator=(const Lending&) = delete;
+
+  static bool is_on();
+
+ private:
+  Lend lend_;
+  const Lend* outer_;
 };
 
 /// Asks that memory which is about to be written whole comes in huge pages: a large fresh tensor

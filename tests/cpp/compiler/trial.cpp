@@ -1,16 +1,13 @@
 #include "trial.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <deque>
 #include <numeric>
 #include <random>
 
 #include "base/error.h"
+#include "guarded_call.h"
 
 namespace vitrify {
 namespace {
@@ -36,55 +33,16 @@ void with_element(DType dtype, void* data, const Visit& visit) {
   }
 }
 
-/// A tensor between two pages that may not be touched. What has not been written is NaN.
-class GuardedTensor {
- public:
-  GuardedTensor(DType dtype, const Integers& shape, const Integers& strides, bool at_end)
-      : dtype_(dtype) {
-    size_t bytes = 0;
+/// Calls `visit` on each element of a tensor, in row-major order.
+template <typename Visit>
+void for_each_element(DType dtype, void* data, const Integers& shape, const Integers& strides,
+                      const Visit& visit) {
+  with_element(dtype, data, [&](auto* elements) {
     reference::for_each_index(shape, [&](const Integers& index) {
-      offsets_.push_back(std::inner_product(index.begin(), index.end(), strides.begin(), 0L));
-      bytes = std::max<size_t>(bytes, (offsets_.back() + 1) * size_in_bytes(dtype));
+      visit(elements[std::inner_product(index.begin(), index.end(), strides.begin(), 0L)]);
     });
-    const size_t page = sysconf(_SC_PAGESIZE);
-    const size_t room = (bytes + page - 1) / page * page;
-    size_ = room + 2 * page;
-    mapping_ = mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    std::byte* start = static_cast<std::byte*>(mapping_) + page;
-    expect(mprotect(start, room, PROT_READ | PROT_WRITE) == 0, "a test gets its memory");
-    std::memset(start, 0xff, room);
-    data_ = at_end ? start + room - bytes : start;
-  }
-  GuardedTensor(const GuardedTensor&) = delete;
-  GuardedTensor& operator=(const GuardedTensor&) = delete;
-  ~GuardedTensor() {
-    runtime::forget_weights(mapping_, size_);
-    munmap(mapping_, size_);
-  }
-
-  void* data() const { return data_; }
-
-  void write(const std::vector<double>& elements) {
-    with_element(dtype_, data_, [&]<typename T>(T* to) {
-      for (size_t i = 0; i < offsets_.size(); ++i) to[offsets_[i]] = static_cast<T>(elements[i]);
-    });
-  }
-
-  std::vector<double> read() const {
-    std::vector<double> elements;
-    with_element(dtype_, data_, [&](const auto* from) {
-      for (const int64_t offset : offsets_) elements.push_back(static_cast<double>(from[offset]));
-    });
-    return elements;
-  }
-
- private:
-  DType dtype_;
-  std::vector<int64_t> offsets_;
-  void* mapping_;
-  size_t size_;
-  void* data_;
-};
+  });
+}
 
 bool same_bits(const std::vector<double>& a, const std::vector<double>& b) {
   return a.empty() || std::memcmp(a.data(), b.data(), a.size() * sizeof(double)) == 0;
@@ -145,43 +103,51 @@ Trial::Trial(const Graph& graph, Integers sizes, const Edit& edit)
   }
 }
 
-std::vector<std::vector<double>> Trial::run(const runtime::Program& program, int threads) const {
-  std::deque<GuardedTensor> tensors;
-  const auto allocate = [&](Value value, const Shape& strides) -> GuardedTensor& {
-    return tensors.emplace_back(graph_.dtype(value), values_[value.index].shape,
-                                reference::evaluate(strides, sizes_), threads != 2);
+std::vector<std::vector<double>> Trial::run(const runtime::Program& program, int threads,
+                                            std::optional<Guard> internal_guard) const {
+  const GuardedCall call(graph_, sizes_, internal_guard.value_or(Guard::After));
+  const auto visit_elements = [&](const auto& port, std::span<std::byte> memory,
+                                  const auto& visit) {
+    for_each_element(graph_.dtype(port.value), memory.data(), values_[port.value.index].shape,
+                     reference::evaluate(port.strides, sizes_), visit);
   };
-  std::vector<void*> outputs;
-  for (const Output& output : graph_.outputs()) {
-    outputs.push_back(allocate(output.value, output.strides).data());
+  const auto read = [&](const auto& port, std::span<std::byte> memory) {
+    std::vector<double> elements;
+    visit_elements(port, memory, [&](auto from) { elements.push_back(static_cast<double>(from)); });
+    return elements;
+  };
+  for (size_t i = 0; const Input& input : graph_.inputs()) {
+    const double* next = values_[input.value.index].elements.data();
+    visit_elements(input, call.inputs[i++],
+                   [&]<typename T>(T& to) { to = static_cast<T>(*next++); });
   }
-  std::vector<runtime::Argument> inputs;
-  for (const Input& input : graph_.inputs()) {
-    GuardedTensor& tensor = allocate(input.value, input.strides);
-    tensor.write(values_[input.value.index].elements);
-    inputs.push_back({tensor.data()});
-  }
-  // A read of what no step wrote must not find the answer that an earlier run left.
-  constexpr size_t poisoned = 4 << 20;
-  std::memset(runtime::working_memory(poisoned), 0xff, poisoned);
-  program.run({sizes_, inputs, outputs, threads});
 
-  std::vector<std::vector<double>> results;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const std::optional<int> input = graph_.outputs()[i].overwrites;
-    results.push_back(tensors[input ? outputs.size() + *input : i].read());
+  if (internal_guard) {
+    const runtime::Lending lending = guard_internals(*internal_guard);
+    call.run(program, threads);
+  } else {
+    // A read of what no step wrote must not find the answer that an earlier run left.
+    constexpr size_t poisoned = 4 << 20;
+    std::memset(runtime::working_memory(poisoned), 0xff, poisoned);
+    call.run(program, threads);
   }
-  for (int i = 0; i < std::ssize(inputs); ++i) {
+
+  for (int i = 0; i < std::ssize(call.inputs); ++i) {
     if (std::ranges::count(graph_.outputs(), i, &Output::overwrites) > 0) continue;
-    const Array& given = values_[graph_.inputs()[i].value.index];
-    expect(same_bits(tensors[outputs.size() + i].read(), given.elements), "an input is left alone");
+    const Input& input = graph_.inputs()[i];
+    expect(same_bits(read(input, call.inputs[i]), values_[input.value.index].elements),
+           "an input is left alone");
+  }
+  std::vector<std::vector<double>> results;
+  for (const Output& output : graph_.outputs()) {
+    results.push_back(read(output, call.outputs[results.size()]));
   }
   return results;
 }
 
 testing::AssertionResult Trial::passes(const runtime::Program& program) const {
   const std::string where = "with the sizes " + to_string(Shape(sizes_.begin(), sizes_.end()));
-  const std::vector<std::vector<double>> results = run(program, 1);
+  const std::vector<std::vector<double>> results = run(program, 1, Guard::After);
   for (size_t output = 0; output < results.size(); ++output) {
     const Array& answer = values_[graph_.outputs()[output].value.index];
     const bool is_real = is_float(graph_.dtype(graph_.outputs()[output].value));
@@ -194,8 +160,9 @@ testing::AssertionResult Trial::passes(const runtime::Program& program) const {
                                          << " is " << ours << ", not " << right;
     }
   }
-  for (const int threads : {2, 5}) {
-    if (!std::ranges::equal(results, run(program, threads), same_bits)) {
+  using Setting = std::pair<int, std::optional<Guard>>;
+  for (const auto& [threads, guard] : {Setting{2, Guard::Before}, Setting{5, std::nullopt}}) {
+    if (!std::ranges::equal(results, run(program, threads, guard), same_bits)) {
       return testing::AssertionFailure() << where << ", " << threads << " threads give other bits";
     }
   }

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "../guard_pages.h"
 #include "compiler/compile.h"
 #include "reference.h"
 
@@ -33,12 +34,13 @@ class Trial {
   double largest() const { return largest_; }
   bool is_finite() const { return is_finite_; }
 
-  /// Runs with each tensor up against memory that may not be touched, after it and then before it,
-  /// on 1, 2 and 5 threads. Succeeds if all give the same bits, close to the reference's.
+  /// Runs on 1 thread with a guard after every buffer, on 2 with one before, and on 5 with the
+  /// temporaries in their arena. Succeeds if all give the same bits, close to the reference's.
   testing::AssertionResult passes(const runtime::Program& program) const;
 
  private:
-  std::vector<std::vector<double>> run(const runtime::Program& program, int threads) const;
+  std::vector<std::vector<double>> run(const runtime::Program& program, int threads,
+                                       std::optional<Guard> internal_guard) const;
 
   const Graph& graph_;
   Integers sizes_;

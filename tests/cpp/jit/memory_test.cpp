@@ -1,6 +1,4 @@
-#include <sys/mman.h>
-#include <unistd.h>
-
+#include "../guard_pages.h"
 #include "elements.h"
 #include "harness.h"
 
@@ -8,25 +6,6 @@ namespace vitrify::jit {
 namespace {
 
 using namespace harness;
-
-/// A page of bytes that ends where memory that must not be touched begins.
-class GuardedPage {
- public:
-  GuardedPage() {
-    void* start = mmap(nullptr, 2 * size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    EXPECT_EQ(mprotect(start, size_, PROT_READ | PROT_WRITE), 0);
-    start_ = static_cast<uint8_t*>(start);
-  }
-  GuardedPage(const GuardedPage&) = delete;
-  GuardedPage& operator=(const GuardedPage&) = delete;
-  ~GuardedPage() { munmap(start_, 2 * size_); }
-
-  std::span<uint8_t> last(size_t bytes) { return {start_ + size_ - bytes, bytes}; }
-
- private:
-  size_t size_ = sysconf(_SC_PAGESIZE);
-  uint8_t* start_;
-};
 
 enum class Access : uint8_t { Contiguous, Strided, Indexed };
 
@@ -54,10 +33,9 @@ void check_copy(const Runnable& kernel, Access access, DType dtype, int lanes, i
   const int width = size_in_bytes(dtype);
   const int stride = access == Access::Contiguous ? 1 : 3;
   const int bytes = ((count - 1) * stride + 1) * width;
-  GuardedPage source_page;
-  GuardedPage destination_page;
-  const std::span<uint8_t> source = source_page.last(bytes);
-  const std::span<uint8_t> destination = destination_page.last(bytes);
+  const std::array memory{guarded_memory(bytes, Guard::After), guarded_memory(bytes, Guard::After)};
+  const std::span source(reinterpret_cast<uint8_t*>(memory[0].get()), bytes);
+  const std::span destination(reinterpret_cast<uint8_t*>(memory[1].get()), bytes);
   std::vector<uint8_t> expected_destination(bytes, untouched);
   std::vector<uint8_t> expected_vector(lanes * width, 0);
   for (int i = 0; i < bytes; ++i) {
