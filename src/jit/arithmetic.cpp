@@ -146,6 +146,11 @@ Value float_to_integer(const Value& a, DType dtype) {
   } else {
     whole.raw = ir_of(a).CreateFreeze(whole.raw);
   }
+  // PyTorch makes uint8 by way of int64. A float32 past int32 is a multiple of 256, as x86's answer
+  // for it is, but Arm saturates.
+  if (dtype == DType::U8 && !wide && a.builder->target().isa.architecture == Architecture::Arm) {
+    whole = select(a < 0x1p31, whole, 0);
+  }
   return convert(whole, dtype);
 }
 
