@@ -12,6 +12,7 @@
 #include <llvm/Transforms/Utils/Cloning.h>
 
 #include <mutex>
+#include <new>
 
 #include "base/error.h"
 #include "jit/backend.h"
@@ -52,6 +53,7 @@ void start_llvm() {
   llvm::install_fatal_error_handler([](void*, const char* reason, bool) {
     fail(ErrorKind::Internal, "internal error: LLVM failed: {}", reason);
   });
+  llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { throw std::bad_alloc(); });
 }
 
 std::string describe(const Isa& isa) {
