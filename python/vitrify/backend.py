@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from vitrify import _core, gradients, internals, nodes, records, recurrent, strides, weights
 from vitrify.errors import CompilationError, Declined, Fault, Misdescribed
-from vitrify.internals import frames
+from vitrify.internals import fakes, frames
 from vitrify.options import parse
 from vitrify.overlaps import Overlaps
 from vitrify.pipeline import compile_capture
@@ -27,6 +27,7 @@ DYNAMO_DEFAULTS = {
 }
 
 internals.set_dynamo_defaults(DYNAMO_DEFAULTS)
+fakes.install()
 recurrent.keep_whole()
 weights.follow_optimisers()
 

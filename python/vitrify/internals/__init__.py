@@ -28,7 +28,7 @@ with releases.importing(torch.__version__):
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
     from torch.utils._sympy.printers import PythonPrinter
 
-    from vitrify.internals import backports
+    from vitrify.internals import analysis, backports
 
     backports.install()
 
@@ -85,6 +85,10 @@ def current_model() -> object | None:
         return None
 
 
+def is_tracing_for_vitrify() -> bool:
+    return getattr(current_model(), "_compiler_name", None) == "vitrify"
+
+
 def override_while_tracing(operation: Operation, kernel: Callable[..., Any]) -> None:
     """Puts `kernel` ahead of a composite operation's own, while a graph is traced for Vitrify.
 
@@ -92,8 +96,7 @@ def override_while_tracing(operation: Operation, kernel: Callable[..., Any]) -> 
     """
 
     def dispatch(original: Callable[..., Any], *args: Any) -> Any:
-        is_ours = getattr(current_model(), "_compiler_name", None) == "vitrify"
-        result = kernel(*args) if is_ours else NotImplemented
+        result = kernel(*args) if is_tracing_for_vitrify() else NotImplemented
         return original(*args) if result is NotImplemented else result
 
     for key in _COMPOSITE_KEYS:
@@ -271,16 +274,18 @@ def capture(
         module = inline_invoke_subgraph(module)
     _touch_operands_of_control_flow(module)
     backports.keep_checks(module)
+    trace = functools.partial(
+        aot_module_simplified,
+        module,
+        inputs,
+        fw_compiler=refuse_training,
+        inference_compiler=inference_compiler,  # type: ignore[arg-type]
+        decompositions=replacements,
+        keep_inference_input_mutations=True,
+    )
     # The flag keeps random numbers that nothing reads, without which the later ones would differ.
     with _whole_interpolation(), inductor_config.patch(fallback_random=True):
-        wrapped = aot_module_simplified(
-            module,
-            inputs,
-            fw_compiler=refuse_training,
-            inference_compiler=inference_compiler,  # type: ignore[arg-type]
-            decompositions=replacements,
-            keep_inference_input_mutations=True,
-        )
+        wrapped = analysis.skipped_if_pure(module, inputs, trace)
     return unwrapped or wrapped
 
 

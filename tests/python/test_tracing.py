@@ -1,0 +1,117 @@
+"""The short cuts that Vitrify takes through PyTorch's tracing change nothing of what it finds."""
+
+from unittest import mock
+
+import pytest
+import torch
+from checks import assert_runs_like_eager, assert_same, compile_fully, compile_partly
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, ShapeEnv
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import vitrify.backend  # noqa: F401 - it installs the rules
+from vitrify import internals
+from vitrify.internals import analysis, fakes
+
+aten = torch.ops.aten
+
+IMAGES = {
+    "contiguous": lambda: torch.randn(2, 3, 4, 5),
+    "channels last": lambda: torch.randn(2, 4, 5, 3).permute(0, 3, 1, 2),
+    "one pixel": lambda: torch.randn(2, 1, 1, 3).permute(0, 3, 1, 2),
+    "bfloat16": lambda: torch.randn(2, 3, 4, 5).bfloat16(),
+}
+
+
+def calls(x):
+    vector = x.new_ones(3)
+    for name in fakes.ACTIVATIONS:
+        yield getattr(aten, name).default, (x,)
+        yield getattr(aten, f"{name}_").default, (x,)
+    yield aten._native_batch_norm_legit_no_training.default, (x, *[vector] * 4, 0.1, 1e-5)
+    yield aten.native_layer_norm.default, (x.contiguous(), x.shape[2:], None, None, 1e-5)
+    yield aten.addmm.default, (vector, x.new_ones(4, 2).T, x.new_ones(4, 3))
+
+
+def layouts(results):
+    return [
+        (
+            x.dtype,
+            x.shape,
+            [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1],
+        )
+        for x in tree_leaves(results)
+    ]
+
+
+@pytest.mark.parametrize("kind", IMAGES)
+def test_each_rule_describes_what_eager_gives(kind, monkeypatch):
+    monkeypatch.setattr(internals, "is_tracing_for_vitrify", lambda: True)
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    for operation, arguments in list(calls(IMAGES[kind]())):
+        stand_ins = tree_map_only(torch.Tensor, mode.from_tensor, arguments)
+        with mode, mock.patch.object(mode, "dispatch", wraps=mode.dispatch) as usual_way:
+            described = operation(*stand_ins)
+        assert operation not in [call.args[0] for call in usual_way.call_args_list]
+        assert layouts(described) == layouts(operation(*arguments)), operation
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_no_rule_covers_is_traced_as_ever(dynamic):
+    def function(x, counts):
+        return x.permute(1, 2, 0).relu(), counts.sigmoid(), (x + 1)[:, ::2].tanh_()
+
+    inputs = torch.randn(2, 4, 5), torch.arange(6)
+    assert_runs_like_eager(compile_fully(function, dynamic), function, *inputs)
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(5, 2), nn.LayerNorm(5), nn.BatchNorm1d(5).eval()])
+def test_sizes_that_do_not_fit_are_still_an_error(layer):
+    with pytest.raises(RuntimeError), torch.no_grad():
+        compile_fully(layer)(torch.randn(3, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "runs"),
+    [(lambda x: (x + 1).relu_(), 1), (lambda x: x.add_(1) * 2, 2), (lambda x: (x[1:], x + 1), 2)],
+)
+@pytest.mark.parametrize(
+    "make", [torch.randn, lambda n: torch.randn(n)[1:], lambda n: torch.randn(n)[1:].detach()]
+)
+def test_only_a_pure_graph_is_run_through_once(function, runs, make):
+    run = PropagateUnbackedSymInts.run
+    with mock.patch.object(PropagateUnbackedSymInts, "run", autospec=True, side_effect=run) as spy:
+        compile_fully(function)(make(4))
+    assert spy.call_count == runs
+
+
+def write(x):
+    x[0] += 1
+    return (x * 2,)
+
+
+def view(x):
+    return (x[1:], x * 2)
+
+
+def turn_gradients_off(x):
+    torch.set_grad_enabled(False)
+    return (x * 2,)
+
+
+@pytest.mark.parametrize("function", [write, view, turn_gradients_off])
+def test_a_wrong_guess_of_purity_is_noticed(function, monkeypatch):
+    def guess(module, _):
+        (output,) = module.graph.find_nodes(op="output")
+        return [node.meta["example_value"] for node in output.args[0]]
+
+    def outcome(function):
+        x = torch.arange(6.0).view(2, 3).clone()
+        with torch.enable_grad():
+            results = function(x)
+            results[0].add_(10)
+            return x, results, torch.is_grad_enabled()
+
+    monkeypatch.setattr(analysis, "_results_if_pure", guess)
+    assert_same(outcome(compile_partly(function)), outcome(function))
