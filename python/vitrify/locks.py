@@ -6,8 +6,10 @@ them all. The child then inherits no half-made graph, calibration or mount.
 
 import os
 import threading
+import time
 
 from vitrify import internals
+from vitrify.internals import frames, regions
 
 settling = threading.RLock()
 """Held while the quantization of a set of weights is calibrated and chosen."""
@@ -18,7 +20,27 @@ offloading = threading.Lock()
 
 _OUTERMOST_FIRST = (settling, internals.COMPILE_LOCK, mounting, offloading)
 
+
+class _Guards:
+    """Dynamo checks a graph's guards under a native lock, for which a fork cannot wait.
+
+    So a child that may have inherited one held drops the graphs, and traces them again.
+    """
+
+    may_be_locked = False
+
+    def before_fork(self) -> None:
+        time.sleep(0)  # A fresh turn with Python's lock, so that no other thread runs from here on.
+        self.may_be_locked = frames.is_another_thread_calling()
+
+    def in_child(self) -> None:
+        if self.may_be_locked:
+            regions.drop_all_graphs()
+
+
 # Python runs the handlers before a fork in reverse order.
+_guards = _Guards()
+os.register_at_fork(before=_guards.before_fork, after_in_child=_guards.in_child)
 for _lock in reversed(_OUTERMOST_FIRST):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release

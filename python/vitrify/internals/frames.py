@@ -1,6 +1,8 @@
 """What the stack tells of the call of `torch.compile` that is under way."""
 
 import inspect
+import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from types import FrameType
@@ -21,6 +23,12 @@ def _locals_of(matches: Callable[[FrameType], bool]) -> Mapping[str, Any] | None
 
 def _is_compiled_call(frame: FrameType) -> bool:
     return frame.f_globals is vars(eval_frame) and frame.f_code.co_name == "compile_wrapper"
+
+
+def is_another_thread_calling() -> bool:
+    """Whether one is within a call of anything that `torch.compile` gave."""
+    tops = (top for thread, top in sys._current_frames().items() if thread != threading.get_ident())
+    return any(_is_compiled_call(frame) for top in tops for frame, _ in traceback.walk_stack(top))
 
 
 def replace_option(name: str, value: object) -> None:

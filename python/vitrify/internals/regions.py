@@ -1,4 +1,4 @@
-"""Frees the graphs that Dynamo keeps for a compiled function which nobody can call any more."""
+"""Frees graphs that Dynamo would keep."""
 
 import weakref
 from collections.abc import Callable
@@ -11,8 +11,12 @@ _SHARED = -1
 """The region of the graphs that serve any call of `torch.compile`."""
 
 
+def drop_all_graphs() -> None:
+    torch._dynamo.reset_code_caches()
+
+
 def drop_graphs_with(compiled: Callable[..., Any]) -> None:
-    """Takes what `torch.compile` gave for `isolate_recompiles`, whose graphs serve it alone."""
+    """Under `isolate_recompiles`, graphs serve one result of `torch.compile`, and die with it."""
     region = getattr(compiled, "_isolate_recompiles_id", _SHARED)
     if region != _SHARED and hasattr(guards, "_invalidate_cache_entry"):
         weakref.finalize(compiled, _drop_graphs, region).atexit = False
