@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <utility>
+
 namespace vitrify {
 namespace {
 
@@ -45,6 +47,15 @@ void ForkGuard::enter() {
 
 void ForkGuard::leave() {
   if (--guards == 0) pthread_rwlock_unlock(&gate);
+}
+
+ForkGuard::Pause::Pause() : guards_(std::exchange(guards, 0)) {
+  if (guards_ > 0) pthread_rwlock_unlock(&gate);
+}
+
+ForkGuard::Pause::~Pause() {
+  if (guards_ > 0) pthread_rwlock_rdlock(&gate);
+  guards = guards_;
 }
 
 void AbandonableMutex::lock() {

@@ -9,14 +9,26 @@ namespace vitrify {
 
 /// While any thread has one, `fork` waits. Guards nest, and do not wait for one another.
 ///
-/// Keep one for moments only. Under it, never wait for a thread that may need one, nor call the
-/// host: Python forks while it holds its own lock.
+/// Under one, never wait for a thread that may need one. Call the host only in a `Pause`, since
+/// Python forks while it holds its own lock.
 class ForkGuard {
  public:
   ForkGuard() { enter(); }
   ~ForkGuard() { leave(); }
   ForkGuard(const ForkGuard&) = delete;
   ForkGuard& operator=(const ForkGuard&) = delete;
+
+  /// Sets the calling thread's guards aside while it lives.
+  class Pause {
+   public:
+    Pause();
+    ~Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+
+   private:
+    int guards_;
+  };
 
  private:
   friend class BriefMutex;
@@ -41,7 +53,7 @@ class BriefMutex {
 };
 
 /// A mutex for long work. A fork does not wait for it, and the child finds it free, so it suits
-/// only work that can be abandoned at any point.
+/// only work that can be abandoned at any point. Its holder may take a guard for the rest.
 class AbandonableMutex {
  public:
   void lock();

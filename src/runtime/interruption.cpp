@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "runtime/memory.h"
 
 namespace vitrify::runtime {
@@ -26,6 +27,7 @@ void allow_interruption() {
   if (should_end == nullptr || Clock::now() < next_check) return;
   next_check = Clock::now() + interval;
   const WorkingMemoryInUse reserved;
+  const ForkGuard::Pause pause;
   if (should_end()) fail(ErrorKind::Interrupted, "the work was interrupted");
 }
 

@@ -7,8 +7,8 @@ namespace vitrify::runtime {
 /// ten times a second, and may itself compile and run programs.
 void set_interruption_check(bool (*should_end)());
 
-/// Throws `ErrorKind::Interrupted` if the host says so. It costs a reading of the clock. Do not
-/// call it within a parallel region, or under a `ForkGuard`.
+/// Throws `ErrorKind::Interrupted` if the host says so, and lets a fork through any guard. It costs
+/// a reading of the clock. Do not call it within a parallel region, or under a `BriefMutex`.
 void allow_interruption();
 
 }  // namespace vitrify::runtime

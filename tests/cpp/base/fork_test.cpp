@@ -51,6 +51,12 @@ TEST(ForkGuard, DoesNotStopItsOwnThreadFromForking) {
   EXPECT_TRUE(holds_in_child([] { return holds_in_child([] { return true; }); }));
 }
 
+TEST(ForkGuard, LetsAnotherThreadForkDuringAPause) {
+  const ForkGuard guard;
+  const ForkGuard::Pause pause;
+  const std::jthread other([] { EXPECT_TRUE(holds_in_child([] { return true; })); });
+}
+
 TEST(AbandonableMutex, AdmitsOneThreadAtATime) {
   Counters<AbandonableMutex> counters;
   for (int round = 0; round < 30; ++round) {
