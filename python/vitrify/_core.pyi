@@ -50,6 +50,8 @@ class Graph:
     def add_output(self, value: Value, strides: Shape, /) -> None: ...
     def add_update(self, value: Value, position: int, /) -> None:
         """Adds an output that overwrites an input. A call returns that input in its place."""
+    def require_less_equal(self, a: Extent, b: Extent, what: str, /) -> None:
+        """What cannot be proved is checked on entry to each call, and its failure names `what`."""
     def parameter(self, type: Type, /) -> Value: ...
     def branch(
         self,

@@ -22,6 +22,7 @@ _ARITHMETIC: dict[Any, tuple[Any, ...]] = {
     operator.add: ("add.Tensor", 1),
     operator.sub: ("sub.Tensor", 1),
     operator.mul: ("mul.Tensor",),
+    operator.truediv: ("div.Tensor",),
     operator.floordiv: ("floor_divide.default",),
     operator.mod: ("remainder.Tensor",),
     operator.neg: ("neg.default",),
@@ -34,21 +35,22 @@ _ARITHMETIC: dict[Any, tuple[Any, ...]] = {
     operator.le: ("le.Tensor",),
     operator.gt: ("gt.Tensor",),
     operator.ge: ("ge.Tensor",),
+    torch.sym_float: ("alias.default",),
     torch.sym_not: ("logical_not.default",),
     torch.sym_max: ("maximum.default",),
     torch.sym_min: ("minimum.default",),
     torch.sym_ite: ("where.self",),
 }
-"""For Python's operations on integers and bools: ATen's, and its further arguments."""
+"""For Python's operations on numbers: ATen's, and its further arguments."""
 
-_ASSERTIONS = (
+ASSERTIONS = (
     "aten._assert_scalar.default",
     "aten._assert_async.default",
     "aten._assert_async.msg",
 )
 
 
-def _dtype(dtype: torch.dtype) -> DType:
+def core_dtype(dtype: torch.dtype) -> DType:
     if dtype not in _DTYPES:
         raise Unsupported(f"{dtype} is not supported")
     return _DTYPES[dtype]
@@ -62,7 +64,7 @@ def check_tensor(tensor: object) -> None:
         raise Unsupported("a tensor is sparse, nested, or negated or conjugated lazily")
     if tensor.device.type != "cpu":
         raise Unsupported(f"a tensor is on the {tensor.device.type} device")
-    _dtype(tensor.dtype)
+    core_dtype(tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -97,17 +99,20 @@ class Builder:
         self._admit = admit
 
     def add_input(self, node: Node, is_weight: bool = False) -> None:
-        tensor = nodes.traced(node)
+        self.values[node] = self.add_tensor(nodes.traced(node), is_weight)
+
+    def add_tensor(self, tensor: Tensor, is_weight: bool) -> Value:
         check_tensor(tensor)
-        stored = _dtype(tensor.dtype), self.sizes.shape(tensor.shape)
-        value = self.graph.add_input(stored, self.sizes.shape(tensor.stride()), is_weight)
-        self.values[node] = self.graph.cast(value, self._working_dtype(tensor.dtype))
+        stored = core_dtype(tensor.dtype), self.sizes.shape(tensor.shape)
+        value = self.graph.add_input(stored, self.strides(tensor), is_weight)
+        return self.graph.cast(value, self._working_dtype(tensor.dtype))
 
     def add_output(self, node: Node) -> None:
-        self.graph.add_output(self._stored(node), self.sizes.shape(nodes.traced(node).stride()))
+        tensor = nodes.traced(node)
+        self.graph.add_output(self.stored(self.values[node], tensor), self.strides(tensor))
 
     def add_update(self, node: Node, position: int) -> None:
-        self.graph.add_update(self._stored(node), position)
+        self.graph.add_update(self.stored(self.values[node], nodes.traced(node)), position)
 
     def add_call(self, node: Node) -> None:
         """Gives values to the nodes that stand for a call's results. Its operands have theirs."""
@@ -150,29 +155,38 @@ class Builder:
         for placeholder, value in zip(graph.find_nodes(op="placeholder"), operands, strict=True):
             if value is not None:
                 self.values[placeholder] = value
-        assertions = []
-        for node in graph.nodes:
-            if node.op == "get_attr" and nodes.is_tensor(node) and node not in self.values:
-                self.add_input(node, is_weight=True)
-                self.further_inputs[node] = self.values[node]
-            elif internals.operation_name(node.target) in _ASSERTIONS:
-                claim = node.args[0]
-                traced = nodes.traced(claim) if isinstance(claim, Node) else claim
-                assertions.append(self.truth(self.value(claim), traced))
-            elif node.target is internals.READ_NUMBER or nodes.is_size(node):
-                self._add_arithmetic(node)
-            elif nodes.is_call(node):
-                if is_region:
-                    self._admit(node)
-                self.add_call(node)
-            if node in self.values and not nodes.is_tensor(node):
-                self._note_computed(node)
+        assertions = [claim for node in graph.nodes for claim in self.add_node(node, is_region)]
         (output,) = graph.find_nodes(op="output")
         results = output.args[0] if isinstance(output.args[0], list | tuple) else output.args
         return [
             (None if x is None else self.value(x), nodes.traced(x) if isinstance(x, Node) else x)
             for x in results
         ], assertions
+
+    def add_node(self, node: Node, is_region: bool) -> list[Value]:
+        """Lowers any node of a graph in which nothing runs in Python. Gives what it asserts."""
+        if internals.operation_name(node.target) in ASSERTIONS:
+            return [] if node.args[0] is True else [self._truth_of(node.args[0])]
+        if node.op == "get_attr" and nodes.is_tensor(node) and node not in self.values:
+            self.add_input(node, is_weight=True)
+            self.further_inputs[node] = self.values[node]
+        elif node.target is internals.READ_NUMBER or nodes.is_size(node):
+            self._add_arithmetic(node)
+        elif nodes.is_call(node):
+            if is_region:
+                self._admit(node)
+            self.add_call(node)
+        if node in self.values and not nodes.is_tensor(node):
+            self._note_computed(node)
+        return []
+
+    def condition(self, branch: Node) -> Value:
+        """What decides a `torch.cond`."""
+        return self._truth_of(branch.args[0])
+
+    def _truth_of(self, operand: object) -> Value:
+        traced = nodes.traced(operand) if isinstance(operand, Node) else operand
+        return self.truth(self.value(operand), traced)
 
     def _expand(self, call: Node) -> list[Value | None]:
         operands = list(map(self.value_if_computed, call.all_input_nodes))
@@ -196,14 +210,16 @@ class Builder:
                 name = internals.operation_name(node.target)
                 raise Unsupported(f"{name} is not supported on a number that comes from data")
             name, *further = _ARITHMETIC[node.target]
-            arguments = [*map(self.value, node.args), *further]
-            self.values[node] = self._apply(f"aten.{name}", arguments, nodes.traced(node))
+            values = list(map(self.value, node.args))
+            if isinstance(nodes.traced(node), torch.SymFloat):
+                values = [self.graph.cast(value, DType.float64) for value in values]
+            self.values[node] = self._apply(f"aten.{name}", [*values, *further], nodes.traced(node))
 
     def value_if_computed(self, operand: object) -> Value | None:
         return self.values.get(operand) if isinstance(operand, Node) else None
 
     def value(self, operand: object) -> Value:
-        """The value of a tensor, or of an integer or a bool as a tensor of rank 0."""
+        """The value of a tensor, or of a number as a tensor of rank 0."""
         if (computed := self.value_if_computed(operand)) is not None:
             return computed
         number = nodes.traced(operand) if isinstance(operand, Node) else operand
@@ -211,6 +227,8 @@ class Builder:
         self._require_known(number)
         if isinstance(number, torch.SymBool):
             return self._number(Number(internals.expression(number), torch.bool))
+        if isinstance(number, torch.SymFloat):
+            return self._number(Number(internals.expression(number), torch.float64))
         extent = self.sizes.extent(number) if isinstance(number, torch.SymInt) else number
         return self._apply("aten.scalar_tensor.default", [extent], number)
 
@@ -239,9 +257,11 @@ class Builder:
     def type_of(self, traced: object) -> "_core.Type":
         if isinstance(traced, Tensor):
             return self._tensor_type(traced)
+        if isinstance(traced, float | torch.SymFloat):
+            return DType.float64, []
         if (dtype := nodes.number_dtype(traced)) is None:
             raise Unsupported(f"a branch or a loop cannot compute a {type(traced).__name__}")
-        return _dtype(dtype), []
+        return core_dtype(dtype), []
 
     def _tensor_type(self, tensor: Tensor) -> "_core.Type":
         check_tensor(tensor)
@@ -253,35 +273,47 @@ class Builder:
             raise Unsupported("a size depends on a number that a branch or a loop computes")
 
     def _working_dtype(self, dtype: torch.dtype) -> DType:
-        return _dtype(torch.float32 if self._truncate_double and dtype == torch.float64 else dtype)
+        return core_dtype(
+            torch.float32 if self._truncate_double and dtype == torch.float64 else dtype
+        )
 
-    def _stored(self, node: Node) -> Value:
-        return self.graph.cast(self.values[node], _dtype(nodes.traced(node).dtype))
+    def stored(self, value: Value, traced: Tensor) -> Value:
+        """In the dtype that was traced, whatever the dtype in which it was computed."""
+        return self.graph.cast(value, core_dtype(traced.dtype))
+
+    def strides(self, tensor: Tensor) -> "_core.Shape":
+        """Those of an input or an output."""
+        return self.sizes.shape(tensor.stride())
 
     def _number(self, number: Number) -> Value:
         if number not in self.further_inputs:
-            stored: _core.Type = _dtype(number.dtype), []
+            stored: _core.Type = core_dtype(number.dtype), []
             self.further_inputs[number] = self.graph.add_input(stored, [], False)
         return self.further_inputs[number]
 
     def _float(self, expr: sympy.Expr, call: Node) -> Value | float:
-        """A tensor that promotes as the Python number would in this call."""
         if not expr.free_symbols:
             return float(expr)
+        return self._promoted(self._number(Number(expr, torch.float64)), call)
+
+    def _promoted(self, number: Value, call: Node) -> Value:
+        """A tensor that promotes as the Python float would in this call."""
         values = [*map(nodes.traced, call.all_input_nodes), *(t for t, _ in nodes.results(call))]
         tensors = [value for value in values if isinstance(value, Tensor)]
         if any(t.dim() == 0 and t.dtype in (torch.float16, torch.bfloat16) for t in tensors):
             raise Unsupported("a float that changes from call to call meets a 16-bit scalar")
         is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
         dtype = self._working_dtype(torch.float64 if is_double else torch.float32)
-        return self.graph.cast(self._number(Number(expr, torch.float64)), dtype)
+        return self.graph.cast(number, dtype)
 
     def _argument(self, argument: object, call: Node) -> "_core.Argument":
         if isinstance(argument, internals.Symbolic):
             self._require_known(argument)
         match argument:
             case Node() if argument in self.values:
-                return self.values[argument]
+                is_float = isinstance(nodes.traced(argument), torch.SymFloat)
+                value = self.values[argument]
+                return self._promoted(value, call) if is_float else value
             case Node():
                 return self._argument(nodes.traced(argument), call)
             case None | bool() | int() | float() | str():
@@ -292,6 +324,8 @@ class Builder:
                 return self.sizes.extent(argument)
             case torch.SymFloat():
                 return self._float(internals.expression(argument), call)
+            case torch.SymBool() if call.target is torch.ops.aten.scalar_tensor.default:
+                return self.value(argument)
             case torch.SymBool():
                 if nodes.symbols(argument):
                     raise Unsupported("a bool argument changes from call to call")

@@ -17,8 +17,16 @@ if TYPE_CHECKING:
 _BRANCH, _LOOP = "higher_order.cond", "higher_order.while_loop"
 
 
+def is_branch(node: Node) -> bool:
+    return internals.operation_name(node.target) == _BRANCH
+
+
+def is_loop(node: Node) -> bool:
+    return internals.operation_name(node.target) == _LOOP
+
+
 def is_control(node: Node) -> bool:
-    return internals.operation_name(node.target) in (_BRANCH, _LOOP)
+    return is_branch(node) or is_loop(node)
 
 
 def lower(builder: "Builder", call: Node) -> Sequence[Value | None]:
@@ -28,9 +36,8 @@ def lower(builder: "Builder", call: Node) -> Sequence[Value | None]:
         raise Unsupported("the sizes of its results depend on data")
     if call.kwargs:
         raise Unsupported(f"its argument {next(iter(call.kwargs))} is not supported")
-    is_branch = internals.operation_name(call.target) == _BRANCH
     arguments: Any = call.args
-    return _branch(builder, *arguments) if is_branch else _loop(builder, *arguments)
+    return _branch(builder, call, *arguments[1:]) if is_branch(call) else _loop(builder, *arguments)
 
 
 def _region(attribute: Node) -> fx.Graph:
@@ -39,7 +46,7 @@ def _region(attribute: Node) -> fx.Graph:
 
 
 def _branch(
-    builder: "Builder", predicate: object, then: Node, otherwise: Node, operands: Sequence[object]
+    builder: "Builder", call: Node, then: Node, otherwise: Node, operands: Sequence[object]
 ) -> list[Value | None]:
     given = [builder.value_if_computed(operand) for operand in operands]
     sides = []
@@ -48,7 +55,7 @@ def _branch(
         sides.append(
             [builder.checked(value, traced, assertions) for value, traced in results if value]
         )
-    condition = builder.truth(builder.value(predicate), _traced(predicate))
+    condition = builder.condition(call)
     items = iter(builder.graph.branch(condition, [value for value in given if value], *sides))
     return [value and next(items) for value, _ in results]
 

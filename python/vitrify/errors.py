@@ -10,7 +10,7 @@ class InputError(TypeError, ValueError):
 
 
 class CompilationError(RuntimeError):
-    """Something would be left to PyTorch, and `require_full_compilation` forbids that."""
+    """Something cannot be exported, or cannot be compiled under `require_full_compilation`."""
 
 
 class FallbackWarning(UserWarning):

@@ -5,7 +5,6 @@ to one model's weights, so the first call with each set of weights settles them.
 """
 
 import hashlib
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vitrify import _core, autoquant, internals, layer_names, programs, schemes, weights
+from vitrify import _core, autoquant, internals, layer_names, locks, programs, schemes, weights
 from vitrify.calibration import ByWeights, Calibration
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning, OptionError
@@ -28,7 +27,7 @@ from vitrify.schemes import AUTOMATIC, SCHEMES
 MOST_TRIALS = 8
 """How many of the calibration's calls `autoquant` keeps. It runs them again for each plan."""
 
-_settling = threading.RLock()
+IS_NESTED = "calibration does not see into a branch or a loop"
 
 _warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 """What each model has been warned of."""
@@ -59,7 +58,7 @@ class Variant(NamedTuple):
 class Trial:
     """A call that can be made again. It keeps no weight alive, and changes no input."""
 
-    def __init__(self, segment: "QuantizedSegment", arguments: Sequence[Any]) -> None:
+    def __init__(self, segment: "Quantization", arguments: Sequence[Any]) -> None:
         self.segment = segment
         self._arguments = [
             weakref.ref(argument) if position in segment.weight_positions else _copy(argument)
@@ -77,52 +76,50 @@ def _copy(argument: Any) -> Any:
     return argument.detach().clone() if isinstance(argument, Tensor) else argument
 
 
-class QuantizedSegment:
-    """Takes the arguments of the graph's runner: `sizes` numbers, and then its inputs."""
+class Quantization:
+    """Chooses what becomes of each layer of a graph, for one set of weights.
+
+    `arguments` are those of the graph's runner: `sizes` numbers, and then its inputs.
+    """
 
     def __init__(
-        self,
-        quantizer: _core.Quantizer,
-        names: Sequence[str],
-        sizes: int,
-        weight_inputs: Sequence[int],
-        options: Options,
-        log: Log,
+        self, quantizer: _core.Quantizer, sizes: int, weight_inputs: Sequence[int], options: Options
     ) -> None:
         self.weight_positions = {sizes + position for position in weight_inputs}
+        self.sqnr: float | None = None
+        """What `autoquant` measured last."""
         self._quantizer = quantizer
         self._layers = quantizer.layers()
         self._sources = [sizes + layer.source for layer in self._layers]
-        self._traced_names = names
         self._options = options
-        self._log = log
-        self._variants: ByWeights[Variant] = ByWeights()
         self._observer: programs.Loaded | None = None
         model = internals.current_model()
         self._warned = set() if model is None else _warned.setdefault(model, set())
 
-        # Compiling the likely program now reports a fault where any other would be reported.
-        likely = [
-            replace(choice, scheme=None) if choice.scheme == AUTOMATIC else choice
-            for choice in self._requests([[name] for name in names])
-        ]
-        loaded = self._load(likely, log)
-        self.program = loaded.program
-        self.record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
-        """It describes the latest weights to be settled."""
-        self._describe(likely, names)
+    def settle(
+        self, arguments: Sequence[Any], names: Sequence[Sequence[str]]
+    ) -> tuple[_core.Graph, list[Tensor], list[Choice]]:
+        """The quantized graph, the calibrated tensors that it takes last, and what was chosen.
 
-    def __call__(self, *arguments: Any) -> list[Tensor]:
-        variant = self._variants.get(map(arguments.__getitem__, self._sources))
-        if variant is None:
-            with _settling:
-                calibration = self._options.calibration
-                if calibration and calibration.is_running:
-                    return self._observe(calibration, arguments)
-                key = self._weights(arguments)
-                variant = self._variants.get(key) or self._settle(arguments)
-                self._variants.setdefault(key, variant)
-        return variant(*arguments)
+        Each layer has a list of names. The calibration must have run.
+        """
+        choices = self._requests(names)
+        if any(choice.sparse for choice in choices):
+            self._warn_of_pruning(choices, arguments)
+        peaks = [
+            self._peaks(*pair) for pair in zip(self._layers, self._weights(arguments), strict=True)
+        ]
+        for number, choice in enumerate(choices):
+            if choice.scheme and choice.is_static and peaks[number] is None:
+                scheme = schemes.dynamic_counterpart(choice.scheme)
+                choices[number] = Choice(scheme, choice.sparse, "it was not calibrated")
+                self._warn(
+                    f"The calibration gave some layers no finite inputs but zeros, so they use "
+                    f"{scheme} instead of {choice.scheme}. vitrify.explain names them."
+                )
+        if any(choice.scheme == AUTOMATIC for choice in choices):
+            choices = self._choose(choices, peaks, arguments)
+        return *self._quantize(choices, peaks), choices
 
     def _weights(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         return tuple(arguments[position] for position in self._sources)
@@ -142,68 +139,19 @@ class QuantizedSegment:
         if scheme != AUTOMATIC and layer.is_convolution and not SCHEMES[scheme].covers_convolutions:
             return Choice(note=f"{scheme} does not cover convolutions")
         if Choice(scheme).is_static and layer.is_nested:
-            note = "calibration does not see into a branch or a loop"
-            return Choice(schemes.dynamic_counterpart(scheme), sparse, note)
+            return Choice(schemes.dynamic_counterpart(scheme), sparse, IS_NESTED)
         return Choice(scheme, sparse)
 
-    def _load(self, choices: Sequence[Choice], log: Log | None = None) -> programs.Loaded:
+    def _quantize(
+        self, choices: Sequence[Choice], peaks: Sequence[Tensor | None]
+    ) -> tuple[_core.Graph, list[Tensor]]:
         graph = self._quantizer.quantize([(choice.scheme, choice.sparse) for choice in choices])
-        return programs.load(graph, self._options, log or Log(False))
-
-    def _variant(
-        self, choices: Sequence[Choice], peaks: Sequence[Tensor | None], log: Log | None = None
-    ) -> Variant:
         pairs = zip(choices, peaks, strict=True)
-        needed = [each for choice, each in pairs if choice.is_static and each is not None]
-        return Variant(self._load(choices, log), needed)
+        return graph, [each for choice, each in pairs if choice.is_static and each is not None]
 
-    def _settle(self, arguments: Sequence[Any]) -> Variant:
-        key, calibration = self._weights(arguments), self._options.calibration
-        owners = layer_names.running()
-        names = [
-            owners.get(id(weight), [name])
-            for weight, name in zip(key, self._traced_names, strict=True)
-        ]
-        choices = self._requests(names)
-        if any(choice.sparse for choice in choices):
-            self._warn_of_pruning(choices, arguments)
-        if calibration and not calibration.has_started:
-            calibration.run(_running_model())
-
-        peaks = [self._peaks(*pair) for pair in zip(self._layers, key, strict=True)]
-        for number, choice in enumerate(choices):
-            if choice.scheme and choice.is_static and peaks[number] is None:
-                scheme = schemes.dynamic_counterpart(choice.scheme)
-                choices[number] = Choice(scheme, choice.sparse, "it was not calibrated")
-                self._warn(
-                    f"The calibration gave some layers no finite inputs but zeros, so they use "
-                    f"{scheme} instead of {choice.scheme}. vitrify.explain names them."
-                )
-        if any(choice.scheme == AUTOMATIC for choice in choices):
-            choices = self._choose(choices, peaks, arguments)
-
-        is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
-        variant = self._variant(choices, peaks, self._log if is_news else None)
-        self.record.report = variant.loaded.program.compiled.report
-        self._describe(choices, [each[0] for each in names])
-        for layer in self.record.layers:
-            self._log.note(f"{layer.name or 'a layer'} {layer.shape}: {layer.scheme} {layer.note}")
-        if calibration:
-            # What the unquantized runs prepared would otherwise stay as long as the model.
-            self._forget(key)
-        return variant
-
-    def _describe(self, choices: Sequence[Choice], names: Sequence[str]) -> None:
-        self.record.layers = [
-            LayerRecord(
-                name,
-                "convolution" if layer.is_convolution else "linear",
-                (layer.rows, layer.depth, layer.columns),
-                str(choice),
-                choice.note,
-            )
-            for layer, choice, name in zip(self._layers, choices, names, strict=True)
-        ]
+    def _variant(self, choices: Sequence[Choice], peaks: Sequence[Tensor | None]) -> Variant:
+        graph, needed = self._quantize(choices, peaks)
+        return Variant(programs.load(graph, self._options, Log(False)), needed)
 
     @staticmethod
     def _forget(key: Sequence[Tensor]) -> None:
@@ -227,7 +175,7 @@ class QuantizedSegment:
 
     # Calibration
 
-    def _observe(self, calibration: Calibration, arguments: Sequence[Any]) -> list[Tensor]:
+    def observe(self, calibration: Calibration, arguments: Sequence[Any]) -> list[Tensor]:
         key = self._weights(arguments)
         if self._options.is_automatic:
             trials = calibration.trials.setdefault(key, [])
@@ -284,7 +232,7 @@ class QuantizedSegment:
 
         expected = outputs((None,) * len(families))
         subject = f"{list(map(str, requests))} {_sample(key)}"
-        plan, self.record.sqnr = autoquant.recall_or_search(
+        plan, self.sqnr = autoquant.recall_or_search(
             subject,
             timings,
             lambda plan: autoquant.sqnr(outputs(plan), expected),
@@ -305,10 +253,87 @@ class QuantizedSegment:
         seconds = self._quantizer.time(
             family,
             [(scheme, request.sparse) for scheme in candidates],
-            torch.get_num_threads(),
+            _core.threads_beside_pytorch(torch.get_num_threads()),
             "bfloat16" in self._options.enabled_precisions,
         )
         return dict(zip(candidates, seconds, strict=True))
+
+
+class QuantizedSegment(Quantization):
+    """Takes the arguments of the graph's runner."""
+
+    def __init__(
+        self,
+        quantizer: _core.Quantizer,
+        names: Sequence[str],
+        sizes: int,
+        weight_inputs: Sequence[int],
+        options: Options,
+        log: Log,
+    ) -> None:
+        super().__init__(quantizer, sizes, weight_inputs, options)
+        self._traced_names = names
+        self._log = log
+        self._variants: ByWeights[Variant] = ByWeights()
+
+        # Compiling the likely program now reports a fault where any other would be reported.
+        likely = [
+            replace(choice, scheme=None) if choice.scheme == AUTOMATIC else choice
+            for choice in self._requests([[name] for name in names])
+        ]
+        loaded = programs.load(self._quantize(likely, [None] * len(likely))[0], options, log)
+        self.program = loaded.program
+        self.record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
+        """It describes the latest weights to be settled."""
+        self._describe(likely, names)
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        variant = self._variants.get(map(arguments.__getitem__, self._sources))
+        if variant is None:
+            with locks.settling:
+                calibration = self._options.calibration
+                if calibration and calibration.is_running:
+                    return self.observe(calibration, arguments)
+                key = self._weights(arguments)
+                variant = self._variants.get(key) or self._settle(arguments)
+                self._variants.setdefault(key, variant)
+        return variant(*arguments)
+
+    def _settle(self, arguments: Sequence[Any]) -> Variant:
+        key, calibration = self._weights(arguments), self._options.calibration
+        owners = layer_names.running()
+        names = [
+            owners.get(id(weight), [name])
+            for weight, name in zip(key, self._traced_names, strict=True)
+        ]
+        if calibration and not calibration.has_started:
+            calibration.run(_running_model())
+        graph, peaks, choices = self.settle(arguments, names)
+
+        is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
+        variant = Variant(
+            programs.load(graph, self._options, self._log if is_news else Log(False)), peaks
+        )
+        self.record.report, self.record.sqnr = variant.loaded.program.compiled.report, self.sqnr
+        self._describe(choices, [each[0] for each in names])
+        for layer in self.record.layers:
+            self._log.note(f"{layer.name or 'a layer'} {layer.shape}: {layer.scheme} {layer.note}")
+        if calibration:
+            # What the unquantized runs prepared would otherwise stay as long as the model.
+            self._forget(key)
+        return variant
+
+    def _describe(self, choices: Sequence[Choice], names: Sequence[str]) -> None:
+        self.record.layers = [
+            LayerRecord(
+                name,
+                "convolution" if layer.is_convolution else "linear",
+                (layer.rows, layer.depth, layer.columns),
+                str(choice),
+                choice.note,
+            )
+            for layer, choice, name in zip(self._layers, choices, names, strict=True)
+        ]
 
 
 def _sample(tensors: Sequence[Tensor]) -> str:

@@ -64,6 +64,11 @@ def _capture(
     return outputs.transpose(0, 1) if batch_first else outputs, *final
 
 
+def is_recurrent(target: object) -> bool:
+    return internals.operation_name(target) in (f"vitrify.{cell}.default" for cell in _CELLS)
+
+
+@functools.cache
 def keep_whole() -> None:
     for cell in _CELLS:
         operation = torch.library.custom_op(

@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "aten/lower.h"
@@ -73,7 +74,10 @@ void bind_graph(nb::module_& module) {
     dtypes.value(std::string(name(dtype)).c_str(), dtype);
   }
 
-  const nb::class_<Value> value(module, "Value");
+  nb::class_<Value>(module, "Value")
+      .def(
+          "__eq__", [](Value a, Value b) { return a == b; }, nb::is_operator())
+      .def("__hash__", [](Value value) { return value.index; });
 
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
@@ -85,6 +89,7 @@ void bind_graph(nb::module_& module) {
            })
       .def("add_output", &Graph::add_output)
       .def("add_update", &Graph::add_update)
+      .def("require_less_equal", &Graph::require_less_equal)
       .def("parameter",
            [](Graph& graph, const TypePair& type) {
              return build::parameter(graph, {type.first, type.second});

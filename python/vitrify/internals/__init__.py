@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API. A new release of PyTorch should break only this."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -85,8 +86,12 @@ def current_model() -> object | None:
         return None
 
 
+is_exporting = contextvars.ContextVar("is_exporting", default=False)
+"""Whether `vitrify.export` is tracing."""
+
+
 def is_tracing_for_vitrify() -> bool:
-    return getattr(current_model(), "_compiler_name", None) == "vitrify"
+    return is_exporting.get() or getattr(current_model(), "_compiler_name", None) == "vitrify"
 
 
 def override_while_tracing(operation: Operation, kernel: Callable[..., Any]) -> None:
@@ -284,7 +289,7 @@ def capture(
         keep_inference_input_mutations=True,
     )
     # The flag keeps random numbers that nothing reads, without which the later ones would differ.
-    with _whole_interpolation(), inductor_config.patch(fallback_random=True):
+    with whole_interpolation(), inductor_config.patch(fallback_random=True):
         wrapped = analysis.skipped_if_pure(module, inputs, trace)
     return unwrapped or wrapped
 
@@ -331,7 +336,7 @@ def _interpolate(operation: Operation, x: Tensor, size: Any, *rest: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _whole_interpolation() -> Iterator[None]:
+def whole_interpolation() -> Iterator[None]:
     """Sets aside the Python kernels that would shred `interpolate` into index arithmetic.
 
     Only tracing consults them, and Dynamo traces on one thread at a time.

@@ -23,6 +23,7 @@ ACTIVATIONS = ("relu", "hardswish", "hardsigmoid", "silu", "gelu", "sigmoid", "t
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+@functools.cache
 def install() -> None:
     aten = torch.ops.aten
     rules: dict[Any, Callable[..., Any]] = {
