@@ -27,7 +27,7 @@ inline std::shared_ptr<std::byte> guarded_memory(size_t bytes, Guard guard, int 
   if (mapping == MAP_FAILED) throw std::bad_alloc();
   const std::shared_ptr<void> owner(mapping, [size](void* start) { munmap(start, size); });
   std::byte* start = static_cast<std::byte*>(mapping) + guard_bytes;
-  if (mprotect(start, room, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  if (room > 0 && mprotect(start, room, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
   std::memset(start, fill, room);
   return {owner, guard == Guard::After ? start + room - bytes : start};
 }
