@@ -6,14 +6,16 @@ python -m benchmarks.ocr first-calls    every architecture's first calls, beside
 
 import argparse
 import copy
-import json
+import multiprocessing
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +29,15 @@ from torch import Tensor
 
 import vitrify
 from benchmarks.engines import environment
-from benchmarks.workloads import Call, _settle_batch_norms
+from benchmarks.workloads import Call, settle_batch_norms
 
 ARCHITECTURES = [*DETECTORS, *RECOGNISERS, *ORIENTATION_ARCHS]
 DEFAULT_BATCHES = {"fast_base": 2, "crnn_vgg16_bn": 128}
 """The models of `ocr_predictor`, and the batches that it makes for them."""
 FIRST_BATCHES = 3, 2
 """Small, so that a first call is mostly compilation. A batch of 1 would be a special case."""
+FIRST_CALL_TARGET = 1 / 3
+"""Of Inductor's time."""
 TOLERANCE = 1e-4
 REST_SECONDS = 0.2
 """Lets one engine's threads stop spinning before the next is timed."""
@@ -74,7 +78,7 @@ def under_onnx_runtime(model: torch.nn.Module, x: Tensor) -> Callable[[Tensor], 
 def steady(name: str, batch: int, rounds: int) -> None:
     model = build(name, exportable=True)
     x = torch.rand(batch, *model.cfg["input_shape"])
-    _settle_batch_norms(model, (x[:2, :, :128, :128],))
+    settle_batch_norms(model, (x[:2, :, :128, :128],))
     eager = Call(as_a_predictor_would(model), lambda m, x: m(x)["logits"]).eval()
     engines: dict[str, Callable[[Tensor], Tensor]] = {
         "eager": eager,
@@ -98,31 +102,66 @@ def steady(name: str, batch: int, rounds: int) -> None:
 
 
 @torch.inference_mode()
-def time_first_calls(model: Any, backend: str) -> list[float]:
-    compiled = torch.compile(model, backend=backend)
-    return [seconds(compiled, torch.rand(n, *model.cfg["input_shape"])) for n in FIRST_BATCHES]
+def work(name: str, backend: str, pipe: Connection) -> None:
+    """Says when it is ready, and then how long each first call took."""
+    model = as_a_predictor_would(build(name))
+    is_ours = backend == "vitrify"
+    options: Any = {"require_full_compilation": True} if is_ours else None
+    compiled = torch.compile(model, backend=backend, options=options)
+    inputs = [torch.rand(batch, *model.cfg["input_shape"]) for batch in FIRST_BATCHES]
+    pipe.send(None)
+    for x in inputs:
+        runs = vitrify.statistics().runs
+        taken = seconds(compiled, x)
+        if is_ours and vitrify.statistics().runs == runs:
+            raise SystemExit("No compiled code ran.")
+        pipe.send(taken)
 
 
-def first_calls(name: str) -> None:
-    """Each backend gets a process of its own, and empty caches."""
-    times = []
-    for backend in ("vitrify", "inductor"):
-        with tempfile.TemporaryDirectory() as folder:
-            worker = subprocess.run(
-                [sys.executable, "-m", "benchmarks.ocr", "worker", name, "--backend", backend],
+def time_first_calls(name: str, backend: str, calls: int, limit: float | None) -> list[float]:
+    """In a process of its own, with empty caches. Leaves out a last call that passes `limit`."""
+    answers, pipe = multiprocessing.Pipe(duplex=False)
+    command = ["-m", "benchmarks.ocr", "worker", name, "--backend", backend]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log, answers:
+        with pipe:
+            worker = subprocess.Popen(
+                [sys.executable, *command, "--pipe", str(pipe.fileno())],
                 env=os.environ | environment(torch.get_num_threads(), Path(folder)),
-                capture_output=True,
-                text=True,
+                stdout=log,
+                stderr=log,
+                pass_fds=[pipe.fileno()],
+                start_new_session=True,  # So that Inductor's compilers end with it.
             )
-        if worker.returncode:
-            print(f"{name}: {backend} failed\n{worker.stderr[-2000:]}", flush=True)
-            return
-        times.append(json.loads(worker.stdout.splitlines()[-1]))
-    cells = (
-        f"batch {batch}: {ours:5.1f} s against {theirs:5.1f} s ({ours / theirs:.2f})"
-        for batch, ours, theirs in zip(FIRST_BATCHES, *times, strict=True)
-    )
-    print(f"{name:38}", *cells, sep="  ", flush=True)
+        try:
+            _, *times = (answers.recv() for _ in range(calls))
+            return [*times, answers.recv()] if answers.poll(limit) else times
+        except EOFError:
+            log.seek(0)
+            raise ChildProcessError(f"{backend} failed\n{log.read()[-2000:]}") from None
+        finally:
+            os.killpg(worker.pid, signal.SIGKILL)
+            worker.wait()
+
+
+def first_calls(name: str, calls: int, is_capped: bool) -> None:
+    try:
+        ours = time_first_calls(name, "vitrify", calls, None)
+        limit = ours[-1] / FIRST_CALL_TARGET
+        theirs = time_first_calls(name, "inductor", calls, limit if is_capped else None)
+    except ChildProcessError as error:
+        print(f"{name}: {error}", flush=True)
+        return
+    cells = [
+        f"{our:5.1f} s against {their:5.1f} s ({our / their:.2f})"
+        f"{'' if our / their <= FIRST_CALL_TARGET else ' MISSED'}"
+        for our, their in zip(ours, theirs, strict=False)
+    ]
+    if len(theirs) < len(ours):
+        cells.append(
+            f"{ours[-1]:5.1f} s against over {limit:.1f} s (under {FIRST_CALL_TARGET:.2f})"
+        )
+    labelled = (f"batch {n}: {cell}" for n, cell in zip(FIRST_BATCHES, cells, strict=False))
+    print(f"{name:38}", *labelled, sep="  ", flush=True)
 
 
 def main() -> None:
@@ -133,7 +172,17 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="architecture")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch", type=int, help="for steady; by default the predictor's")
+    parser.add_argument(
+        "--calls", type=int, choices=[1, 2], default=2, help="1 leaves out the second batch size"
+    )
+    parser.add_argument(
+        "--cap",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="stops Inductor's last call once it has taken three times Vitrify's",
+    )
     parser.add_argument("--backend", help=argparse.SUPPRESS)
+    parser.add_argument("--pipe", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     known = list(DEFAULT_BATCHES) if arguments.task == "steady" else ARCHITECTURES
     if unknown := set(arguments.names) - set(known):
@@ -142,11 +191,9 @@ def main() -> None:
         if arguments.task == "steady":
             steady(name, arguments.batch or DEFAULT_BATCHES[name], arguments.rounds)
         elif arguments.task == "first-calls":
-            first_calls(name)
+            first_calls(name, arguments.calls, arguments.cap)
         else:
-            print(
-                json.dumps(time_first_calls(as_a_predictor_would(build(name)), arguments.backend))
-            )
+            work(name, arguments.backend, Connection(arguments.pipe, readable=False))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ set -eu
 python=$1
 shift
 set -- "$@" tests/python/operators/test_core_aten.py tests/python/pipelines/test_compile.py \
+  tests/python/pipelines/test_afterwards.py tests/python/test_tracing.py \
   tests/python/reports/test_explain.py
 for topic in control_flow decompositions gradients memory offload options partition process \
   recurrent shapes updates weights; do

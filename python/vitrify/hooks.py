@@ -2,7 +2,7 @@
 
 Such a hook collects, counts or prints. Traced, it would have the whole module compiled again on
 each call, as its list grows. So the modules around it stay Python while it is there. A library's
-hooks are part of how its models compute, and are traced.
+hooks are part of how its models compute, and are traced. A hook on all modules only watches.
 """
 
 import functools
@@ -26,6 +26,8 @@ class UsersHooks:
 
     def are_present(self) -> bool:
         """Searches only if some hook has been registered, anywhere, since the last time."""
+        if internals.global_hooks() and next(self._module.children(), None) is not None:
+            return True
         if self._handles_made != RemovableHandle.next_id:
             self._handles_made = RemovableHandle.next_id
             self._found = [

@@ -16,16 +16,18 @@ from vitrify.mounts import Mount
 from vitrify.options import parse
 from vitrify.parts import Compiler, Function, Method, Part, Settings
 
+_SWITCHES = "dynamic", "fullgraph", "regional"
+
 
 def read_settings(keywords: Mapping[str, Any]) -> Settings:
     """Raises `OptionError` now, where `torch.compile` would on the first call."""
     options = dict(keywords)
-    switches = {name: options.pop(name, None) for name in ("dynamic", "fullgraph", "regional")}
+    switches = {name: options.pop(name, None) for name in _SWITCHES}
     for name, value in switches.items():
         if value is not None and not isinstance(value, bool):
             raise OptionError(f"{name} must be True, False or None, not {value!r}")
     mode = options.pop("mode", None)
-    parsed = parse(options, mode)
+    parsed = parse(options, mode, others=(*_SWITCHES, "mode"))
     if parsed.max_autotune:
         options["max_autotune"] = True
     if parsed.torch_executed_ops:  # Their names can be pickled.
@@ -55,9 +57,10 @@ def _compile(target: Any, settings: Settings) -> Any:
             target.compiler = compiler
         return target
     if (bound := _binding(target)) is not None:
-        owner, name = bound
-        return getattr(_compile(owner, settings), name)
+        holder, name = bound
+        return getattr(_compile(holder, settings), name)
     if inspect.isroutine(target) or isinstance(target, functools.partial):
+        _refuse_if_deferred(target)
         return Function(target, compiler)
     _mount_modules(target, compiler)
     return target
@@ -68,8 +71,8 @@ def restore(target: Any) -> Any:
         target.compiler = None
         return target.__wrapped__
     if (bound := _binding(target)) is not None:
-        owner, name = bound
-        return getattr(restore(owner), name)
+        holder, name = bound
+        return getattr(restore(holder), name)
     for module in walk.modules(target).values():
         _take_off(module)
     return target
@@ -78,15 +81,18 @@ def restore(target: Any) -> Any:
 def parts(target: Any) -> dict[str, Part]:
     if isinstance(target, Function):
         return {target.name: target} if target.compiler and target.calls else {}
-    if (bound := _binding(target)) is not None:
-        return parts(bound[0])
     return {
         f"{path}.{method}".removeprefix("."): part
-        for path, module in walk.modules(target).items()
+        for path, module in walk.modules(owner(target)).items()
         if (mount := Mount.of(module))
         for method, part in mount.parts.items()
         if part.calls
     }
+
+
+def owner(target: Any) -> Any:
+    """The object whose modules a method uses, or else the target itself."""
+    return target if (bound := _binding(target)) is None else bound[0]
 
 
 @contextlib.contextmanager
@@ -98,15 +104,24 @@ def set_aside(target: Any) -> Iterator[Any]:
     if isinstance(target, Function):
         yield target.__wrapped__
         return
-    owner, name = _binding(target) or (target, None)
-    mounts = [mount for module in walk.modules(owner).values() if (mount := _take_off(module))]
+    holder, name = _binding(target) or (target, None)
+    mounts = [mount for module in walk.modules(holder).values() if (mount := _take_off(module))]
     try:
-        yield owner if name is None else getattr(owner, name)
+        yield holder if name is None else getattr(holder, name)
     finally:
-        restore(owner)
+        restore(holder)
         for mount in mounts:
             mount.attach()
             mount.set_compiling(True)
+
+
+def _refuse_if_deferred(function: Any) -> None:
+    kinds = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if any(is_kind(function) for is_kind in kinds):
+        raise TypeError(
+            f"vitrify.compile cannot compile {function!r}, whose body runs only after its call has "
+            "returned; compile the model or the function that it calls"
+        )
 
 
 def _mount_modules(target: object, compiler: Compiler) -> None:

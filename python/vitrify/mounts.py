@@ -1,16 +1,13 @@
 """What `vitrify.compile` leaves on a module, and how that follows the module into its copies."""
 
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
 import torch
 from torch import nn
 
-from vitrify import internals, parts
+from vitrify import internals, locks, parts
 from vitrify.parts import Compiler, Method
-
-_changing = threading.RLock()
 
 
 class Mount:
@@ -41,7 +38,7 @@ class Mount:
             if not torch.compiler.is_dynamo_compiling() and self._is_missed():
                 return _start_graph(self.module, args, kwargs)
         elif self._is_first_call(args, kwargs):
-            with _changing:
+            with locks.mounting:
                 if "forward" not in self.parts and Mount.of(self.module) is self:
                     vars(self.module)["forward"] = self._add("forward")
         return internals.call_with_hooks(self.module, args, kwargs)
@@ -60,7 +57,7 @@ class Mount:
         return parts.current() is not None and home.startswith("torch.nn.")
 
     def attach(self) -> None:
-        with _changing:
+        with locks.mounting:
             attributes = vars(self.module)
             internals.set_call_override(self.module, self)
             attributes["__reduce_ex__"] = self.reduce_module
@@ -70,7 +67,7 @@ class Mount:
 
     def detach(self) -> None:
         """A part that another library has wrapped since stays where that library put it."""
-        with _changing:
+        with locks.mounting:
             attributes = vars(self.module)
             internals.set_call_override(self.module, None)
             attributes.pop("__reduce_ex__", None)
@@ -87,7 +84,7 @@ class Mount:
 
     def reduce_module(self, protocol: SupportsIndex) -> Any:
         """Has `copy` and `pickle` take the plain module, and give the copy a mount of its own."""
-        with _changing:
+        with locks.mounting:
             self.detach()
             try:
                 recipe: Any = self.module.__reduce_ex__(protocol)

@@ -191,15 +191,17 @@ def _check_quantization(options: Options) -> None:
             raise OptionError(f"sparsify goes alone or with int8wo, int8dq or int8sq, not {name}")
 
 
-def parse(options: Mapping[str, object] | None = None, mode: str | None = None) -> Options:
-    """Raises `OptionError` for a name or a value that is not valid."""
+def parse(
+    options: Mapping[str, object] | None = None, mode: str | None = None, others: Iterable[str] = ()
+) -> Options:
+    """Raises `OptionError` for a name or a value that is not valid. It may suggest `others` too."""
     if mode is not None and mode not in MODES:
         raise _unknown("mode", mode, MODES)
     values: dict[str, Any] = {"max_autotune": True} if "autotune" in (mode or "") else {}
     for given, value in (options or {}).items():
         name = _SYNONYMS.get(given, given)
         if name not in _READERS:
-            raise _unknown("option", given, [*_READERS, *_SYNONYMS])
+            raise _unknown("option", given, [*_READERS, *_SYNONYMS, *others])
         read = _READERS[name](given, value)
         if values.setdefault(name, read) != read:
             raise OptionError(f"{given} contradicts another name for the same option")

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from vitrify import blocks, internals
 from vitrify.hooks import UsersHooks
+from vitrify.internals import regions
 from vitrify.progress import Progress
 
 MAX_NESTING = 3
-"""How deep in a call's lists and mappings a tensor is looked for."""
+"""How deep in a call's lists, mappings and dataclasses a tensor is looked for."""
 
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 
@@ -51,7 +52,7 @@ class Compiler:
 
     def compiled(self, function: Callable[..., Any], owner: type | None) -> Callable[..., Any]:
         """Modules of one class share their graphs, and spend no other model's recompiles."""
-        key = function, owner
+        key = function, owner, internals.global_hooks()  # Dynamo has no guard on those.
         if (compiled := self._compiled.get(key)) is None:
             keywords: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
             compiled = torch.compile(
@@ -62,6 +63,7 @@ class Compiler:
                 options=dict(self.settings.options),  # type: ignore[arg-type]
                 **keywords,
             )
+            regions.drop_graphs_with(compiled)
             compiled = self._compiled.setdefault(key, compiled)
         return compiled
 
@@ -209,8 +211,8 @@ def _holds_tensor(value: object, depth: int) -> bool:
         return True
     if isinstance(value, Mapping):
         value = list(value.values())
-    elif hasattr(type(value), "__dataclass_fields__"):
-        value = list(getattr(value, "__dict__", {}).values())
+    elif fields := getattr(type(value), "__dataclass_fields__", None):
+        value = [getattr(value, name, None) for name in fields]
     return (
         depth > 0
         and isinstance(value, list | tuple)

@@ -137,16 +137,22 @@ def test_the_error_covers_every_float_of_an_output():
     assert trial._error(trial._flatten(output(math.nan)), expected) == math.inf
 
 
+def test_a_missing_model_ends_it_before_any_row(bench, capsys):
+    assert bench("swept:missing") == (2, [])
+    assert "has no function 'missing'" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("flag", "message"),
     [
-        ("swept:layers --csv nowhere/a.csv", "cannot write nowhere/a.csv"),
-        ("swept:layers --chart a.bmp2", "must end in one of"),
-        ("swept:missing", "has no function 'missing'"),
+        ("--csv nowhere/a.csv", "cannot write nowhere/a.csv"),
+        ("--csv .", "it is a folder"),
+        ("--chart a.bmp2", "must end in one of"),
     ],
 )
-def test_bad_arguments_end_it_before_any_row(bench, capsys, arguments, message):
-    assert bench(arguments) == (2, [])
+def test_a_bad_destination_is_refused_at_once(bench, capsys, flag, message):
+    with pytest.raises(SystemExit):
+        bench(f"swept:layers {flag}")
     assert message in capsys.readouterr().err
 
 

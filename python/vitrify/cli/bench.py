@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from vitrify import options
-from vitrify.cli import UsageError, flags
+from vitrify.cli import flags
 from vitrify.errors import OptionError
 from vitrify.sweep import output, processes, rows
 from vitrify.sweep.rows import Row, Setting
@@ -50,6 +50,19 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _chart(text: str) -> Path:
+    path = flags.new_file(text)
+    try:
+        formats = output.chart_formats()
+    except ImportError as error:
+        raise argparse.ArgumentTypeError(
+            "needs matplotlib: pip install 'vitrify[chart]'"
+        ) from error
+    if path.suffix[1:].lower() not in formats:
+        raise argparse.ArgumentTypeError(f"the name must end in one of {', '.join(formats)}")
+    return path
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a name on the hub, a folder, or module:function"
@@ -67,8 +80,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             flag, dest=dest, type=_list_of(read), default=default, metavar="LIST", help=text
         )
     add = parser.add_argument
-    add("--csv", type=Path, default="bench.csv", metavar="FILE", help="default: %(default)s")
-    add("--chart", type=Path, metavar="FILE", help="also draws a chart, as .png, .svg or .pdf")
+    add(
+        "--csv",
+        type=flags.new_file,
+        default="bench.csv",
+        metavar="FILE",
+        help="default: %(default)s",
+    )
+    add("--chart", type=_chart, metavar="FILE", help="also draws a chart, as .png, .svg or .pdf")
     add("--seconds", type=_seconds, default=2.0, help="of timed calls in each run; default: 2")
     add("--timeout", type=_seconds, default=3600.0, help="seconds for each run; default: 3600")
     flags.add_options(parser, but=_NOT_COMMON)
@@ -78,7 +97,6 @@ def run(arguments: argparse.Namespace) -> int:
     common = flags.read_options(arguments, but=_NOT_COMMON)
     lists = arguments.compile, arguments.fuse, arguments.schemes, arguments.sparsity
     settings = rows.grid(arguments.batch_sizes, *lists)
-    _check_destinations(arguments.csv, arguments.chart)
 
     found = _sweep(arguments, settings, common)
     Console().print(output.table(arguments.model, found))
@@ -87,24 +105,6 @@ def run(arguments: argparse.Namespace) -> int:
     print("Written to", " and ".join(str(f) for f in (arguments.csv, arguments.chart) if f))
     print(rows.recommend(found, common, options.parse(common).min_sqnr))
     return 0 if any(row.measured for row in found) else 1
-
-
-def _check_destinations(table: Path, chart: Path | None) -> None:
-    """Now, and not after an hour of runs."""
-    for path in filter(None, (table, chart)):
-        if path.is_dir():
-            raise UsageError(f"cannot write {path}: it is a folder")
-        try:
-            tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from error
-    if chart:
-        try:
-            formats = output.chart_formats()
-        except ImportError as error:
-            raise UsageError("--chart needs matplotlib: pip install 'vitrify[chart]'") from error
-        if chart.suffix[1:].lower() not in formats:
-            raise UsageError(f"the name of the chart must end in one of {', '.join(formats)}")
 
 
 def _sweep(

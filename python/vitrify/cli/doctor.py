@@ -8,10 +8,10 @@ import os
 import platform
 from collections.abc import Callable
 from importlib import metadata
-from pathlib import Path
 
 from vitrify import _core
-from vitrify.reports.display import memory, printable
+from vitrify.cli import cache
+from vitrify.reports.display import printable
 from vitrify.reports.roofline import processor
 
 _PACKAGES = ("vitrify", "torch", "numpy", "torchao", "transformers", "diffusers", "timm")
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         "instruction set": _core.host_isa,
         "threads": _threads,
         "versions": _versions,
-        "cache": _cache,
+        "cache": cache.describe,
         "environment": _environment,
         "self-test": _self_test,
     }
@@ -55,8 +55,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _threads() -> str:
     import torch
 
-    usable = len(os.sched_getaffinity(0))
-    return f"{torch.get_num_threads()} in PyTorch; {usable} of {os.cpu_count()} cores are usable"
+    usable, torchs = len(os.sched_getaffinity(0)), torch.get_num_threads()
+    return (
+        f"{_core.threads_beside_pytorch(torchs)} for compiled code, {torchs} in PyTorch; "
+        f"{usable} of {os.cpu_count()} cores are usable"
+    )
 
 
 def _versions() -> str:
@@ -66,16 +69,6 @@ def _versions() -> str:
             f"{name} {package.version}" for package in list(metadata.distributions(name=name))[:1]
         )
     return ", ".join(found)
-
-
-def _cache() -> str:
-    if (location := _core.cache_folder()) is None:
-        return "none: neither VITRIFY_CACHE_DIR, XDG_CACHE_HOME nor HOME is set"
-    folder, is_used = location
-    if not is_used:
-        return f"{folder} is not used: it cannot be made, or another user could write to it"
-    sizes = [entry.stat().st_size for entry in Path(folder).iterdir()]
-    return f"{folder}: {len(sizes)} entries, {memory(sum(sizes))}"
 
 
 def _environment() -> str:

@@ -1,7 +1,6 @@
 """Says what is compiled in a model, what is not, and why."""
 
 import argparse
-from pathlib import Path
 
 import vitrify
 from vitrify.cli import flags
@@ -12,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_outputs(parser)
     parser.add_argument(
         "--kernels",
-        type=Path,
+        type=flags.new_folder,
         metavar="FOLDER",
         help="writes each kernel's IR, LLVM IR and assembly, numbered as in the JSON",
     )

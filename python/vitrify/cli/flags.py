@@ -3,6 +3,7 @@
 import argparse
 import ast
 import dataclasses
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,25 @@ def count(text: str) -> int:
 def new_file(text: str) -> Path:
     """Fails now, rather than after minutes of work."""
     path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write {path}: it is a folder")
+    if text != "-" and not path.exists():
+        _try_writing(path, path.parent)
     return path
+
+
+def new_folder(text: str) -> Path:
+    """It need not exist yet."""
+    path = Path(text)
+    _try_writing(path, next(folder for folder in (path, *path.parents) if folder.exists()))
+    return path
+
+
+def _try_writing(path: Path, folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _literal(text: str) -> object:

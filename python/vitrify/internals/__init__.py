@@ -198,6 +198,12 @@ def forward_hooks(module: nn.Module) -> Sequence[Mapping[int, object]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def global_hooks() -> tuple[int, ...]:
+    """The keys of the forward hooks that are on all modules."""
+    home = nn.modules.module
+    return *home._global_forward_pre_hooks, *home._global_forward_hooks
+
+
 def other_compiler(module: nn.Module) -> str | None:
     """What has compiled this module already, if that is not `vitrify.compile`."""
     if isinstance(module, torch.jit.ScriptModule):

@@ -22,10 +22,7 @@ _FALLBACKS = (
         "them stays in one piece.",
     ),
     (r"complex", "Compute on the real and imaginary parts, as torch.view_as_real gives them."),
-    (
-        r"nonzero|masked_select|unique|depends on data",
-        _MASK,
-    ),
+    (r"nonzero|masked_select|unique|depends on data", _MASK),
     (r"", "Express it in other operations, or teach Vitrify to: vitrify.register_decomposition."),
 )
 

@@ -1,7 +1,8 @@
 """How far two results lie apart, whatever holds their numbers."""
 
+import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -23,13 +24,18 @@ def leaves(value: object, depth: int = _MAX_DEPTH) -> Iterator[Leaf]:
         array = np.array(value)
         yield torch.from_numpy(array) if array.dtype.kind in "biufc" else str(array.tolist())
     elif depth > 0 and not callable(value):
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        items = (
-            value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
-        )
-        for item in items:
+        for item in _items(value):
             yield from leaves(item, depth - 1)
+
+
+def _items(value: object) -> Iterable[object]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    if dataclasses.is_dataclass(value):  # It may have slots.
+        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    return getattr(value, "__dict__", {}).values()
 
 
 def relative_error(actual: Leaf, expected: Leaf) -> float:

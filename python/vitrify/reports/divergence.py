@@ -128,6 +128,8 @@ def find_divergence(
 ) -> Divergence | None:
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise OptionError(f"tolerance must be a number of at least 0, or None, not {tolerance!r}")
+    if script is not None and Path(script).is_dir():
+        raise OptionError(f"script must name a file, and {script} is a folder")
     judge = _Judge(tolerance)
     with study(model, args, kwargs, options) as subject:
         names = Names(subject.name, subject.modules)

@@ -158,11 +158,16 @@ def _timeline(profile: Profile) -> str:
                 box = f'x="{left:.2f}" y="{row * _LANE}" width="{width:.2f}" height="{_LANE - 2}"'
                 kind = bounds[span.kernel] if span.kernel else span.kind
                 yield f'<rect class="{kind}" {box}><title>{title}</title></rect>'
-                names = (span.name, span.name.rpartition(".")[2])
-                for name in [name for name in names if len(name) * _LETTER + 4 < width][:1]:
+                if name := _ending_that_fits(span.name, width):
                     yield _text(left + width / 2, row * _LANE + 14, name)
 
     return _svg("timeline", bottom + 24, shapes())
+
+
+def _ending_that_fits(path: str, width: float) -> str:
+    """The most of a dotted path. A bare index would say nothing."""
+    endings = (path.split(".", count)[-1] for count in range(path.count(".") + 1))
+    return next((x for x in endings if len(x) * _LETTER + 4 < width and not x.isdecimal()), "")
 
 
 def _merged(lane: Sequence[Span], shortest: float) -> Iterator[tuple[Span, float, int]]:

@@ -97,7 +97,8 @@ def profile(
             actual = list(comparison.leaves(subject.call_compiled().result))
         compiled = _repeat(lambda: _record(subject, names), _TIMED_SECONDS, calls)
         shares = _sample(subject)
-    machine, catalogue = roofline.measure(torch.get_num_threads()), Catalogue(names)
+    machine = roofline.measure(_core.threads_beside_pytorch(torch.get_num_threads()))
+    catalogue = Catalogue(names)
 
     work = _work_of_kernels(compiled, catalogue, machine)
     kernels = [KernelTiming(**w.timing(), kernel=k, launches=w.launches) for k, w in work.items()]

@@ -48,10 +48,13 @@ _NOT_REPEATED = ("debug", "offload_weights", "calibration")
 
 
 def write(path: Path, excerpt: Excerpt, options: Options, tolerance: float) -> None:
-    """The tensors go beside the script, with `.pt` added to its stem."""
+    """The tensors go beside the script, with `.pt` added to its whole name.
+
+    So `model.py` does not take the place of a `model.pt` that holds the user's weights.
+    """
     module, replaced = _with_decompositions(excerpt.capture.module)
     constants: list[Tensor] = []
-    data = f"{path.stem}.pt"
+    data = f"{path.name}.pt"
     calibration = ' | {"calibration": [inputs]}' if options.calibration else ""
     source = _SCRIPT.format(
         remark="".join(f"\n{name} is written out as it was decomposed.\n" for name in replaced),

@@ -17,7 +17,7 @@ from vitrify import inplace, walk, weights
 from vitrify.errors import CompilationError, FallbackWarning
 from vitrify.internals import tracing
 from vitrify.mounts import Mount
-from vitrify.parts import Function, Method, Settings
+from vitrify.parts import Function, Settings
 from vitrify.reports.names import ancestry
 
 _T = TypeVar("_T")
@@ -184,7 +184,7 @@ def _check(model: object, args: object, kwargs: object) -> None:
 def _earlier_settings(model: Any) -> list[tuple[Any, Settings]]:
     if isinstance(model, Function):
         return [(model, model.compiler.settings)] if model.compiler else []
-    mounts = map(Mount.of, walk.modules(_owner(model)).values())
+    mounts = map(Mount.of, walk.modules(inplace.owner(model)).values())
     return [(mount.module, mount.compiler.settings) for mount in mounts if mount]
 
 
@@ -194,16 +194,10 @@ def _name(plain: Any) -> str:
     return str(getattr(plain, "__name__", type(plain).__name__))
 
 
-def _owner(model: Any) -> Any:
-    if isinstance(model, Method):
-        return model.module
-    return model.__self__ if inspect.ismethod(model) else model
-
-
 def _modules_of(plain: Any, args: Sequence[Any]) -> dict[str, nn.Module]:
     """A function's modules are named after the variables that hold them."""
     if not inspect.isfunction(plain):
-        return walk.modules(_owner(plain))
+        return walk.modules(inplace.owner(plain))
     variables = dict(zip(plain.__code__.co_varnames, args, strict=False))
     with contextlib.suppress(ValueError):  # A variable of its closure has no value yet.
         free = inspect.getclosurevars(plain)

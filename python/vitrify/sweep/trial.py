@@ -7,17 +7,17 @@ import pickle
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import vitrify
 from vitrify import walk
 from vitrify.cli import UsageError, models
+from vitrify.internals import tracing
+from vitrify.reports.comparison import leaves
 from vitrify.sweep.processes import Request
 from vitrify.sweep.rows import Measurement, Row
 
@@ -82,22 +82,9 @@ def _in_float32(example: models.Example, answer: Tensor) -> Tensor:
 
 def _flatten(output: Any) -> Tensor:
     """All the floats in an output, or if it has none, all its other numbers."""
-    tensors = list(_tensors(output))
+    tensors = [x for x in leaves(output) if isinstance(x, Tensor) and not x.is_complex()]
     tensors = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
     return torch.cat([torch.empty(0), *(tensor.flatten().float() for tensor in tensors)])
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif hasattr(value, "__array_interface__"):  # An array, or a picture.
-        if (array := np.array(value)).dtype.kind in "biuf":
-            yield torch.from_numpy(array)
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-    elif dataclasses.is_dataclass(value):
-        yield from _tensors([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
 def _error(actual: Tensor, expected: Tensor) -> float | None:
@@ -122,11 +109,11 @@ def _peak_memory() -> float:
     return int(fields["VmHWM"].removesuffix("kB")) * 1024 / 1e9
 
 
-def _reason(error: BaseException) -> str:
+def _reason(error: Exception) -> str:
     """Dynamo wraps the error that explains a failure in one that does not."""
-    error = getattr(error, "inner_exception", error)
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+    cause = tracing.backends_error(error) or error
+    first_line = str(cause).strip().partition("\n")[0]
+    return f"{type(cause).__name__}: {first_line}"
 
 
 def main(question: Path, answer: Path) -> None:

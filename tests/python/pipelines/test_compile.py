@@ -1,105 +1,37 @@
-"""`vitrify.compile` on models and objects that are written here."""
+"""What `vitrify.compile` finds in an object, and which calls it compiles."""
 
 import copy
 import dataclasses
 import functools
-import gc
-import inspect
 import io
 import pickle
 import types
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from checks import assert_runs_like_eager, assert_same, relative_error
 from evidence import only_compiled_work
+from small_models import (
+    Block,
+    Codec,
+    Predictor,
+    X,
+    assert_runs_in_eager,
+    compile_fully,
+    used,
+    with_twin,
+)
 from torch import nn
 
 import vitrify
-from vitrify import blocks, inplace, progress
-
-X = torch.linspace(-1, 1, 12).view(3, 4)
-
-
-class Codec(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
-        self.decoder = nn.Linear(4, 4)
-        self.table = nn.Parameter(torch.randn(4, 4))
-        self.gain = 2
-
-    def forward(self, x, shift=0):
-        return self.decoder(self.encoder(x)) * self.gain + shift
-
-    def score(self, x):
-        return (x @ self.table).sigmoid()
-
-    def generate(self, x):
-        for _ in range(3):
-            x = self.decoder(x)
-        return x
-
-
-class Predictor(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.transform = nn.Softsign()
-        self.model = Codec()
-
-    def forward(self, pages):
-        return self.model(self.transform(torch.from_numpy(np.stack(pages))))
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = nn.Linear(4, 4)
-
-    def forward(self, x):
-        return x + self.linear(x).tanh()
-
-
-def compile_fully(target, **options):
-    return vitrify.compile(target, require_full_compilation=True, fullgraph=True, **options)
-
-
-def with_twin(model=None):
-    model = model or Codec()
-    twin = copy.deepcopy(model)
-    return compile_fully(model), twin
-
-
-def used(target):
-    return list(vitrify.compiled_parts(target))
-
-
-def assert_runs_in_eager(function, twin):
-    runs = vitrify.statistics().runs
-    assert torch.equal(function(X), twin(X))
-    assert vitrify.statistics().runs == runs
+from vitrify import blocks, progress
 
 
 @pytest.fixture(autouse=True)
 def no_grad():
     with torch.no_grad():
         yield
-
-
-def test_a_module_stays_what_it_was():
-    model = Codec()
-    twin = copy.deepcopy(model)
-    assert compile_fully(model) is model
-    assert_runs_like_eager(model, twin, X)
-    assert used(model) == ["forward"]
-    assert type(model) is Codec and repr(model) == repr(twin)
-    assert list(model.state_dict()) == list(twin.state_dict())
-    assert inspect.signature(model.forward) == inspect.signature(twin.forward)
-    model.gain = twin.gain = 3
-    assert_runs_like_eager(model, twin, X)
 
 
 @pytest.mark.parametrize(
@@ -197,130 +129,6 @@ def reference_block(block, x):
     return x + (x @ block.linear.weight.T + block.linear.bias).tanh()
 
 
-def through_a_file(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_a_file]
-)
-def test_a_copy_is_compiled_and_uses_its_own_weights(duplicate):
-    model, twin = with_twin()
-    before = assert_runs_like_eager(model, twin, X)
-    other = duplicate(model)
-    for parameter in (*other.parameters(), *twin.parameters()):
-        parameter.mul_(0.5)
-    for name in ("__call__", "score", "generate"):
-        assert_runs_like_eager(getattr(other, name), getattr(twin, name), X)
-    vitrify.restore(other)
-    assert_runs_like_eager(model, lambda _: before, X)
-
-
-def test_a_shallow_copy_uses_its_own_attributes():
-    model, twin = with_twin()
-    other = copy.copy(model)
-    other.gain = twin.gain = 5
-    assert_runs_like_eager(other, twin, X)
-
-
-def test_a_module_with_its_own_way_of_copying_uses_its_own_weights():
-    model, twin = with_twin(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
-    other = copy.deepcopy(model)
-    other.bias += 1
-    twin.bias += 1
-    assert_runs_like_eager(other, twin, X)
-
-
-@pytest.mark.parametrize("path", ["", "encoder.0", "encoder.1"])
-@pytest.mark.parametrize("is_traced", [False, True])
-def test_a_hook_runs_from_when_it_is_added_until_it_is_removed(path, is_traced):
-    twin = Codec()
-    model = vitrify.compile(copy.deepcopy(twin), fullgraph=is_traced)
-    assert_runs_like_eager(model, twin, X)
-    seen = []
-
-    def hook(module, inputs, output):
-        seen.append(output)
-        return output + 1
-
-    handles = [one.get_submodule(path).register_forward_hook(hook) for one in (model, twin)]
-    assert_runs_like_eager(model, twin, X)
-    graphs = vitrify.statistics().graphs
-    assert_runs_like_eager(model, twin, X)
-    assert len(seen) == 4
-    assert_same(seen[-2], seen[-1])
-    assert is_traced or vitrify.statistics().graphs == graphs
-    for handle in handles:
-        handle.remove()
-    runs = vitrify.statistics().runs
-    assert_runs_like_eager(model, twin, X)
-    assert len(seen) == 4 and vitrify.statistics().runs == runs + 1
-
-
-def test_compiling_twice_changes_nothing():
-    model, twin = with_twin()
-    assert_runs_like_eager(model, twin, X)
-    graphs = vitrify.statistics().graphs
-    assert compile_fully(model) is model
-    assert_runs_like_eager(model, twin, X)
-    assert vitrify.statistics().graphs == graphs
-
-
-def test_the_latest_options_hold():
-    model, twin = with_twin()
-    assert_runs_like_eager(model, twin, X)
-    vitrify.compile(model, torch_executed_ops=[torch.ops.aten.tanh])
-    for one in (model, through_a_file(model)):
-        with pytest.warns(vitrify.FallbackWarning, match="aten.tanh"):
-            assert_runs_like_eager(one, twin, X)
-
-
-def test_restore_leaves_no_trace():
-    model, twin = with_twin()
-    held = model.forward
-    model.generate(X)
-    assert vitrify.restore(model) is model
-    for ours, theirs in zip(model.modules(), twin.modules(), strict=True):
-        assert vars(ours).keys() == vars(theirs).keys()
-    assert b"vitrify" not in pickle.dumps(model)
-    assert_runs_in_eager(model, twin)
-    assert_runs_in_eager(held, twin)
-    assert vitrify.restore(model) is model and used(model) == []
-
-
-def test_another_librarys_forward_is_kept():
-    def doubled(inner, x):
-        return inner(x) * 2
-
-    before, after, twin = Block(), Block(), Block()
-    for model in (before, after):
-        model.load_state_dict(twin.state_dict())
-    twin.forward = functools.partial(doubled, twin.forward)
-    theirs = before.forward = functools.partial(doubled, before.forward)
-    compile_fully([before, after])
-    after.forward = functools.partial(doubled, after.forward)
-    for model in (before, after):
-        assert_runs_like_eager(model, twin, X)
-        assert_runs_in_eager(vitrify.restore(model), twin)
-    assert before.forward is theirs
-
-
-def test_setting_aside_puts_everything_back():
-    model, twin = Codec(), Codec()
-    twin.load_state_dict(model.state_dict())
-    compile_fully(model.decoder)(X)
-    with inplace.set_aside(model) as plain:
-        assert_runs_in_eager(plain, twin)
-        assert_runs_like_eager(compile_fully(plain), twin, X)
-    graphs = vitrify.statistics().graphs
-    assert_runs_like_eager(model, twin, X)
-    assert used(model) == ["decoder.forward"]
-    assert vitrify.statistics().graphs == graphs
-
-
 def swish(x):
     """A function to compile."""
     return x * x.sigmoid()
@@ -341,6 +149,18 @@ def test_a_function_compiles():
     assert used(compiled) == ["swish"]
     assert vitrify.restore(compiled) is swish
     assert_runs_in_eager(compiled, swish)
+
+
+def test_a_function_that_runs_only_later_is_refused():
+    def stream(x):
+        yield swish(x)
+
+    async def serve(x):
+        return swish(x)
+
+    for function in (stream, serve, functools.partial(stream, X)):
+        with pytest.raises(TypeError, match="runs only after its call has returned"):
+            vitrify.compile(function)
 
 
 def test_a_decorated_method_is_given_its_object():
@@ -387,6 +207,11 @@ def test_a_bad_option_is_refused_before_anything_changes(options):
     assert vars(model).keys() == vars(Block()).keys()
 
 
+def test_a_misspelt_switch_is_named():
+    with pytest.raises(vitrify.OptionError, match="the nearest is 'regional'"):
+        vitrify.compile(Block(), regionl=True)
+
+
 def test_calibration_runs_the_object_and_serves_each_part():
     def run(stages):
         return stages["second"](stages["first"](samples))
@@ -407,23 +232,6 @@ def test_a_calibration_that_fails_leaves_nothing_compiled():
     assert vars(model).keys() == vars(Block()).keys()
 
 
-def test_other_tracers_see_the_original():
-    model, twin = with_twin()
-    model.generate(X)
-    assert_runs_in_eager(torch.export.export(model, (X,)).module(), twin)
-    assert_same(torch.fx.symbolic_trace(model)(X), twin(X))
-    assert_runs_in_eager(torch.compile(model, backend="eager", fullgraph=True), twin)
-
-
-def test_gradients_are_eagers():
-    model, twin = with_twin()
-    with torch.enable_grad():
-        for one in (model, twin):
-            one(X).sum().backward()
-    assert used(model) == ["forward"]
-    assert_same(model.decoder.weight.grad, twin.decoder.weight.grad)
-
-
 def test_threads_may_race_to_the_first_call():
     model, twin = with_twin(Predictor())
     pages, runs = list(X.numpy()), vitrify.statistics().runs
@@ -431,15 +239,6 @@ def test_threads_may_race_to_the_first_call():
         for result in pool.map(torch.no_grad()(model), [pages] * 4):
             assert_same(result, twin(pages))
     assert vitrify.statistics().runs == runs + 4
-
-
-def test_a_compiled_model_can_be_freed():
-    model = compile_fully(Codec())
-    model(X)
-    weight = weakref.ref(model.decoder.weight)
-    del model
-    gc.collect()
-    assert weight() is None
 
 
 @pytest.mark.parametrize(
@@ -480,3 +279,13 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, is_terminal):
     assert ("Vitrify is compiling [bold]unet" in shown) if is_terminal else shown == ""
     model(X)
     assert stream.getvalue() == shown
+
+
+def test_tensors_are_found_in_a_dataclass_with_slots():
+    class Unpacker(Block):
+        def forward(self, batch):
+            return super().forward(batch.held)
+
+    model, twin = with_twin(Unpacker())
+    assert_runs_like_eager(model, twin, Slotted(X))
+    assert used(model) == ["forward"]

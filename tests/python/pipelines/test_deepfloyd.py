@@ -20,8 +20,11 @@ T5_WIDTH = 4096
 """The stages hold an embedding of the empty prompt, which is this wide."""
 
 LATE_STEPS = "3,0,0,0"
-"""Three steps in the schedule's last quarter. Its first step divides the UNet's output by 5e-5, and
-only a trained model's output survives that."""
+"""Three steps in the schedule's last quarter, over which two runs may be left to themselves."""
+
+WHOLE_SCHEDULE = "5"
+"""Its first step divides the UNet's output by 5e-5. If eager's own outputs are moved by one unit in
+the last place, its image moves by about 1e-4, so runs over this schedule are kept in step."""
 
 UNET = {
     "model_channels": 32,
@@ -102,6 +105,27 @@ def assert_dreams_alike(stage, twin, first, second):
     expected = [dream(twin, **second), dream(twin, **first)]
     assert relative_error(*expected) > 10 * TOLERANCE
     assert relative_error(torch.cat(actual), torch.cat(expected)) <= TOLERANCE
+    if isinstance(stage.model, torch.nn.Module):
+        assert_takes_each_step_alike(stage, twin, second)
+
+
+def assert_takes_each_step_alike(stage, twin, inputs):
+    """Each output of the compiled UNet is judged, and then replaced by eager's."""
+    outputs, timesteps, errors = [], [], []
+
+    def correct(module, arguments, output):
+        expected = outputs[len(errors)]
+        timesteps.append(int(arguments[1][0]))
+        errors.append(relative_error(output, expected))
+        return expected
+
+    with twin.model.register_forward_hook(lambda *call: outputs.append(call[-1].clone())):
+        expected = dream(twin, steps=WHOLE_SCHEDULE, **inputs)
+    with stage.model.register_forward_hook(correct), only_compiled_work():
+        actual = dream(stage, steps=WHOLE_SCHEDULE, **inputs)
+    assert (timesteps[0], timesteps[-1]) == (999, 0)
+    assert 0 < max(errors) <= TOLERANCE
+    assert torch.equal(actual, expected)
 
 
 def prompts(**inputs):

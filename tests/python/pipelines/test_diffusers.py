@@ -75,6 +75,23 @@ def test_a_pipeline_made_from_a_compiled_one_compiles_the_vaes_encoder():
     assert "vae.encoder.forward" in vitrify.compiled_parts(pipes[0])
 
 
+@pytest.mark.slow
+def test_sdxl_widens_a_float16_vae_for_each_call():
+    """The pipeline turns the VAE's weights to float32 to decode, and then back."""
+    pipe, twin = with_twin("sdxl")
+    seen = []
+    pipe.vae.decoder.register_forward_pre_hook(lambda m, _: seen.append(m.conv_in.weight.dtype))
+    for one in (pipe, twin):
+        one.vae.half()
+    first = assert_draws_alike(pipe, twin, "sand")
+    with torch.no_grad():
+        for one in (pipe, twin):
+            one.vae.decoder.conv_out.weight.mul_(0.5)
+    second = assert_draws_alike(pipe, twin, "sand", is_warm=True)
+    assert relative_error(second, first) > 10 * TOLERANCE
+    assert seen == [torch.float32] * 3 and pipe.vae.dtype == torch.float16
+
+
 def save_lora(folder):
     pipe = seeded_pipelines.stable_diffusion()
     layers = {}

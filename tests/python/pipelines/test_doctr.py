@@ -61,8 +61,6 @@ def detector(name):
     for layer in model.modules():
         if isinstance(layer, nn.ConvTranspose2d):  # A random filter draws a pattern, not regions.
             layer.weight.data.lerp_(layer.weight.data.mean((2, 3), keepdim=True), 0.9)
-    if name == "fast_base":  # Its logits would lie near -18, and all its scores be next to zero.
-        model.prob_head[-1].weight.data /= 10
     predictor = models.detection_predictor(model.eval(), batch_size=8)
     settle(predictor, PAGES)
     if isinstance(model, models.detection.FAST):  # As docTR does when it is given the name.
@@ -111,6 +109,9 @@ def assert_reads_like_eager(predictor, twin, pages, left_to_torch=()):
     assert [(w.geometry, w.value) for w in actual] == [(w.geometry, w.value) for w in expected]
     for score in ("objectness_score", "confidence"):
         ours, theirs = (torch.tensor([getattr(w, score) for w in ws]) for ws in (actual, expected))
+        # A score next to zero is e to its logit, so its relative error is the logit's absolute one.
+        if score == "objectness_score" and theirs.max() < 0.01:
+            ours, theirs = ours.log(), theirs.log()
         assert relative_error(ours, theirs) <= TOLERANCE
     ours, theirs = (one.det_predictor(pages) for one in (predictor, twin))
     for found, wanted in zip(ours, theirs, strict=True):

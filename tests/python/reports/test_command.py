@@ -68,6 +68,13 @@ def test_a_failure_is_a_message(arguments, status, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flag", ["--kernels", "--json"])
+def test_a_destination_that_cannot_be_written_is_refused_at_once(flag, capsys):
+    with pytest.raises(SystemExit):
+        main(["explain", CLASSIFIER, flag, f"{__file__}/below"])
+    assert "cannot write" in capsys.readouterr().err
+
+
 def test_doctor_describes_the_installation(capsys):
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out

@@ -55,6 +55,7 @@ def test_names_a_wrong_decomposition(tmp_path, dynamic):
     assert (found.operation, found.module, found.operations) == ("aten.silu.default", "layers.3", 1)
     assert found.decomposition.endswith("wrong_silu") and found.pass_name is None
     assert found.location.startswith(inspect.getfile(Model)) and found.script == script
+    assert {file.name for file in script.parent.iterdir()} == {"case.py", "case.py.pt"}
     assert "aten.silu.default" in str(found) and json.loads(found.to_json())["error"] > 1e-3
     assert_reproduces(found)
 
@@ -123,3 +124,8 @@ def test_says_when_no_graph_is_to_blame():
     assert vitrify.find_divergence(function, (torch.zeros(4),), tolerance=0.6) is None
     with pytest.raises(vitrify.OptionError, match="tolerance"):
         vitrify.find_divergence(function, (torch.zeros(4),), tolerance=-1)
+
+
+def test_a_folder_is_no_place_for_the_script(tmp_path):
+    with pytest.raises(vitrify.OptionError, match="is a folder"):
+        vitrify.find_divergence(*classifier(), script=tmp_path)
