@@ -12,6 +12,10 @@ void bind_graph(nb::module_& module);
 void bind_compiler(nb::module_& module);
 void bind_quantization(nb::module_& module);
 void bind_runner(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_reports(nb::module_& module);
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds addresses as integers
+inline void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 }  // namespace vitrify::bindings

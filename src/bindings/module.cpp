@@ -9,5 +9,6 @@ NB_MODULE(_core, module) {
   bind_compiler(module);
   bind_quantization(module);
   bind_runner(module);
+  bind_model(module);
   bind_reports(module);
 }

@@ -19,9 +19,6 @@ namespace {
 
 std::atomic<int64_t> completed_runs{0};
 
-// NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds addresses as integers
-void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
-
 /// Runs Python's signal handlers, which only the first thread does. What one raises stays pending.
 bool has_signal_raised() {
   if (gettid() != getpid()) return false;

@@ -44,9 +44,13 @@ class Signature {
     int64_t offset;
   };
 
+  Source find_source(int symbol) const;
+  std::string explain_mismatch(size_t input, size_t axis, const Integers& sizes) const;
+  /// Says what each symbol in `extent` is, and which input made it so.
+  std::string origins(const Extent& extent, const Integers& sizes) const;
+
   std::vector<Port> inputs_;
   std::vector<Port> outputs_;
-  std::vector<Symbol> symbols_;
   std::vector<std::string> symbol_names_;
   std::vector<Source> sources_;
   std::map<Extent, std::string> checks_;

@@ -5,13 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "file/array.h"
+#include "file/safetensors.h"
 #include "graph/graph.h"
 
 /// A saved program, which docs/file-format.md specifies.
 namespace vitrify::file {
-
-constexpr int format_version = 1;
 
 /// The options that shape the code, and are applied on loading.
 struct Settings {
@@ -22,12 +20,16 @@ struct Settings {
   bool allow_bfloat16 = false;
 };
 
-/// Makes stored tensors, such as a quantized layer's codes and scales, from a model's own weights.
-/// It runs only to refit.
+/// Makes a stored tensor, such as a quantized layer's codes, from a model's own weights. Once
+/// saved, it runs only to refit.
 struct Encoder {
+  struct Use {
+    std::vector<std::string> sources;  ///< A name for each input, which need not be stored.
+    std::string result;
+  };
+
   Graph graph;
-  std::vector<std::string> sources;  ///< A name for each input, which need not be stored.
-  std::vector<std::string> results;  ///< The stored tensor that each output is.
+  std::vector<Use> uses;  ///< Layers of one shape share an encoder.
 };
 
 struct Archive {
@@ -47,6 +49,10 @@ struct Archive {
   /// JSON that says how Python nests the inputs and outputs. The core only keeps it.
   std::string structure;
 };
+
+/// The contents of a file, but for its seal. Unflattening verifies them, and throws `BadFile`.
+Safetensors flatten(const Archive& archive);
+Archive unflatten(Safetensors contents);
 
 /// Checks every byte, and verifies the graphs. Throws `BadFile`.
 Archive read_archive(const Bytes& bytes);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -15,7 +16,8 @@ class Bytes {
   Bytes(std::shared_ptr<const void> owner, std::span<const std::byte> span)
       : owner_(std::move(owner)), span_(span) {}
 
-  /// A copy, aligned for any element.
+  /// New memory, aligned for any element, that `write` fills.
+  static Bytes fill(size_t size, const std::function<void(std::byte*)>& write);
   static Bytes copy(std::string_view source);
   /// A whole file, mapped. Throws a `System` error.
   static Bytes map(const std::filesystem::path& path);

@@ -8,6 +8,15 @@
 #include "graph/types.h"
 
 namespace vitrify {
+namespace {
+
+void require_tensor(const Graph& graph, Value value) {
+  require(value.index >= 0 && value.index < graph.size(), "an output is not a value of this graph");
+  require(!graph[value].is<op::Branch, op::Loop>(),
+          "a branch or a loop has no value but its items");
+}
+
+}  // namespace
 
 std::string_view name(const Operation& operation) {
   if (const auto* map = std::get_if<op::Map>(&operation)) return info(map->function).name;
@@ -36,7 +45,7 @@ Value Graph::add_input(Type type, Shape strides, bool is_weight) {
 }
 
 void Graph::add_output(Value value, Shape strides) {
-  require(value.index >= 0 && value.index < size(), "an output is not a value of this graph");
+  require_tensor(*this, value);
   require(strides.size() == shape(value).size(), "an output needs one stride for each axis");
   outputs_.push_back({value, std::move(strides)});
 }
@@ -47,7 +56,7 @@ void Graph::add_update(Value value, int position) {
   require(!input.is_weight, "a weight cannot be overwritten");
   require(std::ranges::count(outputs_, position, &Output::overwrites) == 0,
           "input {} is overwritten twice", position);
-  require(value.index >= 0 && value.index < size(), "an output is not a value of this graph");
+  require_tensor(*this, value);
   require_same_type(*this, (*this)[value].type, (*this)[input.value].type);
   outputs_.push_back({value, input.strides, position});
 }

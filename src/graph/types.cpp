@@ -281,6 +281,11 @@ class Rules {
     const std::vector<Type> first = result_types(*branch.then);
     const std::vector<Type> second = result_types(*branch.otherwise);
     require(first.size() == second.size(), "the sides have different numbers of results");
+    for (const Region& side : {branch.then, branch.otherwise}) {
+      for (const Output& output : side->outputs()) {
+        require(!output.overwrites, "a side cannot overwrite its input");
+      }
+    }
     for (size_t i = 0; i < first.size(); ++i) require_same_type(graph_, first[i], second[i]);
     return nothing;
   }
@@ -438,6 +443,12 @@ class Rules {
 Type infer_type(Graph& graph, const Operation& operation, const Values& operands) {
   Rules rules(graph, operands);
   try {
+    const auto is_control = [&](Value operand) {
+      return graph[operand].is<op::Branch, op::Loop>();
+    };
+    require(
+        std::holds_alternative<op::Item>(operation) || std::ranges::none_of(operands, is_control),
+        "a branch or a loop has no value but its items");
     return std::visit(rules, operation);
   } catch (const Error& error) {
     const auto type_of = [&](Value operand) { return to_string(graph[operand].type); };

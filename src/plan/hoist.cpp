@@ -21,7 +21,23 @@ bool may_raise(const Node& node) {
   return node.is<op::Gather, op::Scatter>() || (divides && !is_float(node.type.dtype));
 }
 
-/// The values that could be prepared: real work, on at least one weight and nothing that changes.
+Recipe extract_recipe(const Graph& graph, Value root) {
+  Recipe recipe;
+  std::map<Value, Value> copies;
+  for (const Value value : ancestors(graph, {root})) {
+    const Node& node = graph[value];
+    if (const auto* source = node.as<op::Input>()) {
+      recipe.sources.push_back(source->position);
+      copies[value] = recipe.graph.add_input(node.type, graph.inputs()[source->position].strides);
+    }
+  }
+  recipe.graph.add_output(copy_nodes(recipe.graph, graph, {root}, copies).front(),
+                          row_major_strides(graph.shape(root)));
+  return recipe;
+}
+
+}  // namespace
+
 PerValue<bool> find_preparable(const Graph& graph, bool may_not_run) {
   PerValue<bool> frozen = find_frozen(graph);
   PerValue<bool> from_weight(graph);
@@ -41,25 +57,11 @@ PerValue<bool> find_preparable(const Graph& graph, bool may_not_run) {
   return preparable;
 }
 
-Recipe extract_recipe(const Graph& graph, Value root) {
-  Recipe recipe;
-  std::map<Value, Value> copies;
-  for (const Value value : ancestors(graph, {root})) {
-    const Node& node = graph[value];
-    if (const auto* source = node.as<op::Input>()) {
-      recipe.sources.push_back(source->position);
-      copies[value] = recipe.graph.add_input(node.type, graph.inputs()[source->position].strides);
-    }
-  }
-  recipe.graph.add_output(copy_nodes(recipe.graph, graph, {root}, copies).front(),
-                          row_major_strides(graph.shape(root)));
-  return recipe;
+Hoisted hoist(const Graph& graph, bool may_not_run) {
+  return hoist(graph, find_preparable(graph, may_not_run));
 }
 
-}  // namespace
-
-Hoisted hoist(const Graph& graph, bool may_not_run) {
-  const PerValue<bool> preparable = find_preparable(graph, may_not_run);
+Hoisted hoist(const Graph& graph, const PerValue<bool>& preparable) {
   PerValue<bool> needed(graph);
   for (const Value value :
        ancestors(graph, output_values(graph), [&](Value v) -> bool { return preparable[v]; })) {

@@ -20,9 +20,14 @@ struct Hoisted {
   std::vector<Recipe> recipes;
 };
 
-/// Moves the work on weights alone out of the calls. Views, widening casts and whatever a broadcast
-/// has enlarged stay, as they are cheaper to redo than to keep.
-/// If the graph `may_not_run`, so does whatever could raise.
+/// The work on weights alone. Views, widening casts and whatever a broadcast has enlarged are left
+/// out, as they are cheaper to redo than to keep. If the graph `may_not_run`, so is whatever could
+/// raise.
+PerValue<bool> find_preparable(const Graph& graph, bool may_not_run);
+
+/// Moves that work out of the calls.
 Hoisted hoist(const Graph& graph, bool may_not_run = false);
+/// Moves only a chosen part of it.
+Hoisted hoist(const Graph& graph, const PerValue<bool>& preparable);
 
 }  // namespace vitrify::plan

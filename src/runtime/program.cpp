@@ -24,6 +24,16 @@ int64_t span_in_bytes(const Graph& graph, Value value, const Shape& strides) {
   return graph.estimate(elements) * size_in_bytes(graph.dtype(value));
 }
 
+std::shared_ptr<const Block> Preparation::make(std::span<const void* const> inputs,
+                                               int threads) const {
+  std::vector<const void*> addresses;
+  for (const int source : sources) addresses.push_back(inputs[source]);
+  auto block = std::make_shared<Block>(bytes);
+  const std::array<void*, 1> output{block->data()};
+  executable->run({}, addresses, output, threads);
+  return block;
+}
+
 Program::Program(const Graph& graph, std::shared_ptr<const Executable> main,
                  std::vector<Preparation> preparations)
     : main_(std::move(main)),
@@ -65,8 +75,8 @@ std::vector<Program::State> Program::read_states(const Call& call) const {
   return states;
 }
 
-WeightSet Program::prepare(const Call& call, std::span<const State> states,
-                           std::vector<int>& prepared_from) const {
+WeightSet Program::prepare(std::span<const void* const> inputs, std::span<const State> states,
+                           int threads, std::vector<int>& prepared_from) const {
   const size_t working_bytes = working_memory_bytes();
   WeightSet weights;
   for (const Preparation& preparation : preparations_) {
@@ -74,13 +84,11 @@ WeightSet Program::prepare(const Call& call, std::span<const State> states,
     WeightKey key{preparation.recipe, {}};
     uint64_t stamp = 0;
     for (const int source : preparation.sources) {
-      key.sources.push_back(call.inputs[source].data);
+      key.sources.push_back(inputs[source]);
       stamp = hash_bytes(&states[source], sizeof(State), stamp);
     }
     weights.push_back(find_or_prepare(key, stamp, [&] {
-      auto block = std::make_shared<Block>(preparation.bytes);
-      const std::array<void*, 1> output{block->data()};
-      preparation.executable->run({}, key.sources, output, call.threads);
+      auto block = preparation.make(inputs, threads);
       prepared_from.insert(prepared_from.end(), preparation.sources.begin(),
                            preparation.sources.end());
       return block;
@@ -106,7 +114,8 @@ std::vector<int> Program::run(const Call& call) const {
       const size_t bytes = states.size() * sizeof(State);
       const Digest key{hash_bytes(states.data(), bytes, recipes_.high),
                        hash_bytes(states.data(), bytes, recipes_.low)};
-      weights = find_or_collect(key, [&] { return prepare(call, states, prepared_from); });
+      weights = find_or_collect(
+          key, [&] { return prepare(inputs, states, call.threads, prepared_from); });
       for (const auto& block : *weights) inputs.push_back(block->data());
     }
     main_->run(call.sizes, inputs, call.outputs, call.threads, call.times);

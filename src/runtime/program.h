@@ -34,6 +34,9 @@ struct Preparation {
   std::shared_ptr<const Executable> executable;
   std::vector<int> sources;  ///< Positions among the program's inputs.
   int64_t bytes;
+
+  /// `inputs` has the address of each of the program's inputs.
+  std::shared_ptr<const Block> make(std::span<const void* const> inputs, int threads) const;
 };
 
 /// A compiled graph. It is immutable, and any number of threads may run it at once.
@@ -51,6 +54,10 @@ class Program {
   /// The positions of all the inputs from which something is prepared.
   std::vector<int> sources() const;
 
+  // For an owner of the weights, who prepares them itself and need not watch for changes.
+  const Executable& main() const { return *main_; }
+  const std::vector<Preparation>& preparations() const { return preparations_; }
+
  private:
   /// All that is known of a weight without reading the whole of it.
   struct State {
@@ -60,7 +67,7 @@ class Program {
   };
 
   std::vector<State> read_states(const Call& call) const;
-  WeightSet prepare(const Call& call, std::span<const State> states,
+  WeightSet prepare(std::span<const void* const> inputs, std::span<const State> states, int threads,
                     std::vector<int>& prepared_from) const;
 
   std::shared_ptr<const Executable> main_;
