@@ -4,8 +4,9 @@
 set -eu
 
 bin=$1
-# ccache shares objects with build/ only from a folder at the same depth, with the same flags.
+# ccache shares objects with build/ only from a folder at the same depth, with the same command.
 folder=build-wheel
+export CXX="${CXX:-c++}"
 set -- -C build-dir=$folder -C cmake.define.VITRIFY_WERROR=ON
 if command -v ccache >/dev/null; then
   set -- "$@" -C cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache

@@ -20,7 +20,9 @@ from vitrify.errors import InputError
 NumPyArray: TypeAlias = NDArray[Any]
 
 _NUMPY_DTYPES = {d: np.dtype(np.uint16 if d is DType.bfloat16 else d.name) for d in DType}
-_FROM_NUMPY = {dtype: d for d, dtype in _NUMPY_DTYPES.items() if d is not DType.bfloat16}
+_FROM_NUMPY: dict[np.dtype[Any], DType] = {
+    dtype: d for d, dtype in _NUMPY_DTYPES.items() if d is not DType.bfloat16
+}
 _BFLOAT16_NAN = 0x7FC0
 
 
@@ -89,7 +91,10 @@ def empty_array(dtype: DType, shape: Sequence[int]) -> tuple[NumPyArray, _core.V
 
 def empty_tensor(dtype: DType, shape: Sequence[int]) -> tuple[Any, _core.View]:
     torch = loaded_torch()
-    tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
+    try:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
+    except RuntimeError as error:  # The shape is valid, so this is PyTorch's allocator.
+        raise MemoryError(str(error)) from None
     return tensor, _core.View(dtype, shape, (), tensor.data_ptr(), tensor)
 
 
@@ -97,12 +102,13 @@ def read_bfloat16(bits: NumPyArray, given: Sequence[Any] = ()) -> NumPyArray:
     """As float32, unless one of the arrays that were `given` has a bfloat16 of its own."""
     for value in given:
         if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16":
-            return bits.view(value.dtype.newbyteorder("="))
+            return np.asarray(bits.view(value.dtype.newbyteorder("=")))
     return _widen(bits)
 
 
 def to_numpy(array: _core.Array) -> NumPyArray:
-    values = np.frombuffer(array.tobytes(), _NUMPY_DTYPES[array.dtype]).reshape(array.shape)
+    values: NumPyArray = np.frombuffer(array.tobytes(), _NUMPY_DTYPES[array.dtype])
+    values = values.reshape(array.shape)
     return read_bfloat16(values) if array.dtype is DType.bfloat16 else values.copy()
 
 

@@ -157,7 +157,7 @@ class Program:
         if self._threads is not None:
             return self._threads
         torch = arrays.loaded_torch()
-        return torch.get_num_threads() if torch else 0
+        return _core.threads_beside_pytorch(torch.get_num_threads()) if torch else 0
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Program:
@@ -170,6 +170,10 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Program
         return Program(archive, threads)
     except _core.BadFile as error:
         raise _core.BadFile(f"{os.fspath(path)}: {error}") from None
+
+
+def structure_of(program: Program) -> Structure:
+    return program._structure
 
 
 def to_bytes(program: Program) -> bytes:

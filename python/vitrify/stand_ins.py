@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 
 class Record(dict[str, Any]):
@@ -45,7 +45,7 @@ def _make_class(kind: str, name: str, fields: tuple[str, ...]) -> Any:
 
     made: Any
     if kind == "named_tuple":
-        made = collections.namedtuple(name, fields)
+        made = cast(Any, collections.namedtuple)(name, fields)
     elif kind == "dataclass":
         made = dataclasses.make_dataclass(name, fields)
     else:
