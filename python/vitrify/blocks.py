@@ -10,10 +10,10 @@ from collections import defaultdict
 from torch import nn
 
 MIN_REPEATS = 8
-"""The layers around the blocks then compile one by one, which takes as long as a few blocks."""
+"""Each block that is not traced saves about 0.2 s, so fewer would save under a second."""
 
-MIN_BLOCK_WEIGHTS = 4_000_000
-"""Merely reading this many takes several times as long as the call from Python."""
+MIN_BLOCK_WEIGHTS = 16_000_000
+"""Merely reading this many takes ten times as long as the call from Python, which is 0.2 ms."""
 
 MIN_SHARE = 0.75
 """Of the module's weights, so that what runs between the blocks hardly matters."""
