@@ -13,7 +13,15 @@ from vitrify import releases
 
 PACKAGE = Path(vitrify.__file__).parent
 ROOT = Path(__file__).parents[3]
-STANDARD_LIBRARY = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
+STANDARD_LIBRARY = {
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_fields",
+    "_getframe",
+    "_make",
+    "_replace",
+}
 
 
 def is_private(name):
@@ -29,10 +37,8 @@ def defined_names(tree):
                 yield name
 
 
-def private_uses(source):
-    """Private names that the source imports from PyTorch, or reads without having defined them."""
-    tree = ast.parse(source)
-    own = {*defined_names(tree), *STANDARD_LIBRARY, "_core"}
+def private_uses(tree, own):
+    """The private names that it imports from PyTorch, or reads though they are not its `own`."""
     for node in ast.walk(tree):
         match node:
             case ast.Import(names):
@@ -61,13 +67,15 @@ def private_uses(source):
     ],
 )
 def test_the_search_for_private_uses_finds_them(source):
-    assert list(private_uses(source))
+    assert list(private_uses(ast.parse(source), STANDARD_LIBRARY))
 
 
 def test_private_parts_of_pytorch_are_used_only_in_internals():
     paths = [path for path in PACKAGE.rglob("*.py") if "internals" not in path.parts]
     assert paths
-    uses = [f"{p}:{line}: {name}" for p in paths for line, name in private_uses(p.read_text())]
+    trees = {path: ast.parse(path.read_text()) for path in paths}
+    own = STANDARD_LIBRARY.union({"_core"}, *map(defined_names, trees.values()))
+    uses = [f"{p}:{line}: {name}" for p in paths for line, name in private_uses(trees[p], own)]
     assert not uses, "\n".join(uses)
 
 
