@@ -28,6 +28,9 @@ struct CompileOptions {
   int tuning_threads = 0;
   /// Whether float32 products may use the dot product of bfloat16, if the processor has it.
   bool allow_bfloat16 = false;
+  /// Code is generated on no more threads than this, nor than the process may use. Beyond the
+  /// default, more only add LLVM's memory.
+  int most_threads = 16;
 };
 
 struct CompileReport {

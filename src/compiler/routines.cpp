@@ -14,13 +14,10 @@
 namespace vitrify {
 namespace {
 
-/// Beyond this, more threads only add LLVM's memory.
-constexpr int most_threads = 16;
-
 /// Shares out the calls of `work` for each number below `count`. After a failure none starts. These
 /// are not `parallel`'s threads, since what LLVM keeps for a thread should go when the work is
 /// done.
-void share_out(int count, const std::function<void(int)>& work) {
+void share_out(int count, int most_threads, const std::function<void(int)>& work) {
   std::atomic<int> next = 0;
   const auto serve = [&] {
     try {
@@ -57,7 +54,7 @@ void Routines::build(const Target& target, const CompileOptions& options) {
     entry.routine.text = std::make_shared<std::string>(text);
     pending.push_back(&entry);
   }
-  share_out(distinct(), [&](int number) {
+  share_out(distinct(), options.most_threads, [&](int number) {
     const ForkGuard guard;  // LLVM has locks of its own.
     Entry& entry = *pending[number];
     kernels::Generated generated = kernels::generate(*entry.kernel, target);

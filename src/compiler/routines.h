@@ -14,7 +14,7 @@ class Routines {
  public:
   /// The plan must outlive `build`.
   void request(const plan::Plan& plan);
-  /// Generates and loads each distinct kernel, on all the threads that this process may use.
+  /// Generates and loads each distinct kernel.
   void build(const Target& target, const CompileOptions& options);
   /// The code for a kernel of a plan that was requested.
   runtime::Routine of(const plan::Kernel& kernel) const;

@@ -1,14 +1,18 @@
 #include "deploy/model.h"
 
+#include <malloc.h>
+
 #include <algorithm>
-#include <atomic>
 #include <mutex>
+#include <optional>
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/text.h"
 #include "deploy/encoding.h"
 #include "deploy/staging.h"
 #include "graph/print.h"
+#include "runtime/interruption.h"
 #include "runtime/parallel.h"
 
 namespace vitrify::deploy {
@@ -25,6 +29,7 @@ Compiled compile(const file::Archive& archive, int threads) {
                          .extra_weight_memory = settings.extra_weight_memory,
                          .tuning_threads = settings.max_autotune ? threads : 0,
                          .allow_bfloat16 = settings.allow_bfloat16};
+  options.most_threads = std::min(options.most_threads, threads);
   // The release that saved the file may have had other passes.
   for (const std::string& pass : settings.disabled_passes) {
     if (std::ranges::count(optional_passes(), pass) > 0) options.disabled_passes.push_back(pass);
@@ -45,6 +50,32 @@ struct Weights {
   runtime::WeightSet prepared;
   /// The main executable's inputs, but for those that each call supplies.
   std::vector<const void*> addresses;
+};
+
+/// The lock on a model's state, and a guard, so that no forked child sees half of an update.
+struct StateUpdate {
+  explicit StateUpdate(AbandonableMutex& mutex) : lock(mutex) {}
+
+  std::scoped_lock<AbandonableMutex> lock;
+  ForkGuard guard;
+};
+
+/// The latest set of weights. An atomic `shared_ptr` has a lock too, which a fork could find held.
+class CurrentWeights {
+ public:
+  std::shared_ptr<const Weights> load() const {
+    const std::scoped_lock lock(mutex_);
+    return weights_;
+  }
+
+  void store(std::shared_ptr<const Weights> next) {
+    const std::scoped_lock lock(mutex_);
+    weights_.swap(next);
+  }
+
+ private:
+  mutable BriefMutex mutex_;
+  std::shared_ptr<const Weights> weights_;
 };
 
 }  // namespace
@@ -79,6 +110,7 @@ struct Model::Parts {
     const auto is_changed = [&](int source) { return changed.contains(archive.inputs[source]); };
     for (size_t i = 0; i < preparations.size(); ++i) {
       if (std::ranges::any_of(preparations[i].sources, is_changed)) {
+        runtime::allow_interruption();
         next.prepared[i] = preparations[i].make(next.addresses, threads);
       }
       next.addresses.push_back(next.prepared[i]->data());
@@ -87,9 +119,11 @@ struct Model::Parts {
     // again.
     runtime::free_working_memory();
     const auto installed = std::make_shared<const Weights>(std::move(next));
-    const std::scoped_lock lock(using_state);
-    load_state(changed);
-    weights.store(installed);
+    {
+      const StateUpdate update(using_state);
+      load_state(changed);
+      weights.store(installed);
+    }
     for (const auto& [name, array] : installed->tensors) array.bytes.release_pages();
   }
 
@@ -115,9 +149,9 @@ struct Model::Parts {
   Compiled compiled;
   std::vector<size_t> given;  ///< The position in the graph of each of a call's inputs.
   std::map<std::string, std::unique_ptr<runtime::Block>> state;
-  std::atomic<std::shared_ptr<const Weights>> weights;
-  std::mutex refitting;  ///< Taken before `using_state`.
-  std::mutex using_state;
+  CurrentWeights weights;
+  AbandonableMutex refitting;  ///< Taken before `using_state`.
+  AbandonableMutex using_state;
 };
 
 file::Archive open(const std::filesystem::path& path) {
@@ -130,7 +164,11 @@ file::Archive open(const std::filesystem::path& path) {
 }
 
 Model::Model(file::Archive archive, int threads)
-    : parts_(std::make_unique<Parts>(std::move(archive), or_available(threads))) {}
+    : parts_(std::make_unique<Parts>(std::move(archive), or_available(threads))) {
+#ifdef __GLIBC__
+  malloc_trim(0);  // The allocator would keep what compiling has freed.
+#endif
+}
 
 Model::~Model() = default;
 
@@ -167,8 +205,8 @@ void Model::run(std::span<const file::View> inputs, std::span<const file::View> 
   }
   const std::vector<void*> staged = staging.enter();
 
-  std::unique_lock lock(parts_->using_state, std::defer_lock);
-  if (!parts_->state.empty()) lock.lock();
+  std::optional<StateUpdate> update;
+  if (!parts_->state.empty()) update.emplace(parts_->using_state);
   const std::shared_ptr<const Weights> weights = parts_->weights.load();
   std::vector<const void*> addresses = weights->addresses;
   auto next = staged.begin();
@@ -239,7 +277,7 @@ std::map<std::string, file::Array> Model::state() const {
 }
 
 void Model::reset_state() {
-  const std::scoped_lock lock(parts_->using_state);
+  const StateUpdate update(parts_->using_state);
   parts_->load_state(parts_->weights.load()->tensors);
 }
 
