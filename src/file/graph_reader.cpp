@@ -7,6 +7,7 @@
 #include "file/limits.h"
 #include "file/operations.h"
 #include "graph/rewrite.h"
+#include "graph/views.h"
 
 namespace vitrify::file {
 namespace {
@@ -95,7 +96,16 @@ class Reader {
     if (const Shape& shape = graph_[value].type.shape; limited_.insert(shape).second) {
       limit_shape(shape, graph_);
     }
+    limit_run(value);
     return value;
+  }
+
+  void limit_run(Value value) {
+    const Node& node = graph_[value];
+    if (!is_view(node) && !node.is(ElementOp::Cast) && !node.is<op::Spread>()) return;
+    runs_[value] = runs_[node.operands[0]] + 1;
+    require_of_file(runs_[value] <= limits::run, "a run of views and casts is past the limit of {}",
+                    limits::run);
   }
 
   void read_output(const Json& json) {
@@ -156,6 +166,7 @@ class Reader {
   int depth_;
   Values values_;  ///< By their numbers in the file.
   std::set<Shape> limited_;
+  std::map<Value, int> runs_;
 };
 
 }  // namespace

@@ -13,6 +13,8 @@ constexpr size_t rank = 32;
 constexpr size_t symbols = 64;
 constexpr size_t values = 250'000;  ///< Inputs and nodes, over all graphs.
 constexpr int region_depth = 16;
+/// Views, casts and spreads, each of the one before. Passes look through these by recursion.
+constexpr int run = 1024;
 constexpr size_t atoms = 256;  ///< In one extent, or in the product of a shape, multiplied out.
 /// A size, a count of elements, or a part of an extent.
 constexpr int64_t size = int64_t{1} << 48;

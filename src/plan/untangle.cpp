@@ -13,6 +13,9 @@ namespace {
 constexpr int most_atoms = 128;
 /// Divisions within one another. Each level multiplies the coefficients by a size.
 constexpr int most_nesting = 2;
+/// Views and bit casts along one chain. They cost nothing, so nothing else bounds how deep the
+/// search through them goes into the stack.
+constexpr int most_free_steps = 256;
 
 /// The most intricate offset at which computing a value's generic element reads memory.
 struct Reach {
@@ -68,15 +71,28 @@ Reach find_reach(const Graph& graph, const Node& node, const PerValue<Reach>& re
   return reach;
 }
 
+int count_free_steps(const Node& node, const PerValue<int>& counts) {
+  if (!is_view(node) && !node.is<op::Map, op::Gather, op::Decode>()) return 0;
+  int most = 0;
+  for (const Value operand : node.operands) most = std::max(most, counts[operand]);
+  return most + (is_view(node) || node.is(ElementOp::BitCast) ? 1 : 0);
+}
+
 }  // namespace
 
 Graph untangle(const Graph& graph) {
   PerValue<Reach> reaches(graph);
+  PerValue<int> free_steps(graph);
   for (const Input& input : graph.inputs()) reaches[input.value] = stored(graph.shape(input.value));
   return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
     const Node& node = graph[value];
     Reach& reach = reaches[value] = find_reach(graph, node, reaches);
-    if (reach.atoms <= most_atoms && nesting(reach.offset) <= most_nesting) return std::nullopt;
+    free_steps[value] = count_free_steps(node, free_steps);
+    if (reach.atoms <= most_atoms && nesting(reach.offset) <= most_nesting &&
+        free_steps[value] <= most_free_steps) {
+      return std::nullopt;
+    }
+    free_steps[value] = 0;
     reach = stored(node.type.shape);
     Graph& out = rewriter.graph();
     return out.add(op::Dense{}, {out.add(node.operation, rewriter.operands(value))});

@@ -6,7 +6,8 @@ namespace vitrify::plan {
 
 /// Has a value stored where the views that lead to it have made its index too intricate. Each
 /// reshape of a permuted tensor can double the length of an index and multiply its coefficients, so
-/// a long chain of them would take exponential time and overflow.
+/// a long chain of them would take exponential time and overflow. Any very long chain of views is
+/// cut too.
 Graph untangle(const Graph& graph);
 
 }  // namespace vitrify::plan

@@ -133,6 +133,17 @@ TEST(Model, RefitsWhollyOrNotAtAll) {
   EXPECT_THAT(call(model, {view(x, {1, 2})}), ElementsAre(132));
 }
 
+TEST(Model, CompilesALongChainOfStepsThatCostNothing) {
+  Sketch g;
+  Value x = g.input({2});
+  for (int i = 0; i < 20'000; ++i)
+    x = build::bit_cast(g, build::bit_cast(g, x, DType::I32), DType::F32);
+  g.output(x);
+  Model model(saved(archive_of(g)));
+  Floats values{1, 2};
+  EXPECT_EQ(call(model, {view(values, {2})}), values);
+}
+
 struct Compression {
   const char* scheme;
   bool sparse;

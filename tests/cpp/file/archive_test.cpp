@@ -133,7 +133,8 @@ TEST_F(Forged, NodesAreRefused) {
       {R"({"op": "reshape", "shape": [5], "operands": [1]})", "the number of elements"},
       {R"({"op": "iota", "length": "s1", "operands": []})", "no symbol 's1'"},
       {R"({"op": "iota", "length": ["floor_div", 1, 0], "operands": []})", "a divisor"},
-      {R"({"op": "broadcast", "shape": [281474976710656, 4], "operands": [0]})", "the limit on sizes"},
+      {R"({"op": "broadcast", "shape": [281474976710656, 4], "operands": [0]})",
+       "the limit on sizes"},
       {R"({"op": "extend", "axis": 0, "before": 281474976710656, "after": 0, "operands": [1]})",
        "the limit on sizes"},
   };
@@ -190,6 +191,15 @@ TEST_F(Forged, DeepNestingIsRefused) {
     region = outer;
   }
   expect_refusal("nested past the limit of 16");
+}
+
+TEST_F(Forged, ALongRunOfCastsIsRefused) {
+  const Json cast{{"op", "map"}, {"function", "cast"}, {"dtype", "int8"}};
+  for (int operand = 2; nodes().size() <= 1024; ++operand) {
+    nodes().push_back(cast);
+    nodes().back()["operands"] = {operand};
+  }
+  expect_refusal("value 1027: a run of views and casts is past the limit of 1024");
 }
 
 TEST_F(Forged, TooManyValuesAreRefusedBeforeAnyIsRead) {
