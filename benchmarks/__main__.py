@@ -117,7 +117,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.rounds, options.turn, options.timeout, suite.warm_start, options.reuse
     )
     schedule = replace(schedule, overlaps=suite.is_lossy, enough_seconds=options.enough)
-    engines = [ENGINES[name] for name in options.engines]
+    engines = [suite.subject if name == SUBJECT else ENGINES[name] for name in options.engines]
     reference = Vitrify if suite.is_lossy else Eager
     table, data = folder / "results.md", folder / "results.json"
 

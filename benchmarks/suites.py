@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from benchmarks import engines, lossy, lossy_tables, tables
+from benchmarks import engines, exported, lossy, lossy_tables, tables
 from benchmarks.architectures import ARCHITECTURES
-from benchmarks.engines import SerialVitrify, SymbolicVitrify
+from benchmarks.engines import Engine, SerialVitrify, SymbolicVitrify, Vitrify
 from benchmarks.lossy import variant
 from benchmarks.results import SUBJECT
 from benchmarks.tables import Table
 from benchmarks.workloads import WORKLOADS
 
-ENGINES = engines.ENGINES | lossy.ENGINES
+ENGINES = engines.ENGINES | lossy.ENGINES | {exported.Loaded.name: exported.Loaded}
 EVERYONE = ("eager", "inductor", "onnxruntime", "openvino", SUBJECT)
 
 TARGETS = {
@@ -43,6 +43,7 @@ class Suite:
     warm_start: bool = False
     keeps_processes: bool = False
     """Whether each engine takes all the models in one process."""
+    subject: type[Engine] = Vitrify
     is_lossy: bool = False
     """Whether the reference is Vitrify in float32, and not eager. Such a suite has many engines,
     so they share processes, compile side by side, and take few rounds if their calls are long."""
@@ -79,6 +80,15 @@ _SUITES = (
         (tables.times, tables.variants, tables.errors),
         TARGETS,
         batch=8,
+    ),
+    Suite(
+        "exported",
+        "a saved program, in a process without PyTorch, beside torch.compile",
+        tuple(WORKLOADS),
+        (SUBJECT, exported.Loaded.name),
+        (tables.times, tables.variants, tables.errors),
+        keeps_processes=True,
+        subject=exported.Exporting,
     ),
     Suite(
         "architectures",

@@ -15,6 +15,7 @@ from vitrify.errors import (
     InputError,
     OptionError,
 )
+from vitrify.exporting.inputs import Input
 from vitrify.program import Program, load
 from vitrify.records import statistics
 
@@ -29,12 +30,14 @@ __all__ = [
     "BadFile",
     "CompilationError",
     "FallbackWarning",
+    "Input",
     "InputError",
     "OptionError",
     "Program",
     "compile",
     "compiled_parts",
     "explain",
+    "export",
     "find_divergence",
     "load",
     "profile",
@@ -82,6 +85,26 @@ def compiled_parts(target: object) -> "dict[str, Part]":
     from vitrify import inplace
 
     return inplace.parts(target)
+
+
+def export(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> Program:
+    """Compiles `model(*args, **kwargs)` into a program that runs, and is saved, without PyTorch.
+
+    `model` is a module, one of its methods, a function, an `ExportedProgram` or the path of a .pt2
+    file. An `Input` may stand for any tensor, and `dynamic_shapes` is that of `torch.export`. It
+    checks the program against eager, and leaves the model as it was. Raises `CompilationError`,
+    which lists every obstacle.
+    """
+    from vitrify.exporting import driver
+
+    return driver.export(model, args, kwargs, dynamic_shapes, options)
 
 
 def explain(

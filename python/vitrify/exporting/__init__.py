@@ -1,0 +1,1 @@
+"""`vitrify.export`. `driver.py` has the order of the steps."""

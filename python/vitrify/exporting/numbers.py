@@ -1,0 +1,94 @@
+"""Computes within a graph the numbers that the backend would compute in Python, on each call."""
+
+import functools
+from typing import Any
+
+import sympy
+import torch
+
+from vitrify import _core
+from vitrify._core import DType, Extent, Unsupported, Value
+from vitrify.exporting.ranges import Domain
+from vitrify.sizes import Sizes
+
+_NO_BOUND = 2**63 - 1
+
+_FLOAT_OPERATIONS: dict[str, tuple[Any, ...]] = {
+    "Add": ("add.Tensor", 1),
+    "Mul": ("mul.Tensor",),
+    "Max": ("maximum.default",),
+    "Min": ("minimum.default",),
+    **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), ("div.Tensor",)),
+    **dict.fromkeys(("Pow", "FloatPow"), ("pow.Tensor_Tensor",)),
+}
+"""For sympy's functions of two or more floats: ATen's, and its further arguments."""
+
+_UNARY_PREFIX = "OpaqueUnaryFn_"
+
+
+def _is_to_float(expr: sympy.Expr) -> bool:
+    return type(expr).__name__ == "ToFloat"
+
+
+class DeclaredSizes(Sizes):
+    """Has the symbols of a domain, with their ranges, and no others."""
+
+    def __init__(self, graph: _core.Graph, domain: Domain, among: torch.SymInt) -> None:
+        super().__init__(graph)
+        self._domain, self._among = domain, among
+        for symbol, sizes in domain.ranges.items():
+            high = _NO_BOUND if sizes.high is None else sizes.high
+            self._extents[symbol] = graph.add_symbol(sizes.low, high, sizes.opt)
+
+    def _add_symbol(self, expr: sympy.Expr, among: torch.SymInt) -> Extent:
+        if not expr.free_symbols <= self._domain.ranges.keys():
+            raise Unsupported("a size depends on data")
+        raise Unsupported(f"a program cannot compute the size {self._domain.describe(expr)}")
+
+    def integer(self, expr: sympy.Expr) -> Extent:
+        return self._convert(expr, self._among)
+
+    def slack(self, condition: sympy.Expr) -> Extent:
+        """An extent that is negative exactly where a condition on sizes is false."""
+        if condition in (sympy.true, sympy.false):
+            return Extent(0 if condition else -1)
+        if isinstance(condition, sympy.And | sympy.Or):
+            join = Extent.min if isinstance(condition, sympy.And) else Extent.max
+            return functools.reduce(join, map(self.slack, condition.args))
+        if isinstance(condition, sympy.Not):
+            return -self.slack(condition.args[0]) + Extent(-1)
+        if not condition.is_Relational:
+            return self._add_symbol(condition, self._among)
+        difference = (condition.lhs - condition.rhs).replace(_is_to_float, lambda x: x.args[0])
+        exact = difference.xreplace({x: sympy.Rational(x) for x in difference.atoms(sympy.Float)})
+        excess = self.integer(exact.as_content_primitive()[1])
+        at_least = {">": excess, "<": -excess, "!": excess.max(-excess), "=": excess.min(-excess)}
+        is_strict = condition.rel_op in (">", "<", "!=")
+        return at_least[condition.rel_op[0]] + Extent(-is_strict)
+
+    def value(self, expr: sympy.Expr, dtype: torch.dtype) -> Value:
+        """A bool or a float64 of rank 0."""
+        if dtype is torch.bool:
+            slack = self._apply("scalar_tensor.default", DType.int64, self.slack(expr))
+            return self._apply("ge.Scalar", DType.bool, slack, 0)
+        kind = type(expr).__name__
+        if expr.is_number or expr.is_integer:
+            number = float(expr) if expr.is_number else self.integer(expr)
+            return self._apply("scalar_tensor.default", DType.float64, number)
+        operands = [self.value(part, dtype) for part in expr.args]
+        if _is_to_float(expr):
+            return operands[0]
+        if kind.startswith(_UNARY_PREFIX):
+            name = f"{kind.removeprefix(_UNARY_PREFIX)}.default"
+            return self._apply(name, DType.float64, *operands)
+        if kind not in _FLOAT_OPERATIONS:
+            raise Unsupported(f"a program cannot compute the number {self._domain.describe(expr)}")
+        name, *further = _FLOAT_OPERATIONS[kind]
+        return functools.reduce(
+            lambda one, other: self._apply(name, DType.float64, one, other, *further), operands
+        )
+
+    def _apply(self, name: str, dtype: DType, *arguments: Any) -> Value:
+        (result,) = self._graph.lower(f"aten.{name}", list(arguments), [(dtype, [])])
+        assert result is not None
+        return result
