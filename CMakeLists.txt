@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(vitrify LANGUAGES C CXX)
 
 option(VITRIFY_PYTHON "Build the Python extension" ON)
+option(VITRIFY_NATIVE "Build libvitrify and vitrify-run, unless this is a wheel" ON)
 option(VITRIFY_TESTS "Build the C++ tests" OFF)
 option(VITRIFY_WERROR "Treat warnings as errors" OFF)
 
@@ -36,6 +37,9 @@ vitrify_layer(runtime USES vitrify_plan vitrify_jit PRIVATE Threads::Threads ${C
 vitrify_layer(compiler USES vitrify_passes vitrify_kernels vitrify_runtime)
 vitrify_layer(deploy USES vitrify_compiler vitrify_file)
 
+if(VITRIFY_NATIVE AND NOT SKBUILD)
+  include(cmake/Native.cmake)
+endif()
 if(VITRIFY_PYTHON)
   add_subdirectory(src/bindings)
 endif()

@@ -4,7 +4,7 @@
 #   make test        run the C++ and Python tests                           ARGS="-k conv"
 #   make test-all    also run the long sweeps, and each instruction set with no compiler on PATH
 #   make bench       time the workloads beside the peers                    ARGS="resnet50 bert"
-#   make build       build the extension and the C++ tests
+#   make build       build the extension, libvitrify, vitrify-run and the C++ tests
 #   make wheel       build a self-contained wheel into dist/
 #   make test-wheel  install it, and the last commit, into new environments, and use them
 #   make test-torch  run the core of the tests under the oldest PyTorch that is supported
@@ -26,7 +26,7 @@ OLD_LIBRARIES := build/old-libraries
 OLD_TORCH := build/old-torch
 SYSTEM := build/system-packages
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
-                         -name '*.cpp' -o -name '*.h' | sort)
+                         -name '*.[ch]pp' -o -name '*.[ch]' | sort)
 
 .PHONY: wheel test-wheel test-torch
 .PHONY: build extension test test-all demo bench operations lint format setup clean

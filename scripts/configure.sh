@@ -8,6 +8,8 @@ if command -v ccache >/dev/null; then
   set -- "$@" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
 fi
 if "${CXX:-c++}" -fuse-ld=mold -Wl,--version >/dev/null 2>&1; then
-  set -- "$@" -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold -DCMAKE_MODULE_LINKER_FLAGS=-fuse-ld=mold
+  for kind in EXE MODULE SHARED; do
+    set -- "$@" "-DCMAKE_${kind}_LINKER_FLAGS=-fuse-ld=mold"
+  done
 fi
 exec cmake -B build -G Ninja --log-level=WARNING "$@"

@@ -1,0 +1,168 @@
+/* libvitrify runs the programs that vitrify.export makes, without Python or PyTorch.
+ *
+ * This interface only grows: code that is built against one release works with every later one.
+ * It is C99, and vitrify.hpp wraps it for C++.
+ *
+ * A function that can fail returns an error, which the caller frees, or else NULL. No function
+ * keeps a pointer that it is given. Any number of threads may use one program at once.
+ */
+#ifndef VITRIFY_VITRIFY_H
+#define VITRIFY_VITRIFY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define VITRIFY_API __attribute__((visibility("default")))
+#define VITRIFY_FALLIBLE VITRIFY_API __attribute__((warn_unused_result))
+#else
+#define VITRIFY_API
+#define VITRIFY_FALLIBLE
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(modernize-use-using) */
+
+/* The release of the library, such as "0.1.0". */
+VITRIFY_API const char* vitrify_version(void);
+
+/* Errors ---------------------------------------------------------------------------------------*/
+
+/* Later releases may add codes. */
+typedef int32_t vitrify_code;
+enum {
+  VITRIFY_OK = 0,                 /* The code of NULL, which is no error. */
+  VITRIFY_INVALID_ARGUMENT = 1,   /* Such as an input of the wrong dtype or shape. */
+  VITRIFY_BAD_FILE = 2,           /* It is damaged, foreign, newer, or past a limit. */
+  VITRIFY_SYSTEM_ERROR = 3,       /* The system refused, as for a missing file. */
+  VITRIFY_OUT_OF_MEMORY = 4,      /* The system would give no more. */
+  VITRIFY_INDEX_OUT_OF_RANGE = 5, /* An index that the program read from a tensor. */
+  VITRIFY_DIVISION_BY_ZERO = 6,   /* Of integers. */
+  VITRIFY_UNSUPPORTED = 7,        /* The request is valid, but this release cannot serve it. */
+  VITRIFY_INTERNAL_ERROR = 8      /* A fault in Vitrify. */
+};
+
+typedef struct vitrify_error vitrify_error;
+
+VITRIFY_API vitrify_code vitrify_error_code(const vitrify_error* error);
+/* For people to read: its words may change. It lasts as long as the error. */
+VITRIFY_API const char* vitrify_error_message(const vitrify_error* error);
+/* Does nothing to NULL. */
+VITRIFY_API void vitrify_error_free(vitrify_error* error);
+
+/* Tensors --------------------------------------------------------------------------------------*/
+
+/* Later releases may add dtypes. */
+typedef int32_t vitrify_dtype;
+enum {
+  VITRIFY_BOOL = 1, /* One byte. Any but zero is true. */
+  VITRIFY_UINT8 = 2,
+  VITRIFY_INT8 = 3,
+  VITRIFY_INT16 = 4,
+  VITRIFY_INT32 = 5,
+  VITRIFY_INT64 = 6,
+  VITRIFY_FLOAT16 = 7,
+  VITRIFY_BFLOAT16 = 8,
+  VITRIFY_FLOAT32 = 9,
+  VITRIFY_FLOAT64 = 10
+};
+
+/* PyTorch's name, such as "float32", or NULL for a number that is no dtype. */
+VITRIFY_API const char* vitrify_dtype_name(vitrify_dtype dtype);
+/* The bytes in an element, or 0 for a number that is no dtype. */
+VITRIFY_API size_t vitrify_dtype_size(vitrify_dtype dtype);
+
+/* A tensor in the caller's memory. It is copied unless it is row-major and aligned for its
+ * elements. This structure will never change. */
+typedef struct vitrify_tensor {
+  void* data; /* The element whose indices are all 0. It may be NULL if there is none. */
+  vitrify_dtype dtype;
+  int32_t rank;
+  const int64_t* shape;        /* `rank` sizes. */
+  const int64_t* byte_strides; /* `rank` distances of either sign, or NULL for row-major. */
+} vitrify_tensor;
+
+/* Options --------------------------------------------------------------------------------------*/
+
+/* Start from VITRIFY_OPTIONS_INIT, or pass NULL for the defaults. Later releases may add members at
+ * the end, and zero will be the default of each. */
+typedef struct vitrify_options {
+  uint32_t size; /* Of this structure, as the caller was compiled. */
+  /* The most threads that compute, the caller's included. By default loading uses as many as the
+   * process may, and later calls as many as loading was given. Generating code may use more. */
+  int32_t threads;
+} vitrify_options;
+
+#define VITRIFY_OPTIONS_INIT {sizeof(vitrify_options), 0}
+
+/* Programs -------------------------------------------------------------------------------------*/
+
+typedef struct vitrify_program vitrify_program;
+
+/* Verifies a file, generates code for this processor or takes it from the cache, and prepares the
+ * weights. The file stays mapped: it may be replaced or removed, but not written to. On an error
+ * `*program` is NULL. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_load(const char* path, const vitrify_options* options,
+                                             vitrify_program** program);
+
+/* The same for the contents of a file, which are copied. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_load_bytes(const void* data, size_t size,
+                                                   const vitrify_options* options,
+                                                   vitrify_program** program);
+
+/* No other thread may still be using it. Does nothing to NULL. */
+VITRIFY_API void vitrify_program_free(vitrify_program* program);
+
+/* An input or an output. It belongs to its program, and lasts as long. Later releases may add
+ * members at the end. Each array has `rank` entries. */
+typedef struct vitrify_port {
+  const char* name;
+  vitrify_dtype dtype;
+  int32_t rank;
+  const int64_t* min_shape;
+  const int64_t* opt_shape;      /* The sizes for which the code is tuned. */
+  const int64_t* max_shape;      /* INT64_MAX is no bound. */
+  const char* const* dimensions; /* Each size as text, such as "3" or "2*batch". */
+  int32_t is_written;            /* 1 for an input that each call overwrites, or else 0. */
+} vitrify_port;
+
+VITRIFY_API size_t vitrify_input_count(const vitrify_program* program);
+VITRIFY_API size_t vitrify_output_count(const vitrify_program* program);
+/* These give NULL for a position past the last. */
+VITRIFY_API const vitrify_port* vitrify_input(const vitrify_program* program, size_t position);
+VITRIFY_API const vitrify_port* vitrify_output(const vitrify_program* program, size_t position);
+
+/* Checks the inputs, and writes the shape that an output will have for them to `shape`, which has
+ * room for that output's rank. It reads no element, so the inputs need no `data`. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_output_shape(const vitrify_program* program,
+                                                     const vitrify_tensor* inputs,
+                                                     size_t input_count, size_t position,
+                                                     int64_t* shape);
+
+/* Computes the outputs, into the caller's memory. An output may overlap an input, at the cost of a
+ * copy. Calls of a program that has state take turns. VITRIFY_INVALID_ARGUMENT comes before any
+ * write. After another error, the elements of what the call writes are unspecified, state included.
+ */
+VITRIFY_FALLIBLE vitrify_error* vitrify_run(vitrify_program* program, const vitrify_tensor* inputs,
+                                            size_t input_count, const vitrify_tensor* outputs,
+                                            size_t output_count, const vitrify_options* options);
+
+/* Copies new values for some weights or state, by their names in the model's state_dict. After an
+ * error nothing has changed. A concurrent run sees all the new values or none. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_refit(vitrify_program* program, const char* const* names,
+                                              const vitrify_tensor* tensors, size_t count,
+                                              const vitrify_options* options);
+
+/* Returns the buffers that calls update to what they were when loaded, or last refitted. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_reset_state(vitrify_program* program);
+
+/* NOLINTEND(modernize-use-using) */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "deploy/model.h"
+
+namespace vitrify::run {
+
+/// A row-major tensor that is not initialised. Unlike other arrays, it may be written.
+file::Array allocate(DType dtype, const Integers& shape);
+
+/// What a call produces: the outputs, and then the inputs that it overwrites.
+std::vector<deploy::Port> result_ports(const deploy::Signature& signature);
+
+/// The tensors of one call, which can be made again and again.
+class Call {
+ public:
+  /// Checks the inputs, and allocates the results.
+  Call(const deploy::Signature& signature, std::vector<file::Array> inputs);
+
+  /// Gives the inputs that a run has overwritten their first values again.
+  void restore();
+  void run(deploy::Model& model, int threads);
+
+  const std::vector<file::Array>& inputs() const { return inputs_; }
+  /// One for each of `result_ports`.
+  const std::vector<file::Array>& results() const { return results_; }
+
+ private:
+  std::vector<file::Array> inputs_;
+  std::vector<file::Array> results_;
+  std::vector<file::View> input_views_;
+  std::vector<file::View> output_views_;
+  std::vector<size_t> written_;  ///< Positions among the inputs, whose views are of copies.
+};
+
+}  // namespace vitrify::run

@@ -1,0 +1,45 @@
+#include <utility>
+
+#include "arguments.h"
+#include "call.h"
+#include "commands.h"
+#include "text.h"
+
+namespace vitrify::run {
+namespace {
+
+std::vector<file::Array> read_all_inputs(std::span<const std::string> arguments, Ports ports) {
+  std::vector<file::Array> inputs;
+  for (const std::optional<file::Array>& given : read_inputs(arguments, ports)) {
+    const deploy::Port& port = ports[inputs.size()];
+    if (!given) misuse("no file gives input '{}', which is {}", port.name, describe_type(port));
+    inputs.push_back(*given);
+  }
+  return inputs;
+}
+
+}  // namespace
+
+void execute(const RunCommand& command) {
+  // Every mistake is found before the wait for the compiler.
+  file::Archive archive = deploy::open(command.program);
+  const deploy::Signature signature(archive);
+  const std::vector<deploy::Port> ports = result_ports(signature);
+  const std::vector<Destination> destinations = plan_outputs(command.outputs, ports);
+  Call call(signature, read_all_inputs(command.inputs, signature.inputs()));
+
+  deploy::Model model(std::move(archive), command.threads);
+  call.run(model, command.threads);
+
+  for (const Destination& destination : destinations) {
+    write_output(destination, ports, call.results());
+  }
+  if (!destinations.empty()) return;
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const file::Array& result = call.results()[i];
+    fmt::print("{}: {}  {}\n", ports[i].name, file::describe(result.dtype, result.shape),
+               describe_elements(result));
+  }
+}
+
+}  // namespace vitrify::run
