@@ -187,6 +187,7 @@ def main() -> None:
     known = list(DEFAULT_BATCHES) if arguments.task == "steady" else ARCHITECTURES
     if unknown := set(arguments.names) - set(known):
         parser.error(f"{', '.join(sorted(unknown))} is not among {', '.join(known)}")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that a worker is ended too.
     for name in arguments.names or known:
         if arguments.task == "steady":
             steady(name, arguments.batch or DEFAULT_BATCHES[name], arguments.rounds)

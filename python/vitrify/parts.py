@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitrify import blocks, internals
+from vitrify import blocks, internals, locks
 from vitrify.hooks import UsersHooks
 from vitrify.internals import regions
 from vitrify.progress import Progress
@@ -55,14 +55,15 @@ class Compiler:
         key = function, owner, internals.global_hooks()  # Dynamo has no guard on those.
         if (compiled := self._compiled.get(key)) is None:
             keywords: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
-            compiled = torch.compile(
-                function,
-                backend="vitrify",
-                dynamic=self.settings.dynamic,
-                fullgraph=self.settings.fullgraph,
-                options=dict(self.settings.options),  # type: ignore[arg-type]
-                **keywords,
-            )
+            with locks.mounting:  # PyTorch's first look-up of a backend is not safe for threads.
+                compiled = torch.compile(
+                    function,
+                    backend="vitrify",
+                    dynamic=self.settings.dynamic,
+                    fullgraph=self.settings.fullgraph,
+                    options=dict(self.settings.options),  # type: ignore[arg-type]
+                    **keywords,
+                )
             regions.drop_graphs_with(compiled)
             compiled = self._compiled.setdefault(key, compiled)
         return compiled

@@ -57,7 +57,7 @@ def _results_if_pure(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Tens
         if is_nested or node.meta.get("unbacked_bindings"):
             return None
     (output,) = graph.find_nodes(op="output")
-    results = [getattr(node, "meta", {}).get("example_value") for node in output.args[0]]
+    results: list[Any] = [getattr(node, "meta", {}).get("example_value") for node in output.args[0]]
     given = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
     tensors = [value for value in given if isinstance(value, Tensor)]
     if not all(type(x) is FakeTensor and x.layout == torch.strided for x in (*tensors, *results)):
