@@ -11,7 +11,6 @@ namespace {
 
 using enum ElementOp;
 
-constexpr int single_fraction_bits = 23;
 constexpr int single_bias = 127;
 
 Value encode_float(Graph& graph, const FormatInfo& format, Value value) {

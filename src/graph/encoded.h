@@ -7,6 +7,8 @@
 /// Tensors that are held as codes: making them, and recognising them behind views.
 namespace vitrify {
 
+constexpr int single_fraction_bits = 23;
+
 /// The parts of an `op::Decode`. All have one shape.
 struct Encoded {
   Format format;

@@ -210,13 +210,7 @@ class LoopEmitter {
 
   Value accumulate(Scope& scope, int reduction, const Shift& shift, const Value& sum) const {
     const int operand = kernel_.body[reduction].operands[0];
-    const plan::Instruction& term = kernel_.body[operand];
-    const auto* apply = term.as<instruction::Apply>();
-    if (function_of(reduction) == ElementOp::Add && apply && apply->function == ElementOp::Mul &&
-        std::ranges::count(kernel_.kept, operand) == 0) {
-      const Value left = scope.value(term.operands[0], shift);
-      return mul_add(left, scope.value(term.operands[1], shift), sum);
-    }
+    if (function_of(reduction) == ElementOp::Add) return scope.add_to(sum, operand, shift);
     return combine(reduction, sum, scope.value(operand, shift));
   }
 

@@ -198,8 +198,6 @@ class ProductEmitter {
     const int column = kernel_.loop(Role::Column).variable;
     const int lanes = results.front().lanes;
     const int term = kernel_.body[over_groups_].operands[0];
-    const auto* apply = kernel_.body[term].as<plan::instruction::Apply>();
-    const bool is_product = apply && apply->function == ElementOp::Mul;
     const Scope strip =
         scope.with_lanes(column, scope.variable(panels_.variable) * width_, lanes, {});
     for (int64_t i = 0; i < std::ssize(results); ++i) {
@@ -207,12 +205,8 @@ class ProductEmitter {
           strip.with(row_.variable, jit::min(rows.begin + i * lanes / width_, rows.end - 1));
       const Shift shift{{column, i * lanes % width_}};
       row.provide(kernel_.find<plan::instruction::Result>(), results[i], shift);
-      const auto factor = [&](int side) {
-        return row.value(kernel_.body[term].operands[side], shift);
-      };
-      const Value old = builder_.load(sums + i * lanes, lanes);
-      builder_.store(sums + i * lanes, is_product ? mul_add(factor(0), factor(1), old)
-                                                  : old + row.value(term, shift));
+      builder_.store(sums + i * lanes,
+                     row.add_to(builder_.load(sums + i * lanes, lanes), term, shift));
     }
   }
 
@@ -224,10 +218,7 @@ class ProductEmitter {
       const auto* load = step.as<plan::instruction::Load>();
       if (!load || load->access.offset.variables() != std::vector{depth_[0].variable, column})
         continue;
-      const Pointer start = ahead.advance(ahead.buffer(load->access), load->access.offset);
-      for (int64_t i = 0; i < width_; i += cache_line_bytes / size_in_bytes(start.dtype)) {
-        builder_.prefetch(start + i, 2);
-      }
+      prefetch_lines(ahead.advance(ahead.buffer(load->access), load->access.offset), width_);
     }
   }
 

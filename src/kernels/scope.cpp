@@ -211,6 +211,17 @@ Shift Scope::relevant(int instruction, const Shift& shift) const {
   return result;
 }
 
+Value Scope::add_to(const Value& sum, int instruction, const Shift& shift) {
+  const plan::Instruction& term = kernel_->body[instruction];
+  const auto* apply = term.as<plan::instruction::Apply>();
+  if (apply && apply->function == ElementOp::Mul &&
+      std::ranges::count(kernel_->kept, instruction) == 0) {
+    const Value left = value(term.operands[0], shift);
+    return mul_add(left, value(term.operands[1], shift), sum);
+  }
+  return sum + value(instruction, shift);
+}
+
 bool Scope::has_value(int instruction, const Shift& shift) const {
   return values_.contains({instruction, relevant(instruction, shift)});
 }

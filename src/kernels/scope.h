@@ -46,6 +46,8 @@ class Scope {
   void load_squares(int variable);
 
   jit::Value value(int instruction, const Shift& shift = {});
+  /// `sum` plus an instruction's value. A product that nothing keeps is added as it is multiplied.
+  jit::Value add_to(const jit::Value& sum, int instruction, const Shift& shift);
   bool has_value(int instruction, const Shift& shift) const;
   /// Supplies what the skeleton computes: a reduction, a product or a kept value.
   void provide(int instruction, const jit::Value& value, const Shift& shift = {});

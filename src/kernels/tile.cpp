@@ -215,6 +215,16 @@ void finish_panel(Scope scope, const Value& panel, DType dtype,
           });
 }
 
+void prefetch_lines(const Pointer& start, int64_t elements) {
+  for (int64_t i = 0; i < elements; i += cache_line_bytes / size_in_bytes(start.dtype)) {
+    if (start.read_only) {
+      start.builder->prefetch(start + i, 2);
+    } else {
+      start.builder->prefetch_to_write(start + i);
+    }
+  }
+}
+
 void prefetch_epilogue(const Scope& scope, const Value& panel, DType dtype, const Shift& shift) {
   jit::Builder& builder = scope.builder();
   const plan::Kernel& kernel = scope.kernel();
@@ -228,15 +238,7 @@ void prefetch_epilogue(const Scope& scope, const Value& panel, DType dtype, cons
     if (std::ranges::none_of(kernel.loops_with(plan::Role::Row), moves) ||
         plan::stride_along(access.offset, column) != 1)
       return;
-    const Pointer start = strip.advance(strip.buffer(access), access.offset, shift);
-    for (int64_t ahead = 0; ahead < width;
-         ahead += cache_line_bytes / size_in_bytes(access.dtype)) {
-      if (start.read_only) {
-        builder.prefetch(start + ahead, 2);
-      } else {
-        builder.prefetch_to_write(start + ahead);
-      }
-    }
+    prefetch_lines(strip.advance(strip.buffer(access), access.offset, shift), width);
   };
   for (const plan::Instruction& step : kernel.body) {
     const auto* load = step.as<plan::instruction::Load>();

@@ -53,6 +53,9 @@ using FinishRow = std::function<void(Scope, const jit::Pointer& sums)>;
 void finish_panel(Scope scope, const jit::Value& panel, DType dtype,
                   const std::function<void(Scope&, const FinishRow&)>& for_each_row);
 
+/// Asks for the cache lines of a run of elements, to write them if the kernel may.
+void prefetch_lines(const jit::Pointer& start, int64_t elements);
+
 /// Asks for the lines that the epilogue of one panel will read and write in the row that `scope`
 /// and `shift` name, so that they arrive while the products run.
 void prefetch_epilogue(const Scope& scope, const jit::Value& panel, DType dtype,

@@ -108,7 +108,6 @@ Value through_bytes(Graph& graph, Value value, Value peaks) {
 
 Value round_to(Graph& graph, Format format, Value value, Value scales) {
   constexpr int exponent_field = 0x7f800000;
-  constexpr int single_fraction_bits = 23;
   const FormatInfo& row = info(format);
   value = with_number(graph, Max, map(graph, Div, {value, scales}), row.lowest);
   value = with_number(graph, Min, value, row.highest);

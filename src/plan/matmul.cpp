@@ -11,6 +11,11 @@ namespace {
 
 using enum ElementOp;
 
+/// Up to this depth, writing a product and reading it back takes longer than computing it.
+constexpr int64_t thin_depth = 16;
+/// With fewer rows or columns the result stays in the cache, or the weights are better streamed.
+constexpr int64_t least_thin_side = 64;
+
 Value multiply_packed(Graph& graph, const Target& target, const Packing& packing, Value left,
                       Value right, std::optional<Value> side = std::nullopt) {
   const int64_t multiple = std::max<int64_t>(packing.step_depth(), packing.group);
@@ -85,6 +90,38 @@ Value multiply(Graph& graph, const Target& target, Value left, Value right) {
   const std::optional<Value> result =
       has_known_depth ? multiply_as_stored(graph, target, left, right) : std::nullopt;
   return result ? *result : multiply_packed(graph, target, {}, left, right);
+}
+
+bool is_thin_addend(const Graph& graph, const PerValue<Uses>& uses, Value value) {
+  const Node& node = graph[value];
+  const int64_t depth = graph.shape(node.operands[0]).back().constant().value_or(0);
+  if (!is_float(node.type.dtype) || depth == 0 || depth > thin_depth ||
+      graph.estimate(node.type.shape.end()[-2]) < least_thin_side ||
+      graph.estimate(node.type.shape.back()) < least_thin_side) {
+    return false;
+  }
+  while (uses[value].count() == 1 && uses[value].outputs == 0) {
+    value = uses[value].nodes[0];
+    if (!graph[value].is<op::Reshape>()) return graph[value].is(Add);
+  }
+  return false;
+}
+
+Value multiply_term_by_term(Graph& graph, Value left, Value right) {
+  const int last = graph.rank(left) - 1;
+  left = graph.add(op::Dense{}, {left});
+  right = graph.add(op::Dense{}, {right});
+  const auto factors = [&](int64_t k) {
+    return Values{build::slice(graph, left, last, k, 1),
+                  build::slice(graph, right, last - 1, k, 1)};
+  };
+  Value sum = build::map(graph, Mul, factors(0));
+  for (int64_t k = 1; k < graph.shape(left)[last].constant_term(); ++k) {
+    Values operands = factors(k);
+    operands.push_back(sum);
+    sum = build::map(graph, MulAdd, operands);
+  }
+  return sum;
 }
 
 std::optional<Value> for_bfloat16_dot(Graph& graph, const Target& target, Value value) {

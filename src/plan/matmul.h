@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "graph/analysis.h"
 #include "target/target.h"
 
 namespace vitrify::plan {
@@ -8,6 +8,11 @@ namespace vitrify::plan {
 /// `left` times `right`, as a `PanelMatmul` and the arithmetic around it. The panels hold the right
 /// side as it is stored: narrow, encoded or sparse.
 Value multiply(Graph& graph, const Target& target, Value left, Value right);
+
+/// Whether a matmul is a thin correction that is added to something, as a LoRA's is. Term by term,
+/// it rides in the kernel of that, and its large result is never stored.
+bool is_thin_addend(const Graph& graph, const PerValue<Uses>& uses, Value value);
+Value multiply_term_by_term(Graph& graph, Value left, Value right);
 
 /// The bfloat16 values that `value` widens, if it does so and the processor can multiply them.
 std::optional<Value> for_bfloat16_dot(Graph& graph, const Target& target, Value value);
