@@ -24,8 +24,8 @@ Extent simple(Extent extent) {
 }
 
 void limit_magnitude(const Extent& extent, Graph& graph) {
-  graph.require_less_equal(extent, limits::size, "the limit on sizes");
-  graph.require_less_equal(-limits::size, extent, "the limit on sizes");
+  graph.require_less_equal(extent, limits::size, limits::size_check);
+  graph.require_less_equal(-limits::size, extent, limits::size_check);
 }
 
 Extent apply(const std::string& function, const Extent& a, const Extent& b, Graph& graph) {

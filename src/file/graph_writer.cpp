@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "file/limits.h"
 #include "file/operations.h"
 
 namespace vitrify::file {
@@ -128,6 +129,7 @@ Json write_graph(const Graph& graph, std::span<const std::string> symbols) {
 Json write_checks(const Graph& graph, std::span<const std::string> symbols) {
   Json checks = Json::array();
   for (const auto& [slack, what] : graph.checks()) {
+    if (what == limits::size_check) continue;
     checks.push_back({{"not_negative", Writer(symbols).write(slack)}, {"for", what}});
   }
   return checks;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 /// What a file may hold, as docs/file-format.md lists it. Each limit is far above any real model's
 /// need, and bounds the memory, the stack or the arithmetic of reading. None may ever be lowered.
@@ -18,6 +19,8 @@ constexpr int run = 1024;
 constexpr size_t atoms = 256;  ///< In one extent, or in the product of a shape, multiplied out.
 /// A size, a count of elements, or a part of an extent.
 constexpr int64_t size = int64_t{1} << 48;
+/// What the checks for that are called. The reader makes them, so they are not written.
+constexpr std::string_view size_check = "the limit on sizes";
 /// An attribute that is a plain integer, such as a stride or a dilation.
 constexpr int64_t attribute = INT32_MAX;
 

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <sstream>
 
 #include "../graph/sketch.h"
 #include "file/json.h"
@@ -73,6 +74,24 @@ TEST(Archive, KeepsAllBesideTheGraph) {
   EXPECT_EQ(same.settings.extra_weight_memory, 1000);
   EXPECT_TRUE(same.graph.inputs()[5].is_weight);
   EXPECT_FALSE(same.graph.inputs()[1].is_weight) << "what is overwritten is state";
+}
+
+TEST(Archive, GainsNoCheckByBeingSavedAgain) {
+  Sketch g;
+  g.output(g.convolve(g.input({g.symbol(2), 2, g.symbol(9)}), {.channels = 3, .taps = 3}));
+  const Archive once = reloaded(archive_of(g));
+  EXPECT_EQ(reloaded(reloaded(once)).graph.checks(), once.graph.checks());
+}
+
+TEST(Archive, KnowsEveryFunctionOfFormatOne) {
+  std::istringstream names(
+      "cast bit_cast select neg abs add sub mul mul_add div rem max min equal not_equal less "
+      "less_equal not and or xor shift_left shift_right floor ceil round trunc copy_sign sqrt exp "
+      "expm1 log log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf "
+      "erfc");
+  for (std::string name; names >> name;) {
+    EXPECT_EQ(std::ranges::count(element_ops(), name, &ElementOpInfo::name), 1) << name;
+  }
 }
 
 TEST(Archive, DoesNotHoldOneProcessorsChoices) {
