@@ -8,6 +8,9 @@
 #   make wheel       build a self-contained wheel into dist/
 #   make test-wheel  install it, and the last commit, into new environments, and use them
 #   make test-torch  run the core of the tests under the oldest PyTorch that is supported
+#   make test-sanitized  run the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-emulated   run the C++ tests on AArch64, and saved programs there and without AVX
+#   make fuzz        fuzz the readers of files                              ARGS="program" FUZZ_SECONDS=600
 #   make lint        check formatting, clang-tidy, ruff and mypy
 #   make format      reformat all code
 #   make operations  sweep PyTorch's operator samples, and write docs/operations.md
@@ -17,6 +20,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 60
 
 BIN := $(abspath $(VENV))/bin
 # One empty file for each extra of pyproject.toml that has been installed.
@@ -25,10 +29,14 @@ DEEPFLOYD := $(VENV)/deepfloyd-installed
 OLD_LIBRARIES := build/old-libraries
 OLD_TORCH := build/old-torch
 SYSTEM := build/system-packages
+# The compiler's tests lend other rows of the processor table to the host, which here shows nothing.
+TEST_ARM = GTEST_FILTER='-*/like_*' ctest --test-dir build/arm --parallel $(JOBS) \
+             --output-on-failure --no-tests=error --tests-regex '^(target|jit|kernels|compiler)$$'
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
                          -name '*.[ch]pp' -o -name '*.[ch]' | sort)
 
 .PHONY: wheel test-wheel test-torch
+.PHONY: test-sanitized test-emulated fuzz
 .PHONY: build extension test test-all demo bench operations lint format setup clean
 # Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
 .NOTPARALLEL:
@@ -46,7 +54,8 @@ test: $(EXTRA)/test build
 
 # The C++ tests take each instruction set by themselves.
 test-all: $(EXTRA)/test $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ray $(OLD_LIBRARIES)/installed \
-          build wheel test-torch
+          build wheel test-torch test-sanitized build/arm/built
+	$(TEST_ARM)
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest --slow $(ARGS)
 	scripts/test-each-isa.sh $(BIN)/python $(ARGS)
@@ -59,6 +68,18 @@ test-wheel: $(EXTRA)/test wheel
 
 test-torch: $(OLD_TORCH)/installed extension
 	scripts/test-core.sh $(OLD_TORCH)/bin/python $(ARGS)
+
+test-sanitized: build/sanitized/configured
+	@cmake --build build/sanitized --parallel $(JOBS)
+	ctest --test-dir build/sanitized --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-emulated: $(EXTRA)/test build build/arm/built
+	$(TEST_ARM)
+	$(BIN)/python -m pytest --slow tests/python/emulated $(ARGS)
+
+fuzz: build/sanitized/configured
+	@cmake --build build/sanitized --parallel $(JOBS) --target fuzzer
+	scripts/fuzz.sh build/sanitized $(FUZZ_SECONDS) $(ARGS)
 
 demo: $(EXTRA)/demo extension
 	@$(BIN)/python examples/demo.py $(ARGS)
@@ -117,6 +138,22 @@ $(OLD_TORCH)/installed: pyproject.toml | $(EXTRA)/build
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'torch==2.12.*' hypothesis pytest \
 	  --config-setting wheel.cmake=false --config-setting wheel.exclude=vitrify/ .
 	@touch $@
+
+build/sanitized/configured: cmake/sanitizers.cmake $(SYSTEM)
+	@scripts/install-system-packages.sh $(PYTHON) sanitizers
+	@scripts/configure-other.sh $(@D) $<
+	@touch $@
+
+build/arm/configured: cmake/aarch64.cmake scripts/fetch-arm-libraries.sh $(SYSTEM)
+	@scripts/install-system-packages.sh $(PYTHON) emulators
+	scripts/fetch-arm-libraries.sh $(@D)/root
+	@scripts/configure-other.sh $(@D) $<
+	@touch $@
+
+# No such file is made, so Ninja is always asked.
+build/arm/built: build/arm/configured
+	@cmake --build $(@D) --parallel $(JOBS) \
+	  --target target_test jit_test kernels_test compiler_test vitrify-run
 
 # After the first time, Ninja runs CMake again whenever that is needed.
 build/configured: scripts/configure.sh $(SYSTEM) $(EXTRA)/build

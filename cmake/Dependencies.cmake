@@ -58,5 +58,9 @@ foreach(library z zstd tinfo)
   endif()
 endforeach()
 
-# The process may hold another LLVM, such as Triton's, and another libstdc++.
-target_link_options(llvm INTERFACE LINKER:--exclude-libs,ALL LINKER:--gc-sections -static-libstdc++)
+# The process may hold another LLVM, such as Triton's, and another libstdc++. A sanitizer's
+# allocator, though, must be seen by all of the process.
+if(NOT VITRIFY_SANITIZED)
+  set(private_libraries LINKER:--exclude-libs,ALL -static-libstdc++)
+endif()
+target_link_options(llvm INTERFACE ${private_libraries} LINKER:--gc-sections)

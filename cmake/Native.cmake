@@ -16,7 +16,7 @@ set_target_properties(vitrify PROPERTIES SOVERSION 1 VERSION 1.${release})
 set(exports ${PROJECT_SOURCE_DIR}/src/api/exports.map)
 set_property(TARGET vitrify APPEND PROPERTY LINK_DEPENDS ${exports})
 # Its pool of threads lasts as long as the process, so it must never be unloaded.
-target_link_options(vitrify PRIVATE -static-libstdc++ LINKER:--version-script=${exports}
+target_link_options(vitrify PRIVATE ${private_libraries} LINKER:--version-script=${exports}
                                     LINKER:-z,nodelete)
 
 # It has its own copy of the core, so that one file is all that a container needs.

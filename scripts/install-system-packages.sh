@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Usage: install-system-packages.sh PYTHON
-# Installs the Debian or Ubuntu packages that are missing, as root or through sudo.
+# Usage: install-system-packages.sh PYTHON [sanitizers | emulators]
+# Installs the Debian or Ubuntu packages that are missing, as root or through sudo. The second word
+# adds those of a slow target, once the usual ones are there.
 set -euo pipefail
 
 python=$1
@@ -44,9 +45,14 @@ assert os.path.exists(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null;
   required+=(python3 python3-venv python3-dev)
 fi
 
+llvm=$(matching installed "${llvm_packages[@]}" | sed -n 1p)
+case ${2-} in
+sanitizers) required+=("clang-${llvm//[^0-9]/}" "libclang-rt-${llvm//[^0-9]/}-dev") ;;
+emulators) required+=(qemu-user g++-aarch64-linux-gnu) ;;
+esac
+
 mapfile -t missing < <(matching absent "${required[@]}")
 mapfile -t wanted < <(matching absent "${optional[@]}")
-llvm=$(matching installed "${llvm_packages[@]}")
 if [[ -n $llvm && ${#missing[@]} == 0 && ${#wanted[@]} == 0 ]]; then exit 0; fi
 
 apt_get() {
