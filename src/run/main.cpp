@@ -10,6 +10,8 @@
 
 #include "base/error.h"
 #include "commands.h"
+#include "jit/disk_cache.h"
+#include "target/target.h"
 
 namespace vitrify::run {
 namespace {
@@ -24,7 +26,7 @@ constexpr double most_seconds = 86'400;
 constexpr const char* statuses = R"(Exit status:
   0  success
   1  the system refused, as for a missing file, or Vitrify failed
-  2  the command line is wrong
+  2  the command line or the environment is wrong
   3  a file is damaged, foreign or newer
   4  the inputs do not suit the program)";
 
@@ -43,11 +45,24 @@ Examples:
   vitrify-run run resnet.vitrify image.npy -o logits.npy
   vitrify-run run bert.vitrify input_ids=ids.npy attention_mask=mask.npy -o all.safetensors)";
 
+/// Found later, a bad variable would pass for a bad input.
+void check_environment() {
+  try {
+    host_target();
+    jit::disk_cache::capacity();
+  } catch (const Error& error) {
+    throw UsageError(error.what());
+  }
+}
+
 /// The command that CLI11 is to fill in, and to execute once the whole line has been parsed.
 template <typename Command>
 Command& command_of(CLI::App* app) {
   const auto command = std::make_shared<Command>();
-  app->callback([command] { execute(*command); });
+  app->callback([command] {
+    check_environment();
+    execute(*command);
+  });
   app->footer("");
   return *command;
 }

@@ -156,6 +156,11 @@ def test_a_mistake_is_named_before_any_work(scorer, inputs, words, status, cause
     assert files() == before
 
 
+@pytest.mark.parametrize("variable", ["VITRIFY_ISA", "VITRIFY_CACHE_MB"])
+def test_a_bad_variable_is_not_taken_for_a_bad_input(scorer, variable):
+    assert variable in vitrify_run("bench", scorer, status=2, environment={variable: "plenty"})
+
+
 def test_a_bad_program_is_named(scorer, inputs):
     damaged = bytearray(scorer.read_bytes())
     damaged[-1] ^= 1
