@@ -4,6 +4,7 @@
 #   make test        run the C++ and Python tests                           ARGS="-k conv"
 #   make test-all    also run the long sweeps, and each instruction set with no compiler on PATH
 #   make bench       time the workloads beside the peers                    ARGS="resnet50 bert"
+#   make bench-start time vitrify-run's first answer, beside ONNX Runtime's ARGS="bert"
 #   make build       build the extension, libvitrify, vitrify-run and the C++ tests
 #   make wheel       build a self-contained wheel into dist/
 #   make test-wheel  install it, and the last commit, into new environments, and use them
@@ -37,7 +38,7 @@ CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
 
 .PHONY: wheel test-wheel test-torch
 .PHONY: test-sanitized test-emulated fuzz
-.PHONY: build extension test test-all demo bench operations lint format setup clean
+.PHONY: build extension test test-all demo bench bench-start operations lint format setup clean
 # Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
 .NOTPARALLEL:
 
@@ -86,6 +87,9 @@ demo: $(EXTRA)/demo extension
 
 bench: $(EXTRA)/workloads $(EXTRA)/peers extension
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+bench-start: $(EXTRA)/workloads $(EXTRA)/peers build
+	@$(BIN)/python -m benchmarks.startup $(ARGS)
 
 operations: $(EXTRA)/test extension
 	$(BIN)/python -m pytest --slow -o junit_family=xunit1 --junitxml=build/operations.xml \
