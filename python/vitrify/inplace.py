@@ -15,6 +15,7 @@ from vitrify.errors import OptionError
 from vitrify.mounts import Mount
 from vitrify.options import parse
 from vitrify.parts import Compiler, Function, Method, Part, Settings
+from vitrify.reporting import warn_of_idle_patterns
 
 _SWITCHES = "dynamic", "fullgraph", "regional"
 
@@ -128,6 +129,7 @@ def _mount_modules(target: object, compiler: Compiler) -> None:
     found = walk.modules(target)
     if not found:
         raise TypeError(f"vitrify.compile {walk.describe_search(target)}")
+    warn_of_idle_patterns(parse(compiler.settings.options).quantization, found)
     # Beside a model, modules without weights are transforms and losses: cheap, and of any size.
     chosen = {path: module for path, module in found.items() if _has_weights(module)} or found
     inner = {id(child) for module in chosen.values() for child in module.children()}

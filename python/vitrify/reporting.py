@@ -1,15 +1,18 @@
 """Records what runs in PyTorch, and tells the user of it once for each model."""
 
+import difflib
 import inspect
 import traceback
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from vitrify import internals
+from torch import nn
+
+from vitrify import internals, schemes
 from vitrify.debug import Log
-from vitrify.errors import CompilationError, FallbackWarning
+from vitrify.errors import AccuracyWarning, CompilationError, FallbackWarning
 from vitrify.options import Options
 from vitrify.records import Fallback, GraphRecord
 
@@ -71,6 +74,22 @@ class Reporter:
         if news := set(topics) - self._told:
             self._told |= news
             warnings.warn(message, FallbackWarning, stacklevel=callers_level())
+
+
+def warn_of_idle_patterns(rules: schemes.Rules | None, modules: Mapping[str, nn.Module]) -> None:
+    """Warns of each pattern that matches none of these modules, nor any within them."""
+    if not rules:
+        return
+    paths = {
+        path
+        for prefix, module in modules.items()
+        for path, _ in module.named_modules(prefix=prefix, remove_duplicate=False)
+    }
+    for pattern in schemes.unmatched(rules, paths):
+        nearest = difflib.get_close_matches(pattern, paths, n=1)
+        advice = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        message = f"the pattern {pattern!r} in quantization matches no module{advice}"
+        warnings.warn(message, AccuracyWarning, stacklevel=callers_level())
 
 
 def callers_level() -> int:

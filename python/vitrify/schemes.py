@@ -26,6 +26,12 @@ def rule_for(rules: Rules, names: Iterable[str]) -> tuple[str, str | None] | Non
     return max(reversed(matching), key=lambda rule: _literal_length(rule[0]), default=None)
 
 
+def unmatched(rules: Rules, names: Iterable[str]) -> list[str]:
+    """The patterns that match none of these modules, nor any around them."""
+    paths = {path for name in names for path in _enclosing(name)}
+    return [pattern for pattern, _ in rules if not any(fnmatchcase(p, pattern) for p in paths)]
+
+
 def dynamic_counterpart(scheme: str) -> str:
     return scheme.replace("sq", "dq")
 

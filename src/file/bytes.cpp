@@ -11,6 +11,7 @@
 #include <random>
 #include <system_error>
 
+#include "base/descriptor.h"
 #include "base/error.h"
 
 namespace vitrify::file {
@@ -27,25 +28,10 @@ constexpr std::align_val_t alignment{64};
               number);
 }
 
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
-
 Bytes read_stream(const Descriptor& stream, const fs::path& path) {
   std::string text;
   std::array<char, 1 << 14> chunk{};
-  while (const ssize_t count = read(stream.get(), chunk.data(), chunk.size())) {
+  while (const ssize_t count = read(*stream, chunk.data(), chunk.size())) {
     if (count < 0 && errno != EINTR) fail_to("read", path);
     if (count > 0) text.append(chunk.data(), count);
   }
@@ -53,10 +39,10 @@ Bytes read_stream(const Descriptor& stream, const fs::path& path) {
 }
 
 void write_all(const Descriptor& file, std::span<const Bytes> pieces, const fs::path& path) {
-  if (file.get() < 0) fail_to("write", path);
+  if (*file < 0) fail_to("write", path);
   for (const Bytes& piece : pieces) {
     for (std::string_view rest = piece.text(); !rest.empty();) {
-      const ssize_t count = write(file.get(), rest.data(), rest.size());
+      const ssize_t count = write(*file, rest.data(), rest.size());
       if (count < 0 && errno != EINTR) fail_to("write", path);
       if (count > 0) rest.remove_prefix(count);
     }
@@ -81,11 +67,11 @@ Bytes Bytes::copy(std::string_view source) {
 Bytes Bytes::map(const fs::path& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
-  if (file.get() < 0 || fstat(file.get(), &status) != 0) fail_to("read", path);
+  if (*file < 0 || fstat(*file, &status) != 0) fail_to("read", path);
   if (!S_ISREG(status.st_mode) || status.st_size == 0) return read_stream(file, path);
 
   const auto size = static_cast<size_t>(status.st_size);
-  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, *file, 0);
   if (address == MAP_FAILED && errno == ENOMEM) throw std::bad_alloc();
   if (address == MAP_FAILED) fail_to("map", path);
   Bytes bytes(std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); }),
@@ -123,16 +109,16 @@ void write_atomically(const fs::path& path, std::span<const Bytes> pieces) {
   const fs::path temporary = folder / fmt::format(".vitrify-{:08x}.tmp", std::random_device()());
   const Descriptor file(open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   try {
-    if (exists && file.get() >= 0) fchmod(file.get(), old.st_mode & 0777);
+    if (exists && *file >= 0) fchmod(*file, old.st_mode & 0777);
     write_all(file, pieces, path);
-    if (fsync(file.get()) != 0 || rename(temporary.c_str(), target.c_str()) != 0) {
+    if (fsync(*file) != 0 || rename(temporary.c_str(), target.c_str()) != 0) {
       fail_to("write", path);
     }
   } catch (...) {
-    if (file.get() >= 0) unlink(temporary.c_str());
+    if (*file >= 0) unlink(temporary.c_str());
     throw;
   }
-  fsync(Descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
+  fsync(*Descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)));
 }
 
 }  // namespace vitrify::file

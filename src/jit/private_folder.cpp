@@ -31,13 +31,6 @@ chrono::system_clock::duration age_of(const struct stat& status) {
 
 }  // namespace
 
-PrivateFolder::Descriptor::Descriptor(Descriptor&& other) noexcept
-    : number_(std::exchange(other.number_, -1)) {}
-
-PrivateFolder::Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
-
 std::optional<PrivateFolder> PrivateFolder::open_within(int parent, const char* name,
                                                         IfMissing missing) {
   if (missing == IfMissing::Make) mkdirat(parent, name, S_IRWXU);

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/descriptor.h"
+
 namespace vitrify::jit {
 
 /// An open folder that belongs to this user, and to which no other can write. It follows no link,
@@ -35,18 +37,6 @@ class PrivateFolder {
   void remove(const std::string& name) const;
 
  private:
-  class Descriptor {
-   public:
-    explicit Descriptor(int number) : number_(number) {}
-    Descriptor(Descriptor&& other) noexcept;
-    Descriptor& operator=(Descriptor&&) = delete;
-    ~Descriptor();
-    int operator*() const { return number_; }
-
-   private:
-    int number_;
-  };
-
   explicit PrivateFolder(Descriptor folder) : folder_(std::move(folder)) {}
   static std::optional<PrivateFolder> open_within(int parent, const char* name, IfMissing missing);
 

@@ -26,6 +26,7 @@ from vitrify.exporting.sources import Code, Source
 from vitrify.internals import symbolic, tracing
 from vitrify.options import Options, parse
 from vitrify.program import Program
+from vitrify.reporting import warn_of_idle_patterns
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def export(
     recurrent.keep_whole()
     with torch.inference_mode(False), torch.no_grad():
         source = _read(model, args, kwargs, dynamic_shapes)
+        if source.model is not None:
+            warn_of_idle_patterns(options.quantization, {"": source.model})
         traces = _trace(source)
         for path in traces.paths:
             log.save("captured", functools.partial(path.module.print_readable, print_output=False))

@@ -189,3 +189,18 @@ def test_blocks_that_share_a_graph_are_calibrated_apart_and_a_copy_says_that_it_
     assert decibels(model(x), expected) > SAME
     with pytest.warns(vitrify.AccuracyWarning, match="fp8dq instead of fp8sq"):
         copy.deepcopy(model)(x)
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_pattern_that_matches_no_module_gets_a_warning(is_exported):
+    model = nn.Sequential(Block(breaks=False))
+    model.again = model[0]
+    patterns = {"*.up": "int8wo", "again.down": None, "0.dwon": None}
+    with pytest.warns(vitrify.AccuracyWarning) as caught:
+        if is_exported:
+            vitrify.export(model, (torch.randn(2, 32),), quantization=patterns)
+        else:
+            vitrify.compile(model, quantization=patterns)
+    assert [str(each.message) for each in caught if each.category is vitrify.AccuracyWarning] == [
+        "the pattern '0.dwon' in quantization matches no module; did you mean '0.down'?"
+    ]
