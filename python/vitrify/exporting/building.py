@@ -43,7 +43,7 @@ class PathBuilder(Builder):
         self._with_regions: dict[Hashable, Sequence[Value | None]] = {}
 
     def add_path(self, path: PurePath, values: Mapping[Key, Value]) -> None:
-        self.values.update((node, values[key]) for key, node in path.inputs.items())
+        self.values.update((x, values[key]) for key, x in path.inputs.items() if key in values)
         self.assertions[path.module] = self._add_all(path.module.graph)
         self.obstacles += filter(None, [path.failure])
 

@@ -36,8 +36,8 @@ _LEAST_SQNR = 6.0
 
 _REPORT = (
     "If vitrify.find_divergence names an operation, this is a fault in Vitrify: please report it. "
-    "Otherwise the model does what a trace cannot see: keep its state in buffers, write to them "
-    "without .data, and do not ask torch.compiler.is_exporting."
+    "Otherwise the model does what a trace cannot see: keep its state in buffers, and do not "
+    "ask torch.compiler.is_exporting."
 )
 
 

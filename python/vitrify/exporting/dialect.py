@@ -38,7 +38,8 @@ class PurePath:
 def purify(
     path: Path, tracer: symbolic.Tracer, shapes: Sequence[Sequence[sympy.Expr]], stored: Stored
 ) -> PurePath:
-    parts = stored.parts(path.stored_names)
+    names = path.stored_names
+    parts = stored.parts(names)
     placeholders = zip(path.feeds, path.module.graph.find_nodes(op="placeholder"), strict=True)
     traced = {feed: nodes.traced(node) for feed, node in placeholders if isinstance(feed, int)}
     examples: dict[Key, Tensor] = {
@@ -51,7 +52,7 @@ def purify(
 
     def run(*tensors: Tensor) -> tuple[list[Tensor], dict[int, Tensor]]:
         values: dict[Any, Tensor] = dict(zip(keys, tensors, strict=True))
-        values |= {n: symbolic.with_parts(n, stored.tensors[n], values) for n in path.stored_names}
+        values |= {n: symbolic.with_parts(n, stored.tensors[n], values) for n in names}
         interpreter = _Retracer(path.module)
         try:
             outputs, conditions, assigned = path.run(interpreter, values)

@@ -290,12 +290,16 @@ def _allclose(*args: Any, **kwargs: Any) -> bool:
     return _truth(torch.isclose(*args, **kwargs).all())
 
 
-_READERS: dict[Any, Callable[..., Any]] = {
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    Tensor.__bool__: _truth,
+    Tensor.is_nonzero: _truth,
+    torch.is_nonzero: _truth,
+    Tensor.equal: _equal,
+    torch.equal: _equal,
+    Tensor.allclose: _allclose,
+    torch.allclose: _allclose,
     # PyTorch would take `.data` for a constant.
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-    **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
-    **dict.fromkeys((Tensor.equal, torch.equal), _equal),
-    **dict.fromkeys((Tensor.allclose, torch.allclose), _allclose),
 }
 
 
@@ -306,5 +310,5 @@ class _Reading(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            func = _READERS.get(func, func)
+            func = _REPLACEMENTS.get(func, func)
         return func(*args, **(kwargs or {}))

@@ -77,7 +77,7 @@ class Lowering:
         builder.obstacles += earlier
         positions = [key for key in self._traced if isinstance(key, int)]
         keys: list[Key] = [*positions, *(key for key in self._traced if isinstance(key, str))]
-        values = {key: self._add_input(builder, key) for key in keys}
+        values = self._add_inputs(builder, keys)
         if is_steered:
             builder.steer(self._depths, self.depth)
             keys.append(len(positions))
@@ -102,13 +102,18 @@ class Lowering:
             tensors[name] = nodes.attribute(constant)
         return Lowered(builder.graph, keys, tensors, self._updates)
 
-    def _add_input(self, builder: PathBuilder, key: Key) -> Value:
-        try:
-            is_weight = isinstance(key, str) and key not in self._updates
-            return builder.add_tensor(self._traced[key], is_weight)
-        except Unsupported as error:
-            advice = "Give it a dtype that vitrify.Input takes."
-            raise refusal(Obstacle(f"the tensor {key!r} cannot be held: {error}", advice)) from None
+    def _add_inputs(self, builder: PathBuilder, keys: Sequence[Key]) -> dict[Key, Value]:
+        values = {}
+        for key in keys:
+            try:
+                is_weight = isinstance(key, str) and key not in self._updates
+                values[key] = builder.add_tensor(self._traced[key], is_weight)
+            except Unsupported as error:
+                advice = "Give it a dtype that vitrify.Input takes."
+                builder.obstacles.append(
+                    Obstacle(f"a program cannot hold {key!r}: {error}", advice)
+                )
+        return values
 
     def _require_sizes(self, builder: PathBuilder) -> None:
         for condition, each in self._domain.enforced().items():

@@ -58,14 +58,16 @@ class Path:
 
     @property
     def stored_names(self) -> list[str]:
-        keys = [*self.feeds, *self.assigned]
+        """Those that it uses. The others need not be of a kind that a program can hold."""
+        pairs = zip(self.feeds, self.module.graph.find_nodes(op="placeholder"), strict=True)
+        keys = [*(feed for feed, node in pairs if node.users), *self.assigned]
         return list(dict.fromkeys(key for key in keys if isinstance(key, str)))
 
     def run(
         self, interpreter: fx.Interpreter, values: Mapping[Key, Tensor]
     ) -> tuple[list[Tensor], list[Tensor], dict[Key, Tensor]]:
         """The outputs, the conditions and what is assigned. It may also write to `values`."""
-        feeds = [feed.value if isinstance(feed, Constant) else values[feed] for feed in self.feeds]
+        feeds = [x.value if isinstance(x, Constant) else values.get(x) for x in self.feeds]
         results = interpreter.run(*feeds)
         return (
             [as_tensor(results[position]) for position in self.outputs],

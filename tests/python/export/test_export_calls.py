@@ -6,7 +6,7 @@ import dataclasses
 
 import pytest
 import torch
-from exports import Call, assert_agrees, refusal
+from exports import Call, assert_agrees, refusal, rows
 from torch import nn
 from torch.export import Dim
 
@@ -91,6 +91,15 @@ def test_weights_may_lie_in_any_order_and_be_plain_attributes():
     )
     model.to(memory_format=torch.channels_last).gain = torch.tensor([2.0])
     assert_agrees(vitrify.export(model, (Input((1, 2, 3, 3)),)), model, torch.randn(1, 2, 3, 3))
+
+
+def test_only_the_tensors_that_are_used_must_be_of_a_supported_kind():
+    model = Call(lambda m, x: x + 1, turns=torch.ones(2) * 1j, links=torch.eye(2).to_sparse())
+    assert_agrees(vitrify.export(model, (Input((2,)),)), model, torch.randn(2))
+    model.function = lambda m, x: (x * m.turns).real
+    message = refusal(model, (Input((2,)),))
+    assert "cannot hold 'turns'" in message
+    assert "(x * m.turns).real" in message
 
 
 class Accumulator(nn.Module):
@@ -231,6 +240,19 @@ def test_an_exported_program(form, tmp_path):
         x, ours, theirs = torch.randn(batch, 3), torch.ones(2), torch.ones(2)
         torch.testing.assert_close(program(x, 3, bias=ours), model(x, 3, bias=theirs))
         assert torch.equal(ours, theirs)
+
+
+def test_an_exported_programs_guards_hold_and_its_range_can_be_restated(tmp_path):
+    model = Call(lambda m, x: x * 2 if x.shape[0] % 4 == 0 else x)
+    exported = torch.export.export(model, (torch.randn(8),), dynamic_shapes=(({0: Dim.AUTO},),))
+    torch.export.save(exported, tmp_path / "model.pt2")
+    with pytest.raises(vitrify.InputError, match="the model, which needs"):
+        vitrify.export(tmp_path / "model.pt2")(torch.randn(6))
+    assert vitrify.export(exported, (rows(4, 12, 16),)).inputs[0].opt_shape == (12,)
+    with pytest.raises(ValueError, match="do not suit"):
+        vitrify.export(exported, (Input((8, 2)),))
+    with pytest.raises(TypeError, match="float32"):
+        vitrify.export(exported, (Input((8,), dtype="int64"),))
 
 
 @pytest.mark.parametrize(

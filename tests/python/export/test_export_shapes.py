@@ -91,6 +91,13 @@ def test_an_example_of_size_one_may_vary_without_bound():
     assert_agrees(program, model, torch.randn(100, 3))
 
 
+def test_dim_auto_varies_only_what_can():
+    model, x = nn.Conv1d(2, 3, 3), torch.randn(1, 2, 9)
+    (port,) = vitrify.export(model, (x,), dynamic_shapes=([Dim.AUTO] * 3,)).inputs
+    assert port.max_shape == (1, 2, None)
+    assert 3 <= port.min_shape[2] <= 4
+
+
 def test_a_size_of_two_may_be_shortened():
     program = vitrify.export(lambda x: x[1:] * x[:-1].sum(), (rows(2, 2, 9, 3),))
     assert program(torch.ones(9, 3)).tolist() == [[24] * 3] * 8
