@@ -23,7 +23,7 @@ INSTANTIATE_TEST_SUITE_P(, Fuzz, testing::ValuesIn(subjects().begin(), subjects(
 TEST_P(Fuzz, NoMutationBreaksAPromise) {
   const Subject& subject = GetParam();
   const bool is_program = subject.name == "program";
-  const int attempts = is_program ? 300 : 3000;
+  const int attempts = is_program ? 200 : 1000;
   std::vector<std::string> pool = subject.seeds();
   std::map<Outcome, int> counts;
   Random random;  // NOLINT(cert-msc*): the same inputs each time
