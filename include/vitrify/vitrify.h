@@ -92,7 +92,7 @@ typedef struct vitrify_tensor {
 typedef struct vitrify_options {
   uint32_t size; /* Of this structure, as the caller was compiled. */
   /* The most threads that compute, the caller's included. By default loading uses as many as the
-   * process may, and later calls as many as loading was given. Generating code may use more. */
+   * process may, and later calls as many as loading was given. */
   int32_t threads;
 } vitrify_options;
 
