@@ -57,11 +57,13 @@ def saved(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "net.vitrify"
     program.save(path)
     inputs = [torch.randn(1, 3, 29, 33) + 1, torch.randn(3, 3, 29, 33) - 1]
-    # A quantized program is compared with itself on this processor. There, another rounding can
-    # move an activation to the next code.
     reference = program if request.param else model
-    tolerance = 2e-3 if request.param == "int8dq" else 1e-5
     with torch.no_grad():
+        tolerance = 1e-5
+        if request.param == "int8dq":
+            # Another rounding can move an activation to the next code. That must cost less than
+            # quantizing itself does.
+            tolerance = max((program(x) - model(x)).abs().max().item() for x in inputs)
         return path, [(x.numpy(), reference(x).numpy()) for x in inputs], tolerance
 
 
