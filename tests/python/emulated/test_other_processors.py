@@ -31,7 +31,8 @@ class Net(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem = nn.Conv2d(3, 32, 3, stride=2)
+        self.stem = nn.Conv2d(16, 32, 3, stride=2)
+        self.side = nn.Linear(29 * 33, 64)
         self.convolution = nn.Conv2d(32, 64, 3, padding=1)
         self.projection = nn.Linear(64, 192)
         self.head = nn.Linear(64, 19)
@@ -40,37 +41,38 @@ class Net(nn.Module):
     def forward(self, image):
         x = self.convolution(self.stem(image).relu()).flatten(2).transpose(1, 2)
         x = nn.functional.layer_norm(x, [64]) + self.table.float()
+        x = x + self.side(image.flatten(2)).mean(1, keepdim=True)
         x = nn.functional.scaled_dot_product_attention(*self.projection(x)[:, None].chunk(3, -1))
         x = torch.cond(image.mean() > 0, torch.atan, torch.tanh, (x.flatten(1, 2),))
         return self.head(x).topk(5).values
 
 
-@pytest.fixture(scope="module", params=[None, "int8dq", "int4wo-32"])
+# Only layers that read the input encode their activations. Any other's would depend on how the
+# processor rounded, and could land on the next code.
+SCHEMES = {"float": None, "int8dq": {"stem": "int8dq", "side": "int8dq"}, "int4wo": "int4wo-32"}
+
+
+@pytest.fixture(scope="module", params=SCHEMES.values(), ids=SCHEMES)
 def saved(request, tmp_path_factory):
-    """A file, and an input for each side of its branch, with the answer and the error allowed."""
+    """A file, and an input for each side of its branch, with its answer."""
     torch.manual_seed(0)
     model = Net().eval()
     image = vitrify.Input(
-        min_shape=(1, 3, 29, 33), opt_shape=(2, 3, 29, 33), max_shape=(4, 3, 29, 33)
+        min_shape=(1, 16, 29, 33), opt_shape=(2, 16, 29, 33), max_shape=(4, 16, 29, 33)
     )
     program = vitrify.export(model, (image,), quantization=request.param)
     path = tmp_path_factory.mktemp("saved") / "net.vitrify"
     program.save(path)
-    inputs = [torch.randn(1, 3, 29, 33) + 1, torch.randn(3, 3, 29, 33) - 1]
+    inputs = [torch.randn(1, 16, 29, 33) + 1, torch.randn(3, 16, 29, 33) - 1]
     reference = program if request.param else model
     with torch.no_grad():
-        tolerance = 1e-5
-        if request.param == "int8dq":
-            # Another rounding can move an activation to the next code. That must cost less than
-            # quantizing itself does.
-            tolerance = max((program(x) - model(x)).abs().max().item() for x in inputs)
-        return path, [(x.numpy(), reference(x).numpy()) for x in inputs], tolerance
+        return path, [(x.numpy(), reference(x).numpy()) for x in inputs]
 
 
 @pytest.mark.parametrize("isa", COMMANDS)
 def test_a_saved_program_gives_the_same_answers(saved, isa, tmp_path, monkeypatch):
     monkeypatch.delenv("VITRIFY_ISA", raising=False)
-    path, cases, tolerance = saved
+    path, cases = saved
 
     def vitrify_run(*arguments):
         command = [*COMMANDS[isa], *arguments]
@@ -80,4 +82,4 @@ def test_a_saved_program_gives_the_same_answers(saved, isa, tmp_path, monkeypatc
     for image, expected in cases:
         np.save(tmp_path / "in.npy", image)
         vitrify_run("run", path, tmp_path / "in.npy", "-o", tmp_path / "out.npy")
-        np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, rtol=0, atol=tolerance)
+        np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, rtol=0, atol=1e-5)
