@@ -5,11 +5,13 @@ set -eu
 
 python=$1
 shift
-set -- "$@" tests/python/operators/test_core_aten.py tests/python/pipelines/test_compile.py \
-  tests/python/pipelines/test_afterwards.py tests/python/test_tracing.py \
-  tests/python/reports/test_explain.py
 for topic in control_flow decompositions gradients memory offload options partition process \
-  recurrent shapes updates weights; do
+  recurrent shapes tracing updates weights; do
   set -- "$@" "tests/python/test_$topic.py"
+done
+for file in deploy/test_program export/test_export_branches export/test_export_calls \
+  export/test_export_shapes operators/test_core_aten pipelines/test_afterwards \
+  pipelines/test_compile reports/test_explain; do
+  set -- "$@" "tests/python/$file.py"
 done
 exec "$python" -m pytest "$@"

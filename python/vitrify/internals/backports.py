@@ -1,8 +1,10 @@
 """What the newest PyTorch does by itself, for the older ones. Each goes when its release does."""
 
+import operator
 from typing import Any
 
 import torch
+import torch._meta_registrations
 from torch import Tensor, fx
 from torch._dynamo import trace_rules
 from torch._dynamo.variables import SkipFunctionVariable
@@ -19,6 +21,9 @@ def install() -> None:
     if _UNPACK not in trace_rules.manual_torch_name_rule_map:
         trace_rules.manual_torch_name_rule_map[_UNPACK] = SkipFunctionVariable
         trace_rules.get_torch_obj_rule_map.cache_clear()
+    # The same quotient, without the test of its remainder that ties a pooling to even or odd sizes.
+    if torch.__version__ < "2.16":
+        vars(torch._meta_registrations)["div_rtn"] = operator.floordiv
 
 
 def _like_the_first(source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
