@@ -56,6 +56,7 @@ test: $(EXTRA)/test build
 # The C++ tests take each instruction set by themselves.
 test-all: $(EXTRA)/test $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ray $(OLD_LIBRARIES)/installed \
           build wheel test-torch test-sanitized build/arm/built
+	@scripts/install-system-packages.sh $(PYTHON) cluster
 	$(TEST_ARM)
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest --slow $(ARGS)

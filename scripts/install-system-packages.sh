@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install-system-packages.sh PYTHON [sanitizers | emulators]
+# Usage: install-system-packages.sh PYTHON [sanitizers | emulators | cluster]
 # Installs the Debian or Ubuntu packages that are missing, as root or through sudo. The second word
 # adds those of a slow target, once the usual ones are there.
 set -euo pipefail
@@ -49,6 +49,7 @@ llvm=$(matching installed "${llvm_packages[@]}" | sed -n 1p)
 case ${2-} in
 sanitizers) required+=("clang-${llvm//[^0-9]/}" "libclang-rt-${llvm//[^0-9]/}-dev") ;;
 emulators) required+=(qemu-user g++-aarch64-linux-gnu) ;;
+cluster) required+=(iproute2 mount util-linux) ;;
 esac
 
 mapfile -t missing < <(matching absent "${required[@]}")
