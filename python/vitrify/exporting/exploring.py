@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.overrides import TorchFunctionMode
 
 from vitrify import internals, structure
 from vitrify.exporting import obstacles
@@ -17,6 +16,7 @@ from vitrify.exporting.interface import Interface
 from vitrify.exporting.obstacles import Obstacle
 from vitrify.exporting.paths import Constant, Key, Path, Question, Result
 from vitrify.exporting.ranges import Domain, Point, Range, Requirement, affine
+from vitrify.exporting.reading import Reading
 from vitrify.exporting.snapshots import Snapshot
 from vitrify.exporting.stored import Stored
 from vitrify.internals import symbolic
@@ -100,7 +100,7 @@ class _Attempt:
         self._is_complete = False
         self._conditions: dict[sympy.Expr, torch.SymBool] = {}
         self._assigned: list[str] = []
-        self._requirements: dict[tuple[sympy.Expr, bool], Requirement] = {}
+        self._requirements: dict[Requirement, str] = {}
         self._sizes: list[list[Any]] = []
 
     def trace(self, found: Exploration) -> Path | None:
@@ -148,7 +148,7 @@ class _Attempt:
             with (
                 symbolic.calling_a_model(obstacles.is_users),
                 symbolic.answering(tensors, self._answer),
-                _Reading(),
+                Reading(),
             ):
                 outputs = self._flatten(self._subject.function(*args, **kwargs))
             changed = {
@@ -182,9 +182,7 @@ class _Attempt:
         if not internals.is_from_data(number):
             answer = usual()
             if (found := requirement(expr, answer, is_users)) is not None:
-                key = found.condition, is_users
-                if key not in self._requirements:
-                    self._requirements[key] = replace(found, location=obstacles.current_location())
+                self._note(found)
             return answer
         if not (is_users and isinstance(number, torch.SymBool)):
             return usual()
@@ -197,6 +195,10 @@ class _Attempt:
         self._conditions[expr] = number
         self.questions.append(Question(obstacles.current_location(), answer))
         return answer
+
+    def _note(self, found: Requirement) -> None:
+        if found not in self._requirements:
+            self._requirements[found] = obstacles.current_location()
 
     def _report_sizes(self, found: Exploration) -> None:
         domain = found.domain
@@ -219,8 +221,8 @@ class _Attempt:
                 seen = Range("", low or 0, 0, high).of_root(*form[1:])
                 ranges[form[0]] = ranges[form[0]].narrowed(seen)
         requirements = [
-            replace(each, condition=sympy.sympify(each.condition.xreplace(renamed)))
-            for each in self._requirements.values()
+            replace(each, condition=sympy.sympify(each.condition.xreplace(renamed)), location=where)
+            for each, where in self._requirements.items()
         ]
         found.domain = Domain(ranges, domain.shapes, [*domain.requirements, *requirements])
 
@@ -237,10 +239,9 @@ def requirement(expr: sympy.Expr, answer: Any, is_users: bool) -> Requirement | 
     """What it means that a number had this value. Of an operation's, only equalities are kept."""
     if not expr.free_symbols:
         return None
-    if expr.is_Boolean or expr.is_Relational:
-        condition = expr if answer else sympy.Not(expr)
-    else:
-        condition = sympy.Eq(expr, answer)
+    if not (expr.is_Boolean or expr.is_Relational):
+        return Requirement(sympy.Eq(expr, answer), "", is_users, fixes_a_number=True)
+    condition = expr if answer else sympy.Not(expr)
     is_kept = is_users or isinstance(condition, sympy.Eq)
     return Requirement(condition, "", is_users) if is_kept else None
 
@@ -275,40 +276,3 @@ class _Host(nn.Module):
 
     def forward(self, tensors: Sequence[Tensor]) -> Any:
         return self._call(tensors)
-
-
-def _truth(tensor: Tensor) -> bool:
-    """`item` gives one symbol for a tensor until it is written, so an `if` may be repeated."""
-    return bool(tensor.item())
-
-
-def _equal(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and _truth((one == other).all())
-
-
-def _allclose(*args: Any, **kwargs: Any) -> bool:
-    return _truth(torch.isclose(*args, **kwargs).all())
-
-
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    Tensor.__bool__: _truth,
-    Tensor.is_nonzero: _truth,
-    torch.is_nonzero: _truth,
-    Tensor.equal: _equal,
-    torch.equal: _equal,
-    Tensor.allclose: _allclose,
-    torch.allclose: _allclose,
-    # PyTorch would take `.data` for a constant.
-    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-}
-
-
-class _Reading(TorchFunctionMode):
-    """Has whatever reads a bool from tensors ask for that of a symbolic number."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            func = _REPLACEMENTS.get(func, func)
-        return func(*args, **(kwargs or {}))

@@ -89,6 +89,8 @@ class Requirement:
     location: str = field(compare=False)
     is_users: bool
     """Whether the model's own code asked. Otherwise an operation did, perhaps only for a layout."""
+    fixes_a_number: bool = False
+    """Whether a number's value was taken, which the trace may then hold as a constant."""
 
     def allowing_one(self) -> sympy.Expr:
         """PyTorch takes a size of 1 for one of 2. The check against eager finds if that matters."""
@@ -254,14 +256,15 @@ class Domain:
     def enforced(self) -> dict[sympy.Expr, Requirement]:
         """What each call must meet.
 
-        An operation's requirement that some corner breaks is left to the check at that corner, and
-        to the core, which infers every shape for itself.
+        An operation's tests are left to the core, which infers every shape itself. A number that
+        it fixed, and that some corner changes, is left to the check at that corner.
         """
         corners = self.corners().values()
         return {
             each.allowing_one() if each.is_users else each.condition: each
             for each in self.requirements
-            if each.is_users or all(holds(each.condition, point) for point in corners)
+            if each.is_users
+            or (each.fixes_a_number and all(holds(each.condition, point) for point in corners))
         }
 
     def broken_requirements(self) -> list[Obstacle]:

@@ -166,6 +166,13 @@ def test_what_the_model_assumes_of_a_size_is_checked_on_each_call():
         program(torch.randn(6))
 
 
+def test_a_view_refuses_a_size_that_it_cannot_divide():
+    program = vitrify.export(lambda x: x.view(-1, 2).sum(1), (rows(2, 6, 10),))
+    assert program(torch.ones(4)).tolist() == [2, 2]
+    with pytest.raises(vitrify.InputError):
+        program(torch.ones(5))
+
+
 def test_a_size_that_python_fixes_is_refused_with_its_line():
     def scale(x):
         return x / math.sqrt(len(x))
