@@ -28,5 +28,9 @@ def _drop_graphs(region: int) -> None:
     for reference in list(convert_frame.input_codes.seen):
         if (code := reference()) is not None:
             for entry in frames._get_cache_entries_for_region(code, region):
+                manager = entry.guard_manager
                 deleted = guards.DeletedGuardManagerWrapper("its model was dropped")
-                frames._invalidate_cache_entry(entry.guard_manager, deleted)
+                if frames._invalidate_cache_entry(manager, deleted):
+                    # Dynamo's finalizers on classes hold the manager for good, so it is emptied.
+                    vars(manager).clear()
+                    guards.GuardManagerWrapper.__init__(manager)
