@@ -205,6 +205,7 @@ class Rules {
   Type operator()(const op::Reduce& reduce) {
     count(1);
     fold(reduce.function);
+    require(!reduce.axes.empty(), "there is no axis to reduce");
     require(std::ranges::adjacent_find(reduce.axes, std::greater_equal()) == reduce.axes.end(),
             "the axes must ascend");
     for (const int axis : reduce.axes) size_at(axis) = 1;

@@ -149,6 +149,7 @@ TEST_F(Forged, NodesAreRefused) {
        "bounds"},
       {R"({"op": "slice", "axis": 0, "start": 2, "length": 1, "step": 1, "operands": [0]})",
        "its optimal sizes do not suit"},
+      {R"({"op": "reduce", "function": "add", "axes": [], "operands": [1]})", "no axis to reduce"},
       {R"({"op": "reshape", "shape": [5], "operands": [1]})", "the number of elements"},
       {R"({"op": "iota", "length": "s1", "operands": []})", "no symbol 's1'"},
       {R"({"op": "iota", "length": ["floor_div", 1, 0], "operands": []})", "a divisor"},
