@@ -16,11 +16,11 @@ from vitrify.errors import (
     OptionError,
 )
 from vitrify.exporting.inputs import Input
-from vitrify.program import Program, load
 from vitrify.records import statistics
+from vitrify.serving.program import Program, load
 
 if TYPE_CHECKING:
-    from vitrify.parts import Part
+    from vitrify.mounting.parts import Part
     from vitrify.reports.divergence import Divergence
     from vitrify.reports.explanation import Explanation
     from vitrify.reports.timings import Profile
@@ -64,7 +64,7 @@ def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
     and `fullgraph` as `torch.compile` does, and `regional`, which says whether repeated blocks
     are compiled on their own.
     """
-    from vitrify import inplace
+    from vitrify.mounting import inplace
 
     settings = inplace.read_settings(options)
     if target is _NOTHING:
@@ -74,7 +74,7 @@ def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
 
 def restore(target: _Target) -> _Target:
     """Undoes `compile`. Returns the same object, or for a function the original."""
-    from vitrify import inplace
+    from vitrify.mounting import inplace
 
     restored: _Target = inplace.restore(target)
     return restored
@@ -82,7 +82,7 @@ def restore(target: _Target) -> _Target:
 
 def compiled_parts(target: object) -> "dict[str, Part]":
     """The methods inside an object that have run compiled, by paths such as "unet.forward"."""
-    from vitrify import inplace
+    from vitrify.mounting import inplace
 
     return inplace.parts(target)
 
@@ -162,7 +162,7 @@ def refresh(model: object) -> None:
     Changes to weights are noticed without this, except for an edit of a few elements of a large
     tensor that PyTorch does not count, such as one through `.data`.
     """
-    from vitrify import weights
+    from vitrify.compiling import weights
 
     weights.refresh(model)
 
@@ -174,6 +174,6 @@ def register_decomposition(operation: object) -> Callable[[_Function], _Function
     `torch.library.custom_op`. The function takes the same arguments, and may return
     `NotImplemented` for some of them. It applies to the graphs that are compiled from then on.
     """
-    from vitrify import decompositions
+    from vitrify.compiling import decompositions
 
     return decompositions.register(operation)

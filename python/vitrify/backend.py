@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from vitrify import _core, gradients, internals, nodes, records, recurrent, strides, weights
+from vitrify import _core, internals, records
+from vitrify.compiling import gradients, nodes, recurrent, strides, weights
+from vitrify.compiling.overlaps import Overlaps
+from vitrify.compiling.pipeline import compile_capture
 from vitrify.errors import CompilationError, Declined, Fault, Misdescribed
 from vitrify.internals import fakes, frames
 from vitrify.options import parse
-from vitrify.overlaps import Overlaps
-from vitrify.pipeline import compile_capture
 from vitrify.reporting import Reporter
 
 DYNAMO_DEFAULTS = {

@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vitrify import _core, schemes
-from vitrify.calibration import Calibration
+from vitrify import _core
 from vitrify.errors import OptionError
+from vitrify.quantizing import schemes
+from vitrify.quantizing.calibration import Calibration
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """The modes of `torch.compile`. The last two set `max_autotune`, and the others change nothing."""

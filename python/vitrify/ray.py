@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from vitrify import _core, batching
-from vitrify.arrays import NumPyArray
+from vitrify import _core
 from vitrify.errors import InputError
-from vitrify.program import Program, from_bytes, load, structure_of, to_bytes
-from vitrify.structure import rebuild
+from vitrify.serving import batching
+from vitrify.serving.arrays import NumPyArray
+from vitrify.serving.program import Program, from_bytes, load, structure_of, to_bytes
+from vitrify.serving.structure import rebuild
 
 try:
     import ray

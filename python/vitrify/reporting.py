@@ -10,10 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 
-from vitrify import internals, schemes
+from vitrify import internals
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning, CompilationError, FallbackWarning
 from vitrify.options import Options
+from vitrify.quantizing import schemes
 from vitrify.records import Fallback, GraphRecord
 
 _MACHINERY = ("vitrify", "torch", "contextlib")

@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 import vitrify
-from vitrify import _core, decompositions
+from vitrify import _core
+from vitrify.compiling import decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore::vitrify.FallbackWarning")
 

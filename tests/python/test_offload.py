@@ -13,8 +13,9 @@ from checks import assert_runs_like_eager, assert_same, compile_fully
 from torch import nn
 
 import vitrify
-from vitrify import _core, weights
-from vitrify.offload import resident_bytes
+from vitrify import _core
+from vitrify.compiling import weights
+from vitrify.compiling.offload import resident_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:offload_weights")
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import _core, internals, nodes
+from vitrify import _core, internals
 from vitrify._core import DType, Extent, Unsupported, Value
-from vitrify.builder import ASSERTIONS, Builder, Number
+from vitrify.compiling import nodes
+from vitrify.compiling.builder import ASSERTIONS, Builder, Number
+from vitrify.compiling.support import Support
 from vitrify.exporting import obstacles
 from vitrify.exporting.dialect import PurePath, has_regions
 from vitrify.exporting.numbers import DeclaredSizes
@@ -19,7 +21,6 @@ from vitrify.exporting.obstacles import Obstacle
 from vitrify.exporting.paths import Key
 from vitrify.exporting.ranges import Domain
 from vitrify.options import Options
-from vitrify.support import Support
 
 _ONLY_HINTS = ("aten.sym_constrain_range.default", "aten.sym_constrain_range_for_size.default")
 """An assertion beside each of these does the checking."""

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitrify import _core, autoquant
+from vitrify import _core
 from vitrify.errors import AccuracyWarning, InputError
 from vitrify.exporting import obstacles, samples
 from vitrify.exporting.obstacles import Obstacle, refusal
 from vitrify.exporting.paths import Key, Path, Result, steerable_branches
 from vitrify.exporting.ranges import Domain, Point, holds
 from vitrify.exporting.sources import Outcome, Source
-from vitrify.program import Program
+from vitrify.quantizing import autoquant
 from vitrify.reporting import callers_level
 from vitrify.reports.comparison import relative_error
+from vitrify.serving.program import Program
 
 TOLERANCE = 1e-3
 """Ten times what whole models are tested to. A wrong trace is wrong by far more."""

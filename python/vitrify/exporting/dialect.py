@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import control, internals, nodes, recurrent, strides
-from vitrify.builder import ASSERTIONS
+from vitrify import internals
+from vitrify.compiling import control, nodes, recurrent, strides
+from vitrify.compiling.builder import ASSERTIONS
 from vitrify.exporting import obstacles
 from vitrify.exporting.obstacles import Obstacle
 from vitrify.exporting.paths import Key, Path

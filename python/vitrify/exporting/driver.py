@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from vitrify import _core, arrays, internals, nodes, recurrent, structure
-from vitrify.builder import core_dtype
+from vitrify import _core, internals
+from vitrify.compiling import nodes, recurrent
+from vitrify.compiling.builder import core_dtype
 from vitrify.debug import Log
 from vitrify.errors import CompilationError, OptionError
 from vitrify.exporting import checking, dialect, quantizing, samples
@@ -25,8 +26,9 @@ from vitrify.exporting.ranges import Domain, Point
 from vitrify.exporting.sources import Code, Source
 from vitrify.internals import symbolic, tracing
 from vitrify.options import Options, parse
-from vitrify.program import Program
 from vitrify.reporting import warn_of_idle_patterns
+from vitrify.serving import arrays, structure
+from vitrify.serving.program import Program
 
 
 @dataclass(frozen=True)

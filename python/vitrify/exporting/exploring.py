@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from vitrify import internals, structure
+from vitrify import internals
 from vitrify.exporting import obstacles
 from vitrify.exporting.interface import Interface
 from vitrify.exporting.obstacles import Obstacle
@@ -20,6 +20,7 @@ from vitrify.exporting.reading import Reading
 from vitrify.exporting.snapshots import Snapshot
 from vitrify.exporting.stored import Stored
 from vitrify.internals import symbolic
+from vitrify.serving import structure
 
 MOST_PATHS = 16
 """Each costs a trace of the whole model, and a copy of the code that follows its last `if`."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from vitrify import internals, nodes, sizes, structure
+from vitrify import internals
+from vitrify.compiling import nodes, sizes
 from vitrify.exporting import exploring
 from vitrify.exporting.exploring import Exploration
 from vitrify.exporting.inputs import Input
@@ -22,6 +23,7 @@ from vitrify.exporting.paths import Constant, Key, Path, Result
 from vitrify.exporting.ranges import Domain, Point, Range, affine
 from vitrify.exporting.sources import Outcome, Source, store
 from vitrify.internals import symbolic
+from vitrify.serving import structure
 
 
 def load(path: str | os.PathLike[str]) -> ExportedProgram:

@@ -11,13 +11,13 @@ import sympy
 import torch
 from torch import Tensor
 
-from vitrify import structure
 from vitrify._core import Unsupported
-from vitrify.builder import check_tensor
+from vitrify.compiling.builder import check_tensor
 from vitrify.errors import OptionError
 from vitrify.exporting.inputs import Input
 from vitrify.exporting.ranges import Domain, Range
 from vitrify.internals import symbolic
+from vitrify.serving import structure
 
 
 def is_argument(value: object) -> bool:

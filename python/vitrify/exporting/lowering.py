@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vitrify import _core, internals, nodes
+from vitrify import _core, internals
 from vitrify._core import Extent, Unsupported, Value
+from vitrify.compiling import nodes
+from vitrify.compiling.support import Support
 from vitrify.exporting import obstacles, paths
 from vitrify.exporting.building import PathBuilder
 from vitrify.exporting.dialect import PurePath
@@ -21,7 +23,6 @@ from vitrify.exporting.paths import Key
 from vitrify.exporting.ranges import Domain
 from vitrify.exporting.stored import Stored
 from vitrify.options import Options
-from vitrify.support import Support
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 
 from vitrify import _core
 from vitrify._core import DType, Extent, Unsupported, Value
+from vitrify.compiling.sizes import Sizes
 from vitrify.exporting.ranges import Domain
-from vitrify.sizes import Sizes
 
 _NO_BOUND = 2**63 - 1
 

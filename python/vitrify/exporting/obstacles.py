@@ -11,7 +11,8 @@ import torch
 from torch.fx import Node
 
 import vitrify
-from vitrify import internals, nodes
+from vitrify import internals
+from vitrify.compiling import nodes
 from vitrify.errors import CompilationError
 from vitrify.reports import advice
 

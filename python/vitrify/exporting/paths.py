@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import control, internals, nodes, structure
+from vitrify import internals
+from vitrify.compiling import control, nodes
 from vitrify.exporting.obstacles import Obstacle
+from vitrify.serving import structure
 
 Key: TypeAlias = int | str
 """The position of an input, or the name of a stored tensor."""

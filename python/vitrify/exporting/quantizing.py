@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vitrify import _core, structure, weights
+from vitrify import _core
+from vitrify.compiling import weights
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning, InputError
 from vitrify.exporting.lowering import Lowered
@@ -15,8 +16,9 @@ from vitrify.exporting.paths import Key
 from vitrify.exporting.ranges import Domain
 from vitrify.exporting.stored import Stored
 from vitrify.options import Options
-from vitrify.quantization import IS_NESTED, Quantization
+from vitrify.quantizing.quantization import IS_NESTED, Quantization
 from vitrify.reporting import callers_level
+from vitrify.serving import structure
 
 
 def quantize(

@@ -25,8 +25,8 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from vitrify import internals
+from vitrify.compiling.sizes import typical
 from vitrify.internals import fakes
-from vitrify.sizes import typical
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vitrify import _core, decompositions, internals, nodes, watching
+from vitrify import _core, internals
+from vitrify.compiling import decompositions, nodes, watching
 from vitrify.errors import OptionError
 from vitrify.internals import tracing
 from vitrify.options import Options

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import internals, nodes, watching, weights
+from vitrify import internals
+from vitrify.compiling import nodes, watching, weights
+from vitrify.compiling.pipeline import compile_capture
 from vitrify.options import Options
-from vitrify.pipeline import compile_capture
 from vitrify.reporting import Reporter
 from vitrify.reports.study import setting
 

@@ -12,9 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from vitrify import internals, nodes, records, watching
+from vitrify import internals, records
+from vitrify.compiling import nodes, watching
 from vitrify.internals import tracing
-from vitrify.parts import current as current_part
+from vitrify.mounting.parts import current as current_part
 from vitrify.records import GraphRecord
 from vitrify.reports import advice
 from vitrify.reports.explanation import (

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 
-from vitrify import parts
-from vitrify.watching import Call, Site
+from vitrify.compiling.watching import Call, Site
+from vitrify.mounting import parts
 
 
 def is_within(path: str, outer: str) -> bool:

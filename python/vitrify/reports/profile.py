@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from vitrify import _core, records, watching
+from vitrify import _core, records
+from vitrify.compiling import watching
 from vitrify.errors import OptionError
 from vitrify.reports import comparison, roofline, timeline
 from vitrify.reports.display import percent

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from vitrify import decompositions, internals, nodes
+from vitrify import internals
 from vitrify._core import Unsupported
+from vitrify.compiling import decompositions, nodes
 from vitrify.options import Options
 from vitrify.reports.excerpts import Excerpt
 

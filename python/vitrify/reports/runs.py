@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from vitrify import _core, nodes
+from vitrify import _core
+from vitrify.compiling import nodes
+from vitrify.compiling.watching import Call, Run, Site
 from vitrify.reports.names import Names, common_ancestor
-from vitrify.watching import Call, Run, Site
 
 _PRODUCT = re.compile(r"mm$|convolution|attention")
 """A kernel that holds one of these operations belongs to that operation's module."""

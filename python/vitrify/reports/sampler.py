@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 import vitrify
+from vitrify.compiling.watching import Run, Site
 from vitrify.internals import tracing
 from vitrify.reports.study import CALLER
-from vitrify.watching import Run, Site
 
 _INTERVAL_SECONDS = 5e-4
 _SWITCH_SECONDS = 5e-5

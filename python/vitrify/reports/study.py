@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from vitrify import inplace, walk, weights
+from vitrify.compiling import weights
 from vitrify.errors import CompilationError, FallbackWarning
 from vitrify.internals import tracing
-from vitrify.mounts import Mount
-from vitrify.parts import Function, Settings
+from vitrify.mounting import inplace, walk
+from vitrify.mounting.mounts import Mount
+from vitrify.mounting.parts import Function, Settings
 from vitrify.reports.names import ancestry
 
 _T = TypeVar("_T")

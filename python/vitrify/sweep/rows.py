@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vitrify.schemes import SCHEMES
+from vitrify.quantizing.schemes import SCHEMES
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 import vitrify
-from vitrify import walk
 from vitrify.cli import UsageError, models
 from vitrify.internals import tracing
+from vitrify.mounting import walk
 from vitrify.reports.comparison import leaves
 from vitrify.sweep.processes import Request
 from vitrify.sweep.rows import Measurement, Row

@@ -4,7 +4,7 @@ import torch
 from served import Accumulator, export_function, export_scorer, scorer_inputs
 
 import vitrify
-from vitrify.batching import Batcher, read_json
+from vitrify.serving.batching import Batcher, read_json
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vitrify
-from vitrify.structure import MAX_DEPTH, MAX_NODES, Structure, flatten, name_arguments, rebuild
+from vitrify.serving.structure import (
+    MAX_DEPTH,
+    MAX_NODES,
+    Structure,
+    flatten,
+    name_arguments,
+    rebuild,
+)
 
 A, B, C = np.zeros(1), np.ones(2), np.ones(3)
 Pair = collections.namedtuple("Pair", "left right")

@@ -8,7 +8,7 @@ from torch import nn
 
 import vitrify
 from vitrify import Input
-from vitrify.schemes import SCHEMES
+from vitrify.quantizing.schemes import SCHEMES
 
 WIDTH = 512
 WEIGHTS = 2 * WIDTH * WIDTH

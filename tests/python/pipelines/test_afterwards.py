@@ -23,7 +23,7 @@ from small_models import (
 from torch import nn
 
 import vitrify
-from vitrify import inplace
+from vitrify.mounting import inplace
 
 
 @pytest.fixture(autouse=True)

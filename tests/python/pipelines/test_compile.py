@@ -25,7 +25,7 @@ from small_models import (
 from torch import nn
 
 import vitrify
-from vitrify import blocks, progress
+from vitrify.mounting import blocks, progress
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from eager_schemes import decibels, layers, schemes
 from torch import nn
 
 import vitrify
-from vitrify.schemes import SCHEMES
+from vitrify.quantizing.schemes import SCHEMES
 
 SAME = 65
 """In decibels. It allows a rounding that goes the other way, and no other scheme."""

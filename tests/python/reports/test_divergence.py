@@ -10,7 +10,7 @@ from subjects import Pipeline, classifier
 from torch import nn
 
 import vitrify
-from vitrify import decompositions
+from vitrify.compiling import decompositions
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,9 @@ from typing import Any, SupportsIndex
 import torch
 from torch import nn
 
-from vitrify import internals, locks, parts
-from vitrify.parts import Compiler, Method
+from vitrify import internals, locks
+from vitrify.mounting import parts
+from vitrify.mounting.parts import Compiler, Method
 
 
 class Mount:

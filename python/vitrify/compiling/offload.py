@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from vitrify import _core, internals, locks, weights
+from vitrify import _core, internals, locks
+from vitrify.compiling import weights
 
 _LEAST_BYTES = 32 * mmap.PAGESIZE
 """Twice what stays in memory of any weight, for its fingerprint."""

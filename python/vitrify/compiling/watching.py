@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vitrify import internals, nodes
+from vitrify import internals
+from vitrify.compiling import nodes
+from vitrify.compiling.partition import Segment
+from vitrify.compiling.roles import Role, Roles
+from vitrify.compiling.segments import CompiledSegment
 from vitrify.internals import tracing
 from vitrify.options import Options
-from vitrify.partition import Segment
 from vitrify.records import GraphRecord, SegmentRecord
-from vitrify.roles import Role, Roles
-from vitrify.segments import CompiledSegment
 
 
 @dataclass(frozen=True)

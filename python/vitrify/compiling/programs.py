@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vitrify import _core, internals, layouts, offload
-from vitrify.builder import TORCH_DTYPES
+from vitrify import _core, internals
+from vitrify.compiling import layouts, offload
+from vitrify.compiling.builder import TORCH_DTYPES
 from vitrify.debug import Log
 from vitrify.options import Options
 

@@ -7,8 +7,9 @@ from typing import Any
 from torch import fx
 from torch.fx import Node
 
-from vitrify import control, internals, layouts, nodes
-from vitrify.support import Support
+from vitrify import internals
+from vitrify.compiling import control, layouts, nodes
+from vitrify.compiling.support import Support
 
 _BOOKKEEPING = frozenset(
     {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from vitrify import layouts
+from vitrify.compiling import layouts
 from vitrify.errors import Declined
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 import sympy
 from torch.fx import Node
 
-from vitrify import control, internals, nodes
-from vitrify.roles import Role, Roles
+from vitrify import internals
+from vitrify.compiling import control, nodes
+from vitrify.compiling.roles import Role, Roles
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vitrify import _core, arrays
+from vitrify import _core
 from vitrify.errors import InputError
-from vitrify.structure import Structure, rebuild
+from vitrify.serving import arrays
+from vitrify.serving.structure import Structure, rebuild
 
 _UNBOUNDED = 2**63 - 1
 

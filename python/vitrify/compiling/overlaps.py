@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from vitrify import internals, nodes
+from vitrify import internals
+from vitrify.compiling import nodes
 
 
 def _reach(tensor: Tensor) -> int:

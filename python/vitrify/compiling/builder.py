@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import _core, control, internals, nodes
+from vitrify import _core, internals
 from vitrify._core import DType, Unsupported, Value
+from vitrify.compiling import control, nodes
+from vitrify.compiling.sizes import Sizes
 from vitrify.options import Options
-from vitrify.sizes import Sizes
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitrify import blocks, internals, locks
-from vitrify.hooks import UsersHooks
+from vitrify import internals, locks
 from vitrify.internals import regions
-from vitrify.progress import Progress
+from vitrify.mounting import blocks
+from vitrify.mounting.hooks import UsersHooks
+from vitrify.mounting.progress import Progress
 
 MAX_NESTING = 3
 """How deep in a call's lists, mappings and dataclasses a tensor is looked for."""

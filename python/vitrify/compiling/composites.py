@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as _is_true
 from torch.nn import functional
 
-from vitrify.sizes import typical
+from vitrify.compiling.sizes import typical
 
 _KEY_PADDING_MASK = 1
 """The `mask_type` of a mask of shape [batch, keys]. The others broadcast as they are."""

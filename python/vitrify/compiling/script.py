@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vitrify import _core, internals, layouts, nodes
-from vitrify.builder import Number
-from vitrify.partition import Segment
-from vitrify.roles import Role, Roles
-from vitrify.segments import CompiledSegment
+from vitrify import _core, internals
+from vitrify.compiling import layouts, nodes
+from vitrify.compiling.builder import Number
+from vitrify.compiling.partition import Segment
+from vitrify.compiling.roles import Role, Roles
+from vitrify.compiling.segments import CompiledSegment
 
 _VARIABLE = re.compile(r"\bv_\w+")
 

@@ -9,7 +9,8 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from vitrify import _core, internals, nodes
+from vitrify import _core, internals
+from vitrify.compiling import nodes
 
 _watched: dict[int, tuple[int, int]] = {}
 """The address and size of each storage from which something was prepared, by its `id`."""

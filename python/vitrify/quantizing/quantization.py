@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vitrify import _core, autoquant, internals, layer_names, locks, programs, schemes, weights
-from vitrify.calibration import ByWeights, Calibration
+from vitrify import _core, internals, locks
+from vitrify.compiling import programs, weights
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning, OptionError
 from vitrify.internals import frames
 from vitrify.options import Options
+from vitrify.quantizing import autoquant, layer_names, schemes
+from vitrify.quantizing.calibration import ByWeights, Calibration
+from vitrify.quantizing.schemes import AUTOMATIC, SCHEMES
 from vitrify.records import LayerRecord, SegmentRecord
 from vitrify.reporting import callers_level
-from vitrify.schemes import AUTOMATIC, SCHEMES
 
 MOST_TRIALS = 8
 """How many of the calibration's calls `autoquant` keeps. It runs them again for each plan."""

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from vitrify import methods, walk
-from vitrify.calibration import Calibration
 from vitrify.errors import OptionError
-from vitrify.mounts import Mount
+from vitrify.mounting import methods, walk
+from vitrify.mounting.mounts import Mount
+from vitrify.mounting.parts import Compiler, Function, Method, Part, Settings
 from vitrify.options import parse
-from vitrify.parts import Compiler, Function, Method, Part, Settings
+from vitrify.quantizing.calibration import Calibration
 from vitrify.reporting import warn_of_idle_patterns
 
 _SWITCHES = "dynamic", "fullgraph", "regional"

@@ -8,13 +8,15 @@ import sympy
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import _core, internals, layer_names, layouts, nodes, programs
-from vitrify.builder import Builder, Number
+from vitrify import _core, internals
+from vitrify.compiling import layouts, nodes, programs
+from vitrify.compiling.builder import Builder, Number
+from vitrify.compiling.partition import Segment
 from vitrify.debug import Log
 from vitrify.errors import Fault
 from vitrify.options import Options
-from vitrify.partition import Segment
-from vitrify.quantization import QuantizedSegment
+from vitrify.quantizing import layer_names
+from vitrify.quantizing.quantization import QuantizedSegment
 from vitrify.records import SegmentRecord
 
 

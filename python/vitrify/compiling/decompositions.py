@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import composites, internals, nodes
+from vitrify import internals
 from vitrify._core import Unsupported, supported_operations
-from vitrify.sizes import typical
+from vitrify.compiling import composites, nodes
+from vitrify.compiling.sizes import typical
 
 Decomposition = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Decomposition)

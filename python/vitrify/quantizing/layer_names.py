@@ -6,8 +6,8 @@ from collections import defaultdict
 from torch import nn
 from torch.fx import Node
 
-from vitrify import parts
 from vitrify.internals import frames
+from vitrify.mounting import parts
 
 _STEP = re.compile(r"\['?([^\]']+)'?\]|(\w+)")
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vitrify import internals, nodes
+from vitrify import internals
 from vitrify._core import DType, Unsupported, Value
+from vitrify.compiling import nodes
 
 if TYPE_CHECKING:
-    from vitrify.builder import Builder
+    from vitrify.compiling.builder import Builder
 
 _BRANCH, _LOOP = "higher_order.cond", "higher_order.while_loop"
 

@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch.fx import Node
 
-from vitrify import internals, layouts, nodes
-from vitrify.partition import Segment, Step, Update
-from vitrify.roles import Role, Roles
+from vitrify import internals
+from vitrify.compiling import layouts, nodes
+from vitrify.compiling.partition import Segment, Step, Update
+from vitrify.compiling.roles import Role, Roles
 
 
 def move_into_segments(

@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from vitrify import _core, stand_ins
+from vitrify import _core
 from vitrify.errors import InputError
+from vitrify.serving import stand_ins
 
 # Far beyond any model, and small enough that no file exhausts the stack or the user's patience.
 MAX_DEPTH = 32

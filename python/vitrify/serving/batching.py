@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vitrify.arrays import NumPyArray
 from vitrify.errors import InputError
-from vitrify.program import Program
+from vitrify.serving.arrays import NumPyArray
+from vitrify.serving.program import Program
 
 Arrays: TypeAlias = list[NumPyArray]
 """One for each of a program's inputs, or of its outputs."""

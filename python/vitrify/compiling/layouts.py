@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vitrify import internals
+from vitrify.compiling.sizes import typical
 from vitrify.errors import Misdescribed
-from vitrify.sizes import typical
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:

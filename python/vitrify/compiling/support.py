@@ -6,9 +6,10 @@ from typing import Any
 from torch import fx
 from torch.fx import Node
 
-from vitrify import _core, control, decompositions, internals, nodes
+from vitrify import _core, internals
 from vitrify._core import Unsupported
-from vitrify.builder import Builder, check_tensor
+from vitrify.compiling import control, decompositions, nodes
+from vitrify.compiling.builder import Builder, check_tensor
 from vitrify.options import Options
 
 _MAX_DEPTH = 12

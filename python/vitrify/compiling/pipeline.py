@@ -6,14 +6,15 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from vitrify import internals, nodes, roles, updates, watching, weights
+from vitrify import internals
+from vitrify.compiling import nodes, roles, updates, watching, weights
+from vitrify.compiling.partition import Segment, partition
+from vitrify.compiling.script import Script
+from vitrify.compiling.segments import compile_segment
+from vitrify.compiling.support import Support
 from vitrify.errors import Declined
-from vitrify.partition import Segment, partition
 from vitrify.records import Fallback, SegmentRecord
 from vitrify.reporting import Reporter
-from vitrify.script import Script
-from vitrify.segments import compile_segment
-from vitrify.support import Support
 
 
 def compile_capture(

@@ -1,0 +1,1 @@
+"""`vitrify.compile`, which compiles in place the modules inside any object."""

@@ -1,0 +1,1 @@
+"""Which layer gets which scheme: by patterns, calibration and timing."""

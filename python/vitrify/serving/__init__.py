@@ -1,0 +1,1 @@
+"""Saved programs, which need only NumPy."""
