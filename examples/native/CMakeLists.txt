@@ -1,4 +1,4 @@
-# cmake -S examples/native -B /tmp/examples -DCMAKE_PREFIX_PATH=<where Vitrify was installed>
+# cmake -S examples/native -B examples-build -DCMAKE_PREFIX_PATH=<where Vitrify was installed>
 cmake_minimum_required(VERSION 3.22)
 project(vitrify_examples LANGUAGES C CXX)
 

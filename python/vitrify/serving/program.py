@@ -112,7 +112,7 @@ class Program:
         self._model.archive().save(path)
 
     def refit(self, state_dict: Mapping[str, Any]) -> None:
-        """Copies new values for all or some of the weights and the state, and compiles nothing.
+        """Copies new values for all or some of the weights and the state, and keeps the code.
 
         Each must have the dtype and shape that were exported. If it raises, nothing has changed.
         """
