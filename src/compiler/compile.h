@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -28,9 +29,8 @@ struct CompileOptions {
   int tuning_threads = 0;
   /// Whether float32 products may use the dot product of bfloat16, if the processor has it.
   bool allow_bfloat16 = false;
-  /// Code is generated on no more threads than this, nor than the process may use. Beyond the
-  /// default, more only add LLVM's memory.
-  int most_threads = 16;
+  /// Code is generated on no more threads than this, nor than the process may use.
+  int most_threads = std::numeric_limits<int>::max();
 };
 
 struct CompileReport {

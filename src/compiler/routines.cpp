@@ -7,12 +7,16 @@
 #include <future>
 
 #include "base/fork.h"
+#include "jit/headroom.h"
 #include "kernels/generate.h"
 #include "runtime/interruption.h"
 #include "runtime/parallel.h"
 
 namespace vitrify {
 namespace {
+
+/// More only add LLVM's memory.
+constexpr int most_useful_threads = 16;
 
 /// Shares out the calls of `work` for each number below `count`. After a failure none starts. These
 /// are not `parallel`'s threads, since what LLVM keeps for a thread should go when the work is
@@ -30,7 +34,8 @@ void share_out(int count, int most_threads, const std::function<void(int)>& work
       throw;
     }
   };
-  const int threads = std::min({runtime::available_threads(), most_threads, count});
+  const int threads = jit::threads_with_headroom(
+      std::min({runtime::available_threads(), most_threads, most_useful_threads, count}));
   std::vector<std::future<void>> others;
   // A thread that the system refuses is deferred, and then finds nothing left to do.
   while (std::ssize(others) + 1 < threads) {

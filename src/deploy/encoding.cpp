@@ -135,6 +135,7 @@ void split_off_encoders(file::Archive& archive) {
 Arrays encode(const std::vector<file::Encoder>& encoders, const Arrays& changed,
               const Arrays& stored, int threads) {
   const auto is_changed = [&](const std::string& name) { return changed.contains(name); };
+  const CompileOptions options{.freeze = false, .most_threads = threads};
   Arrays results;
   for (const auto& [graph, uses] : encoders) {
     std::shared_ptr<const runtime::Program> program;
@@ -149,7 +150,7 @@ Arrays encode(const std::vector<file::Encoder>& encoders, const Arrays& changed,
                 "'{}' is encoded together with '{}', which must be given too", *cause, source);
         inputs.push_back({(is_changed(source) ? changed : stored).at(source).bytes.data()});
       }
-      if (!program) program = compile(graph, host_target(), {.freeze = false}).program;
+      if (!program) program = compile(graph, host_target(), options).program;
       const auto write = [&](void* data) { program->run({{}, inputs, {&data, 1}, threads}); };
       results[result] = {type.dtype, shape,
                          file::Bytes::fill(file::count_bytes(type.dtype, shape), write)};

@@ -28,8 +28,8 @@ Compiled compile(const file::Archive& archive, int threads) {
   CompileOptions options{.freeze = settings.freeze,
                          .extra_weight_memory = settings.extra_weight_memory,
                          .tuning_threads = settings.max_autotune ? threads : 0,
-                         .allow_bfloat16 = settings.allow_bfloat16};
-  options.most_threads = std::min(options.most_threads, threads);
+                         .allow_bfloat16 = settings.allow_bfloat16,
+                         .most_threads = threads};
   // The release that saved the file may have had other passes.
   for (const std::string& pass : settings.disabled_passes) {
     if (std::ranges::count(optional_passes(), pass) > 0) options.disabled_passes.push_back(pass);

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "jit/arithmetic.h"
 #include "jit/backend.h"
+#include "jit/headroom.h"
 #include "jit/state.h"
 #include "jit/symbols.h"
 
@@ -35,6 +36,12 @@ llvm::Function* declare_kernel(llvm::Module& module, const Isa& isa) {
   // Large locals must not step over the stack's guard page.
   function->addFnAttr("probe-stack", "inline-asm");
   return function;
+}
+
+std::unique_ptr<Module::State> start_module() {
+  require_headroom();
+  initialize_llvm();
+  return std::make_unique<Module::State>();
 }
 
 Value iota_of(Builder& builder, DType dtype, int lanes) {
@@ -99,10 +106,7 @@ std::optional<Scalar> Value::uniform_constant() const {
 }
 
 Builder::State::State(const Target& for_target)
-    : target(for_target),
-      product(std::make_unique<Module::State>()),
-      ir(product->context),
-      entry(product->context) {
+    : target(for_target), product(start_module()), ir(product->context), entry(product->context) {
   product->isa = target.isa;
   product->context.setDiscardValueNames(true);
   function = declare_kernel(product->module, target.isa);

@@ -91,7 +91,6 @@ class Resolver final : public llvm::LegacyJITSymbolResolver {
 }  // namespace
 
 std::shared_ptr<const Code> link_object(std::string_view object) {
-  initialize_llvm();
   auto file = llvm::object::ObjectFile::createObjectFile(llvm::MemoryBufferRef(object, ""));
   if (!file) fail_to_link(llvm::toString(file.takeError()));
 

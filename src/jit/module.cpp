@@ -85,7 +85,6 @@ llvm::TargetMachine& machine_for(const Isa& isa) {
 
 /// Rewrites `module` on the way.
 std::string generate(llvm::Module& module, const Isa& isa, llvm::CodeGenFileType kind) {
-  initialize_llvm();
   llvm::TargetMachine& machine = machine_for(isa);
   module.setTargetTriple(machine.getTargetTriple().str());
   module.setDataLayout(machine.createDataLayout());

@@ -69,15 +69,16 @@ def test_a_compile_that_runs_out_of_memory_is_tried_again(monkeypatch):
 
 
 def test_loading_and_calling_survive_any_limit_on_memory(tmp_path):
-    """Small limits refuse threads, and larger ones fail inside LLVM on any of them."""
+    """The limits, in KiB, leave too little for LLVM, then enough for one thread or for more."""
     source = (
         LIMIT_MEMORY
         + """
-import os, sys, numpy, vitrify
+import os, signal, sys, numpy, vitrify
 
 load, x = vitrify.load, numpy.ones((64, 64), "float32")
-for room in [*range(0, 2048, 256), *range(2048, 24576, 2304), 1 << 20]:
+for room in [*range(0, 32 << 10, 192), *(megabytes << 10 for megabytes in (34, 48, 80, 400, 600))]:
     if os.fork() == 0:
+        signal.alarm(20)
         limit_memory(room << 10)
         try:
             load(sys.argv[1])(x)
@@ -90,6 +91,7 @@ for room in [*range(0, 2048, 256), *range(2048, 24576, 2304), 1 << 20]:
     save_perceptron(path := tmp_path / "model.vitrify")
     statuses = run_python(source, path, OMP_NUM_THREADS=3, VITRIFY_CACHE_MB=0).split()
     assert set(statuses) == {"0", "12"}, statuses
+    assert statuses[-4:] == ["0"] * 4
 
 
 @pytest.mark.slow
