@@ -104,7 +104,11 @@ def steady(name: str, batch: int, rounds: int) -> None:
 @torch.inference_mode()
 def work(name: str, backend: str, pipe: Connection) -> None:
     """Says when it is ready, and then how long each first call took."""
-    model = as_a_predictor_would(build(name))
+    model = build(name)
+    if name in DETECTORS:
+        # With fresh batch norms, docTR can take longer to trace a map of noise than to compile.
+        settle_batch_norms(model, (torch.rand(1, 3, 128, 128),))
+    model = as_a_predictor_would(model)
     is_ours = backend == "vitrify"
     options: Any = {"require_full_compilation": True} if is_ours else None
     compiled = torch.compile(model, backend=backend, options=options)

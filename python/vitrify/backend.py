@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from vitrify import _core, internals, records
+from vitrify import _core, records
 from vitrify.compiling import gradients, nodes, recurrent, strides, weights
 from vitrify.compiling.overlaps import Overlaps
 from vitrify.compiling.pipeline import compile_capture
 from vitrify.errors import CompilationError, Declined, Fault, Misdescribed
-from vitrify.internals import fakes, frames
+from vitrify.internals import aot, dynamo, fakes, frames
 from vitrify.options import parse
 from vitrify.reporting import Reporter
 
@@ -22,12 +22,12 @@ DYNAMO_DEFAULTS = {
     "recompile_limit": 256,
     "accumulated_recompile_limit": 1024,
     # In some releases a call otherwise fails if another thread happens to be tracing.
-    "force_compile_during_fx_trace": internals.THREADS_SHARE_THE_TRACING_FLAG,
+    "force_compile_during_fx_trace": dynamo.THREADS_SHARE_THE_TRACING_FLAG,
     # Otherwise a recurrent layer breaks the graph, and runs in eager unannounced.
     "allow_rnn": True,
 }
 
-internals.set_dynamo_defaults(DYNAMO_DEFAULTS)
+dynamo.set_defaults(DYNAMO_DEFAULTS)
 fakes.install()
 recurrent.keep_whole()
 weights.follow_optimisers()
@@ -50,7 +50,7 @@ def backend(
     if device := _accelerator(module, inputs):
         reason = f"it runs on {device}, and Vitrify generates code for CPUs"
         reporter.decline(reason, heir="PyTorch's Inductor")
-        function = internals.compile_with_inductor(module, inputs, mode)
+        function = dynamo.compile_with_inductor(module, inputs, mode)
     else:
         function = _compile_or_decline(module, inputs, reporter)
     if reporter.record.declined and not reporter.record.operations:
@@ -66,11 +66,11 @@ def _compile_or_decline(
     """The fallback is Dynamo's graph: AOTAutograd's relies on strides that eager may not give."""
     try:
         function = _compile(module, inputs, reporter)
-    except (CompilationError, *internals.DYNAMO_SIGNALS):
+    except (CompilationError, *dynamo.SIGNALS):
         raise
     except MemoryError as fault:
         # Declining would last, whereas the next call may find memory.
-        raise internals.OutOfMemory(f"compiling ran out of memory: {fault}") from fault
+        raise dynamo.OutOfMemory(f"compiling ran out of memory: {fault}") from fault
     except Declined as declined:
         reporter.decline(f"{declined}; for inference, call the model under torch.no_grad()")
     except Fault as fault:
@@ -92,18 +92,16 @@ def _compile(
     recomputing = None
     if gradients.are_expected(module):
         recomputing = gradients.Recomputing(module)
-        inputs = internals.detached_examples(inputs)
+        inputs = dynamo.detached_examples(inputs)
     written: Sequence[int] = ()
     has_side_effects = False
 
-    def compile_inference(capture: internals.Capture) -> internals.Inference:
+    def compile_inference(capture: aot.Capture) -> aot.Inference:
         nonlocal written, has_side_effects
         written, has_side_effects = capture.written_inputs, capture.has_side_effects
         return compile_capture(capture, reporter, repeatable=recomputing is not None)
 
-    compiled = internals.capture(
-        module, inputs, compile_inference, _refuse_training, strides.CORRECTIONS
-    )
+    compiled = aot.capture(module, inputs, compile_inference, _refuse_training, strides.CORRECTIONS)
     if recomputing:
         compiled = recomputing.wrap(compiled)
     may_decline = not reporter.options.require_full_compilation

@@ -1,5 +1,7 @@
 """What Vitrify raises, and warns of."""
 
+from collections.abc import Mapping
+
 
 class OptionError(ValueError):
     """An option's name or value is not valid."""
@@ -35,3 +37,16 @@ class Fault(Exception):
 
 class Misdescribed(RuntimeError):
     """An operation of PyTorch's gave another shape or dtype than it did when it was traced."""
+
+
+def summarise(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+def check_call(args: object, kwargs: object) -> None:
+    """For a function that is given a model's arguments as two of its own."""
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict or None, not a {type(kwargs).__name__}")

@@ -8,8 +8,7 @@ import os
 import threading
 import time
 
-from vitrify import internals
-from vitrify.internals import frames, regions
+from vitrify.internals import dynamo, frames, regions
 
 settling = threading.RLock()
 """Held while the quantization of a set of weights is calibrated and chosen."""
@@ -18,7 +17,7 @@ mounting = threading.RLock()
 offloading = threading.Lock()
 """Held while a weight moves to a file."""
 
-_OUTERMOST_FIRST = (settling, internals.COMPILE_LOCK, mounting, offloading)
+_OUTERMOST_FIRST = (settling, dynamo.COMPILE_LOCK, mounting, offloading)
 
 
 class _Guards:

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 
-from vitrify import internals
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning, CompilationError, FallbackWarning
+from vitrify.internals import dynamo
 from vitrify.options import Options
 from vitrify.quantizing import schemes
 from vitrify.records import Fallback, GraphRecord
@@ -21,7 +21,12 @@ _MACHINERY = ("vitrify", "torch", "contextlib")
 """The packages whose frames lie between the user's call and a warning."""
 
 _told: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
-"""What each model has been warned of. A later graph warns only of what the earlier ones lacked."""
+
+
+def topics_told() -> set[str]:
+    """What the model that is being compiled has been warned of, which a later graph keeps quiet."""
+    model = dynamo.current_model()
+    return set() if model is None else _told.setdefault(model, set())
 
 
 class Reporter:
@@ -31,8 +36,7 @@ class Reporter:
         self.options = options
         self.record = GraphRecord(location)
         self.log = Log(options.debug)
-        model = internals.current_model()
-        self._told = set() if model is None else _told.setdefault(model, set())
+        self._told = topics_told()
         self.log.note(f"compiling the graph at {location}")
 
     def decline(

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "aten/quantized.h"
+#include "aten/codes.h"
 #include "aten/table.h"
 
 namespace vitrify::aten {

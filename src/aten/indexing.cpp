@@ -22,12 +22,6 @@ Tensor masked_index(Tensor x, Tensor mask, Indices indices, Stored fill) {
   return where(mask, index(x, indices), fill);
 }
 
-Axes indexed_along(const Tensor& x, int64_t dim) {
-  Axes from = x.axes_from(0);
-  from[x.axis(dim)] = op::Gather::indexed;
-  return from;
-}
-
 Tensor gather(Tensor source, int64_t dim, Tensor positions) {
   const Tensor x = at_least_vector(source);
   return x.gather(indexed_along(x, dim), {positions}, at_least_vector(positions).shape())
@@ -43,6 +37,12 @@ Tensor index_select(Tensor x, int64_t dim, Tensor positions) {
 Tensor checked(Tensor x, Tensor holds) { return x.unsqueeze(0).take(0, (~holds).to(DType::I64)); }
 
 }  // namespace
+
+Axes indexed_along(const Tensor& x, int64_t dim) {
+  Axes from = x.axes_from(0);
+  from[x.axis(dim)] = op::Gather::indexed;
+  return from;
+}
 
 Tensor wrap(const Tensor& index, const Extent& size) {
   support_only(index.dtype() == DType::I64 || index.dtype() == DType::I32,

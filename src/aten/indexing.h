@@ -17,6 +17,9 @@ struct Selection {
   Shape shape;
 };
 
+/// The `from` of a gather or a scatter that indexes one axis, and follows the others.
+Axes indexed_along(const Tensor& x, int64_t dim);
+
 /// NumPy's advanced indexing. The indices broadcast together, and their axes take the place of
 /// the indexed ones if those are neighbours, or else come first.
 Selection select_advanced(const Tensor& x, Indices indices);

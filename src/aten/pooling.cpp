@@ -115,9 +115,7 @@ struct Fractional {
     Shape result = whole;
     result[axis] = count;
     result.push_back(size);
-    Axes from = x.axes_from(0);
-    from[axis] = op::Gather::indexed;
-    return x.broadcast(whole).gather(from, {index}, result);
+    return x.broadcast(whole).gather(indexed_along(x, axis), {index}, result);
   }
 };
 

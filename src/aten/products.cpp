@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "aten/quantized.h"
+#include "aten/codes.h"
 #include "aten/table.h"
 
 namespace vitrify::aten {

@@ -156,9 +156,7 @@ Write by_elements(const Tensor& x, int64_t dim, const Tensor& index, Tensor sour
     require(source.rank() == std::ssize(shape), "the ranks do not match");
     source = source.slice(axis, 0, shape[axis]);
   }
-  Axes from = target.axes_from(0);
-  from[target.axis(dim)] = op::Gather::indexed;
-  return {x, {from, {index}, shape}, source};
+  return {x, {indexed_along(target, dim), {index}, shape}, source};
 }
 
 Tensor index_add(Wide x, int64_t dim, Tensor index, Wide source, Promoted alpha) {

@@ -1,5 +1,6 @@
 // Looking values up among others.
 
+#include "aten/indexing.h"
 #include "aten/table.h"
 
 namespace vitrify::aten {
@@ -21,8 +22,7 @@ Tensor is_in(Compared x, Compared candidates, Ignored /*assume_unique*/, bool in
 /// Eager's bisection, unrolled. `sorted` is a vector, or has a row for each row of `x`.
 Tensor bisect(const Site& site, const Tensor& sorted, const Tensor& x, bool right) {
   const int64_t length = known(sorted.size(-1), "the length of the sorted sequence");
-  Axes from = sorted.axes_from(0);
-  from.back() = op::Gather::indexed;
+  const Axes from = indexed_along(sorted, -1);
   Tensor low = Operand(0).to(site.graph, DType::I64);
   Tensor high = Operand(length).to(site.graph, DType::I64);
   for (int64_t left = length; left > 0; left /= 2) {

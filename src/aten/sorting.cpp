@@ -14,9 +14,7 @@ using enum op::Sort::Order;
 constexpr int64_t least_radix_length = 32768;
 
 Tensor pick(const Tensor& x, int axis, const Tensor& positions) {
-  Axes from = x.axes_from(0);
-  from[axis] = op::Gather::indexed;
-  return x.gather(from, {positions}, positions.shape());
+  return x.gather(indexed_along(x, axis), {positions}, positions.shape());
 }
 
 /// The first `count` values in order, and their positions.

@@ -127,9 +127,7 @@ void split_off_encoders(file::Archive& archive) {
     if (is_new) archive.encoders.push_back({encoder, {}});
     archive.encoders[known->second].uses.push_back(std::move(use));
   }
-  const Values results = copy_nodes(graph, rest, output_values(rest), inputs);
-  for (size_t i = 0; i < results.size(); ++i) copy_output(graph, rest.outputs()[i], results[i]);
-  archive.graph = std::move(graph);
+  archive.graph = with_copy_of(std::move(graph), rest, inputs);
 }
 
 Arrays encode(const std::vector<file::Encoder>& encoders, const Arrays& changed,

@@ -21,9 +21,7 @@ namespace {
 /// The values at which the search from `results` for what is computed inside a region stops. Views
 /// and constants are taken anew inside, where they cost nothing.
 Values find_captures(const Graph& graph, const Values& results, Values operands) {
-  for (Value& operand : operands) {
-    while (is_view(graph[operand])) operand = graph[operand].operands[0];
-  }
+  for (Value& operand : operands) operand = without_views(graph, operand);
   const auto is_outside = [&](Value value) {
     const Node& node = graph[value];
     return node.is<op::Input, op::Parameter>() ||

@@ -90,4 +90,10 @@ Values copy_nodes(Graph& graph, const Graph& source, const Values& roots,
   return results;
 }
 
+Graph with_copy_of(Graph graph, const Graph& source, const std::map<Value, Value>& copies) {
+  const Values results = copy_nodes(graph, source, output_values(source), copies);
+  for (size_t i = 0; i < results.size(); ++i) copy_output(graph, source.outputs()[i], results[i]);
+  return graph;
+}
+
 }  // namespace vitrify

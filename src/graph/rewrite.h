@@ -50,4 +50,7 @@ void copy_output(Graph& graph, const Output& model, Value value);
 Values copy_nodes(Graph& graph, const Graph& source, const Values& roots,
                   std::map<Value, Value> copies);
 
+/// `graph` with all that `source` computes and gives, from the `copies` there of its inputs.
+Graph with_copy_of(Graph graph, const Graph& source, const std::map<Value, Value>& copies);
+
 }  // namespace vitrify

@@ -12,7 +12,8 @@ namespace vitrify::jit {
 
 inline constexpr const char* kernel_symbol = "kernel";
 
-/// Registers the back ends, and makes LLVM throw where it would abort. It acts once.
+/// Registers the back ends, and makes LLVM throw where it would abort. It acts once, and every
+/// builder calls it.
 void initialize_llvm();
 
 /// A hash of all that decides a module's machine code.

@@ -15,20 +15,13 @@ struct Applied {
   Values operands;
 };
 
-/// Copies `source` into `region`, given the value there of each input that it reads.
-Graph finish_region(Graph region, const Graph& source, const std::map<Value, Value>& inputs) {
-  const Values results = copy_nodes(region, source, output_values(source), inputs);
-  for (size_t i = 0; i < results.size(); ++i) copy_output(region, source.outputs()[i], results[i]);
-  return region;
-}
-
 Graph with_weights(const Graph& outer, const Graph& source, const std::vector<bool>& is_weight) {
   Graph region = outer.with_same_sizes();
   std::map<Value, Value> inputs;
   for (size_t i = 0; const Input& input : source.inputs()) {
     inputs[input.value] = region.add_input(source[input.value].type, input.strides, is_weight[i++]);
   }
-  return finish_region(std::move(region), source, inputs);
+  return with_copy_of(std::move(region), source, inputs);
 }
 
 Applied lift_recipes(Graph& outer, const Hoisted& hoisted, Values operands) {
@@ -69,7 +62,7 @@ std::vector<Region> share_operands(const Graph& outer, const std::vector<Applied
         inputs[source.inputs()[i].value] = region.inputs()[position].value;
     }
     regions.push_back(
-        std::make_shared<const Graph>(finish_region(std::move(region), source, inputs)));
+        std::make_shared<const Graph>(with_copy_of(std::move(region), source, inputs)));
   }
   return regions;
 }

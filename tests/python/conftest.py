@@ -28,3 +28,9 @@ def fresh_dynamo():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield

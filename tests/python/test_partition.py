@@ -16,7 +16,8 @@ from checks import (
 from torch import nn
 
 import vitrify
-from vitrify import _core, internals
+from vitrify import _core
+from vitrify.internals import dynamo
 
 pytestmark = pytest.mark.filterwarnings("ignore::vitrify.FallbackWarning")
 
@@ -300,7 +301,7 @@ def test_a_graph_on_a_gpu_goes_to_inductor_with_one_notice(monkeypatch):
 
     handed = []
     monkeypatch.setattr(compile_fx, "compile_fx", lambda *args, **_: handed.append(args) or len)
-    monkeypatch.setattr(internals, "current_model", lambda: backend)
+    monkeypatch.setattr(dynamo, "current_model", lambda: backend)
     module = torch.fx.symbolic_trace(lambda x: x + 1)
     with FakeTensorMode():
         inputs = [torch.empty(3, device="cuda")]

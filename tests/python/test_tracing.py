@@ -11,8 +11,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, Shap
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import vitrify.backend  # noqa: F401 - it installs the rules
-from vitrify import internals
-from vitrify.internals import analysis, fakes
+from vitrify.internals import analysis, dynamo, fakes
 
 aten = torch.ops.aten
 
@@ -32,6 +31,8 @@ def calls(x):
     yield aten._native_batch_norm_legit_no_training.default, (x, *[vector] * 4, 0.1, 1e-5)
     yield aten.native_layer_norm.default, (x.contiguous(), x.shape[2:], None, None, 1e-5)
     yield aten.addmm.default, (vector, x.new_ones(4, 2).T, x.new_ones(4, 3))
+    yield aten.mm.default, (x.new_ones(4, 2).T, x.new_ones(4, 3))
+    yield aten.bmm.default, (x[0], x[1].mT)
 
 
 def layouts(results):
@@ -47,7 +48,7 @@ def layouts(results):
 
 @pytest.mark.parametrize("kind", IMAGES)
 def test_each_rule_describes_what_eager_gives(kind, monkeypatch):
-    monkeypatch.setattr(internals, "is_tracing_for_vitrify", lambda: True)
+    monkeypatch.setattr(dynamo, "is_tracing_for_vitrify", lambda: True)
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     for operation, arguments in list(calls(IMAGES[kind]())):
         stand_ins = tree_map_only(torch.Tensor, mode.from_tensor, arguments)
@@ -55,6 +56,44 @@ def test_each_rule_describes_what_eager_gives(kind, monkeypatch):
             described = operation(*stand_ins)
         assert operation not in [call.args[0] for call in usual_way.call_args_list]
         assert layouts(described) == layouts(operation(*arguments)), operation
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_views_and_products_of_symbolic_sizes(mode):
+    def function(x, weight):
+        heads = nn.functional.linear(x, weight, weight[:, 0]).view(x.size(0), -1, 3, 2)
+        heads = heads.transpose(1, 2)
+        scores = heads @ heads.mT
+        scores.view(-1)[::2] *= 2
+        # The last three need a broadcast, a guard, and strides that are not contiguous.
+        return (
+            heads,
+            scores,
+            scores[:1] @ heads,
+            x.view(2, -1),
+            x[1:].mT.view(-1, 1, *x.mT.shape[1:]),
+        )
+
+    compiled, weight = compile_fully(function, True), nn.Parameter(torch.randn(6, 7).double())
+    for shape in (4, 5, 7), (10, 9, 7), (5, 8, 7):
+        with mode():
+            assert_runs_like_eager(compiled, function, torch.randn(shape).double(), weight)
+
+
+@pytest.mark.parametrize("shape", [(-1, -1), (-2, 1), (0, -1), (5, -1), (4, 4)])
+def test_a_view_that_does_not_fit_is_still_an_error(shape):
+    with pytest.raises(RuntimeError):
+        compile_fully(lambda x: x.view(shape) + 1, True)(torch.randn(3, 4))
+
+
+def test_a_long_chain_of_arithmetic_on_sizes():
+    def function(x):
+        count = x.size(0)
+        for _ in range(600):
+            count = count + 1
+        return x * count
+
+    assert_runs_like_eager(compile_fully(function, True), function, torch.randn(3))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

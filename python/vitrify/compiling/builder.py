@@ -160,8 +160,7 @@ class Builder:
         (output,) = graph.find_nodes(op="output")
         results = output.args[0] if isinstance(output.args[0], list | tuple) else output.args
         return [
-            (None if x is None else self.value(x), nodes.traced(x) if isinstance(x, Node) else x)
-            for x in results
+            (None if x is None else self.value(x), nodes.traced_operand(x)) for x in results
         ], assertions
 
     def add_node(self, node: Node, is_region: bool) -> list[Value]:
@@ -186,8 +185,7 @@ class Builder:
         return self._truth_of(branch.args[0])
 
     def _truth_of(self, operand: object) -> Value:
-        traced = nodes.traced(operand) if isinstance(operand, Node) else operand
-        return self.truth(self.value(operand), traced)
+        return self.truth(self.value(operand), nodes.traced_operand(operand))
 
     def _expand(self, call: Node) -> list[Value | None]:
         operands = list(map(self.value_if_computed, call.all_input_nodes))
@@ -223,7 +221,7 @@ class Builder:
         """The value of a tensor, or of a number as a tensor of rank 0."""
         if (computed := self.value_if_computed(operand)) is not None:
             return computed
-        number = nodes.traced(operand) if isinstance(operand, Node) else operand
+        number = nodes.traced_operand(operand)
         self.type_of(number)
         self._require_known(number)
         if isinstance(number, torch.SymBool):

@@ -74,7 +74,7 @@ def _loop(
 
     graph = builder.graph
     first = [builder.value(operand) for operand in carried]
-    state = [graph.parameter(builder.type_of(_traced(operand))) for operand in carried]
+    state = [graph.parameter(builder.type_of(nodes.traced_operand(operand))) for operand in carried]
     results, assertions = builder.inline(_region(body), [*state, *given])
     following = [value for value, _ in results if value]
     return graph.loop(
@@ -83,10 +83,6 @@ def _loop(
         [value for value in given if value],
         [goes_on(following, assertions), *following],
     )[1:]
-
-
-def _traced(operand: object) -> object:
-    return nodes.traced(operand) if isinstance(operand, Node) else operand
 
 
 def return_numbers_as_tensors(call: Node) -> None:

@@ -10,6 +10,7 @@ from vitrify import internals
 from vitrify._core import Unsupported, supported_operations
 from vitrify.compiling import composites, nodes
 from vitrify.compiling.sizes import typical
+from vitrify.internals import aot
 
 Decomposition = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Decomposition)
@@ -97,7 +98,7 @@ def expand(call: Node, decomposition: Decomposition) -> fx.Graph:
     # Tracing tells tensors apart by identity, and two operands may share one traced tensor.
     examples = [nodes.traced(operand) for operand in operands]
     examples = [value.detach() if isinstance(value, Tensor) else value for value in examples]
-    graph = internals.trace(run, examples).graph
+    graph = aot.trace(run, examples).graph
     graph.eliminate_dead_code()
     return graph
 

@@ -37,6 +37,22 @@ def fills_its_memory(tensor: Tensor) -> bool:
     return typical(tensor.storage_offset()) == 0
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """The axes of a traced tensor, outermost first. Those that span nothing keep their places."""
+    sizes, strides = (list(map(typical, each)) for each in (tensor.shape, tensor.stride()))
+    long = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis]]
+    order = iter(sorted(long, key=lambda axis: -strides[axis]))
+    return [next(order) if axis in long else axis for axis in range(len(sizes))]
+
+
+def reach(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.numel() == 0:
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+
+
 def memory(tensor: Tensor) -> int:
     """The same for the traced tensors that share memory."""
     return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor)

@@ -2,7 +2,6 @@
 
 import operator
 import re
-from pathlib import Path
 from typing import Any
 
 import sympy
@@ -24,7 +23,6 @@ _IGNORED = (_aten._assert_tensor_metadata.default,)
 """Tracing has checked what these assert."""
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
-_TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 
 
 def traced(node: Node) -> Any:
@@ -32,6 +30,11 @@ def traced(node: Node) -> Any:
     if node.op == "get_attr" and "val" not in node.meta:
         return attribute(node)
     return node.meta.get("val")
+
+
+def traced_operand(operand: object) -> Any:
+    """An operand is a node, or a constant that stands for itself."""
+    return traced(operand) if isinstance(operand, Node) else operand
 
 
 def attribute(node: Node) -> Any:
@@ -121,7 +124,9 @@ def location(node: Node) -> str:
 def location_in(stack_trace: str) -> str:
     """The innermost line outside PyTorch of a formatted stack."""
     frames = _FRAME.findall(stack_trace)
-    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    outside = [
+        frame for frame in frames if not frame[0].startswith(internals.TORCH_FOLDER)
+    ] or frames
     if not outside:
         return "an unknown line"
     file, line, code = outside[-1]

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from vitrify import _core, internals, locks
-from vitrify.compiling import weights
+from vitrify.compiling import layouts, weights
 
 _LEAST_BYTES = 32 * mmap.PAGESIZE
 """Twice what stays in memory of any weight, for its fingerprint."""
@@ -48,7 +48,7 @@ def watcher(setting: bool | Path) -> Callable[[Tensor], None]:
 
 def resident_bytes(tensor: Tensor) -> int:
     """The size of those pages of a tensor that are in memory, or of all if the system won't say."""
-    begin, size = _span(tensor)
+    begin, size = tensor.data_ptr(), layouts.reach(tensor)
     first, end = begin // mmap.PAGESIZE, -(-(begin + size) // mmap.PAGESIZE)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as table:
@@ -59,13 +59,8 @@ def resident_bytes(tensor: Tensor) -> int:
     return min(size, int((np.frombuffer(entries, np.int64) < 0).sum()) * mmap.PAGESIZE)
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), (last + 1) * tensor.itemsize if tensor.numel() else 0
-
-
 def _offload(tensor: Tensor, folder: Path | None) -> None:
-    begin, size = _span(tensor)
+    begin, size = tensor.data_ptr(), layouts.reach(tensor)
     if size < _LEAST_BYTES or resident_bytes(tensor) < max(_LEAST_BYTES, size * _LEAST_SHARE):
         return
     storage = tensor.untyped_storage()

@@ -10,15 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from vitrify import internals
-from vitrify.compiling import nodes
-
-
-def _reach(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    if tensor.numel() == 0:
-        return 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+from vitrify.compiling import layouts, nodes
 
 
 class Overlaps:
@@ -30,7 +22,7 @@ class Overlaps:
         ]
         self._written = frozenset(written)
         self._reaches = [
-            (position, None if nodes.symbols(traced[position]) else _reach(example))
+            (position, None if nodes.symbols(traced[position]) else layouts.reach(example))
             for position, example in enumerate(examples)
             if isinstance(example, Tensor) and internals.is_plain(example)
         ]
@@ -47,7 +39,7 @@ class Overlaps:
     def _find(self, inputs: Sequence[Any]) -> set[tuple[int, int, int, int]]:
         """Each pair whose spans meet, one of which is written, with their places."""
         spans = sorted(
-            (inputs[i].data_ptr(), _reach(inputs[i]) if reach is None else reach, i)
+            (inputs[i].data_ptr(), layouts.reach(inputs[i]) if reach is None else reach, i)
             for i, reach in self._reaches
         )
         found = set()

@@ -13,13 +13,12 @@ from vitrify.compiling.script import Script
 from vitrify.compiling.segments import compile_segment
 from vitrify.compiling.support import Support
 from vitrify.errors import Declined
+from vitrify.internals import aot
 from vitrify.records import Fallback, SegmentRecord
 from vitrify.reporting import Reporter
 
 
-def compile_capture(
-    capture: internals.Capture, reporter: Reporter, repeatable: bool
-) -> internals.Inference:
+def compile_capture(capture: aot.Capture, reporter: Reporter, repeatable: bool) -> aot.Inference:
     """If `repeatable`, declines a graph that would not do the same when it is run again."""
     if repeatable and capture.has_side_effects:
         raise Declined("it needs gradients and has side effects")
@@ -62,7 +61,7 @@ def compile_capture(
     log.save("calls", lambda: source)
     reporter.record.own_seconds = time.perf_counter() - start
     function = watching.intercepted(function, capture, options)
-    return internals.Inference(function, any(isinstance(step, Node) for step in steps))
+    return aot.Inference(function, any(isinstance(step, Node) for step in steps))
 
 
 def _is_random(call: Node) -> bool:

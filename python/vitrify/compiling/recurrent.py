@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vitrify import internals
+from vitrify.internals import dynamo
 
 _CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -76,4 +77,4 @@ def keep_whole() -> None:
         )
         operation.register_fake(_describe)
         composite = getattr(torch.ops.aten, cell).input
-        internals.override_while_tracing(composite, functools.partial(_capture, operation))
+        dynamo.override_while_tracing(composite, functools.partial(_capture, operation))

@@ -16,7 +16,7 @@ from vitrify.debug import Log
 from vitrify.errors import Fault
 from vitrify.options import Options
 from vitrify.quantizing import layer_names
-from vitrify.quantizing.quantization import QuantizedSegment
+from vitrify.quantizing.segment import QuantizedSegment
 from vitrify.records import SegmentRecord
 
 

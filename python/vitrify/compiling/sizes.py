@@ -11,7 +11,7 @@ import torch
 from vitrify import _core, internals
 from vitrify._core import Extent
 
-_INT64_MIN, _INT64_MAX = -(2**63), 2**63 - 1
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 _UNKNOWN_SIZE_HINT = 64
 """Code is tuned for this where a size depends on data: neither a few rows nor very many."""
@@ -50,8 +50,8 @@ def _typical(expr: sympy.Expr, among: torch.SymInt) -> int:
 def _bounds(expr: sympy.Expr, among: torch.SymInt) -> tuple[int, int]:
     low, high = internals.bounds(expr, among)
     return (
-        _INT64_MIN if low is None else max(low, _INT64_MIN),
-        _INT64_MAX if high is None else min(high, _INT64_MAX),
+        INT64_MIN if low is None else max(low, INT64_MIN),
+        INT64_MAX if high is None else min(high, INT64_MAX),
     )
 
 

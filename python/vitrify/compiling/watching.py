@@ -16,7 +16,7 @@ from vitrify.compiling import nodes
 from vitrify.compiling.partition import Segment
 from vitrify.compiling.roles import Role, Roles
 from vitrify.compiling.segments import CompiledSegment
-from vitrify.internals import tracing
+from vitrify.internals import aot, tracing
 from vitrify.options import Options
 from vitrify.records import GraphRecord, SegmentRecord
 
@@ -56,8 +56,8 @@ watcher: ContextVar[Callable[[Site, Run, Sequence[Any]], list[Tensor]] | None] =
 )
 """If set, it makes each call of a segment, given the function and its arguments."""
 
-interceptor: ContextVar[Callable[[Function, internals.Capture, Options], Function] | None] = (
-    ContextVar("interceptor", default=None)
+interceptor: ContextVar[Callable[[Function, aot.Capture, Options], Function] | None] = ContextVar(
+    "interceptor", default=None
 )
 """If set, it wraps the function of each graph that is compiled."""
 
@@ -80,7 +80,7 @@ def watched(
     return dataclasses.replace(compiled, run=call)
 
 
-def intercepted(function: Function, capture: internals.Capture, options: Options) -> Function:
+def intercepted(function: Function, capture: aot.Capture, options: Options) -> Function:
     intercept = interceptor.get()
     return function if intercept is None else intercept(function, capture, options)
 

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from vitrify import _core, internals
 from vitrify.compiling import nodes
+from vitrify.internals import aot, dynamo
 
 _watched: dict[int, tuple[int, int]] = {}
 """The address and size of each storage from which something was prepared, by its `id`."""
@@ -27,10 +28,10 @@ def exclude_untracked_state(module: fx.GraphModule, inputs: Sequence[Any]) -> No
         if not isinstance(tensor, Tensor) or isinstance(tensor, nn.Parameter):
             continue
         if tensor.is_inference() and (tensor.dim() > 1 or not tensor.is_floating_point()):
-            internals.unmark_static(node)
+            dynamo.unmark_static(node)
 
 
-def find(capture: internals.Capture) -> set[Node]:
+def find(capture: aot.Capture) -> set[Node]:
     """The graph's constants, and the attributes of modules that it does not write to."""
     graph = capture.module.graph
     placeholders = graph.find_nodes(op="placeholder")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vitrify import _core
-from vitrify.errors import AccuracyWarning, InputError
+from vitrify.errors import AccuracyWarning, InputError, summarise
 from vitrify.exporting import obstacles, samples
 from vitrify.exporting.obstacles import Obstacle, refusal
 from vitrify.exporting.paths import Key, Path, Result, steerable_branches
@@ -90,7 +90,7 @@ class Checker:
                     inputs, expected = self._first_to_run(point, eager)
                 except Exception as error:
                     if (number, sides) in unchecked:
-                        unchecked[number, sides] = obstacles.summarise(error)
+                        unchecked[number, sides] = summarise(error)
                     continue
                 unchecked.pop((number, sides), None)
                 steering = [torch.tensor([number, *sides])]
@@ -172,7 +172,7 @@ class Checker:
         try:
             actual = self._run(program, [*inputs, *steering], len(expected))
         except (InputError, _core.Error) as error:
-            return f"the program fails with {obstacles.summarise(error)}"
+            return f"the program fails with {summarise(error)}"
         nudged = functools.cache(lambda: self._named(eager(samples.nudged(inputs))))
         theirs = self._named(expected)
         for name, ours in self._named(actual).items():
@@ -230,7 +230,7 @@ class Checker:
 
     def _eager_failure(self, name: str, point: Point, error: Exception) -> Obstacle:
         return Obstacle(
-            f"the model itself fails at {self._where(name, point)}: {obstacles.summarise(error)}",
+            f"the model itself fails at {self._where(name, point)}: {summarise(error)}",
             "State a range that the model takes. If it needs particular values, pass example "
             "tensors and dynamic_shapes in place of vitrify.Input.",
             obstacles.for_failure(error).location,

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from vitrify import internals
-from vitrify.compiling import control, nodes, recurrent, strides
+from vitrify.compiling import control, layouts, nodes, recurrent, strides
 from vitrify.compiling.builder import ASSERTIONS
 from vitrify.exporting import obstacles
 from vitrify.exporting.obstacles import Obstacle
@@ -43,17 +43,21 @@ def purify(
     parts = stored.parts(names)
     placeholders = zip(path.feeds, path.module.graph.find_nodes(op="placeholder"), strict=True)
     traced = {feed: nodes.traced(node) for feed, node in placeholders if isinstance(feed, int)}
+
+    def example(shape: Sequence[Any], like: Tensor) -> Tensor:
+        return tracer.tensor(shape, layouts.memory_order(like), like.dtype)
+
     examples: dict[Key, Tensor] = {
-        position: tracer.tensor(list(map(tracer.size, shape)), traced[position])
+        position: example(list(map(tracer.size, shape)), traced[position])
         for position, shape in enumerate(shapes)
     }
-    examples |= {name: tracer.tensor(part.shape, part) for name, part in parts.items()}
+    examples |= {name: example(part.shape, part) for name, part in parts.items()}
     keys = list(examples)
     failures = [path.failure] if path.failure else []
 
     def run(*tensors: Tensor) -> tuple[list[Tensor], dict[int, Tensor]]:
         values: dict[Any, Tensor] = dict(zip(keys, tensors, strict=True))
-        values |= {n: symbolic.with_parts(n, stored.tensors[n], values) for n in names}
+        values |= {n: internals.with_parts(n, stored.tensors[n], values) for n in names}
         interpreter = _Retracer(path.module)
         try:
             outputs, conditions, assigned = path.run(interpreter, values)

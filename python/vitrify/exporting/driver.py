@@ -16,7 +16,7 @@ from vitrify import _core, internals
 from vitrify.compiling import nodes, recurrent
 from vitrify.compiling.builder import core_dtype
 from vitrify.debug import Log
-from vitrify.errors import CompilationError, OptionError
+from vitrify.errors import CompilationError, OptionError, check_call
 from vitrify.exporting import checking, dialect, quantizing, samples
 from vitrify.exporting.dialect import PurePath
 from vitrify.exporting.exported import Exported, load
@@ -27,7 +27,7 @@ from vitrify.exporting.sources import Code, Source
 from vitrify.internals import symbolic, tracing
 from vitrify.options import Options, parse
 from vitrify.reporting import warn_of_idle_patterns
-from vitrify.serving import arrays, structure
+from vitrify.serving import arrays, structure, structure_json
 from vitrify.serving.program import Program
 
 
@@ -84,7 +84,7 @@ def _build(
     pack = functools.partial(_pack, source, domain, result.names)
     # The copies that are only checked need no tuning.
     untuned = replace(options, max_autotune=False)
-    program = pack(final, options, nesting.to_json())
+    program = pack(final, options, structure_json.to_json(nesting))
     checker = checking.Checker(
         source, domain, paths, result, exact.updates, _tolerance(traces.paths, options)
     )
@@ -99,10 +99,7 @@ def _build(
 def _read(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> Source:
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise TypeError(f"kwargs must be a dict or None, not a {type(kwargs).__name__}")
+    check_call(args, kwargs)
     if isinstance(model, str | os.PathLike):
         model = load(model)
     if isinstance(model, ExportedProgram):

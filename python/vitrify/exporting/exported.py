@@ -15,9 +15,10 @@ from torch.export.graph_signature import OutputKind
 from vitrify import internals
 from vitrify.compiling import nodes, sizes
 from vitrify.exporting import exploring
+from vitrify.exporting.declared import given_ranges
 from vitrify.exporting.exploring import Exploration
 from vitrify.exporting.inputs import Input
-from vitrify.exporting.interface import Interface, given_ranges, is_argument
+from vitrify.exporting.interface import Interface, is_argument
 from vitrify.exporting.obstacles import Obstacle, refusal
 from vitrify.exporting.paths import Constant, Key, Path, Result
 from vitrify.exporting.ranges import Domain, Point, Range, affine
@@ -112,9 +113,7 @@ class Exported(Source):
         returned = []
         for position, spec in enumerate(program.graph_signature.output_specs):
             if spec.kind is OutputKind.USER_OUTPUT:
-                result = results[position]
-                is_node = isinstance(result, torch.fx.Node)
-                value = nodes.traced(result) if is_node else result
+                value = nodes.traced_operand(results[position])
                 is_leaf = exploring.is_tensor(value) or exploring.is_number(value)
                 returned.append(_Returned(position, value) if is_leaf else value)
             elif spec.kind is OutputKind.USER_INPUT_MUTATION:

@@ -8,10 +8,8 @@ import torch
 
 from vitrify import _core
 from vitrify._core import DType, Extent, Unsupported, Value
-from vitrify.compiling.sizes import Sizes
+from vitrify.compiling.sizes import INT64_MAX, Sizes
 from vitrify.exporting.ranges import Domain
-
-_NO_BOUND = 2**63 - 1
 
 _FLOAT_OPERATIONS: dict[str, tuple[Any, ...]] = {
     "Add": ("add.Tensor", 1),
@@ -37,7 +35,7 @@ class DeclaredSizes(Sizes):
         super().__init__(graph)
         self._domain, self._among = domain, among
         for symbol, sizes in domain.ranges.items():
-            high = _NO_BOUND if sizes.high is None else sizes.high
+            high = INT64_MAX if sizes.high is None else sizes.high
             self._extents[symbol] = graph.add_symbol(sizes.low, high, sizes.opt)
 
     def _add_symbol(self, expr: sympy.Expr, among: torch.SymInt) -> Extent:

@@ -13,7 +13,7 @@ from torch.fx import Node
 import vitrify
 from vitrify import internals
 from vitrify.compiling import nodes
-from vitrify.errors import CompilationError
+from vitrify.errors import CompilationError, summarise
 from vitrify.reports import advice
 
 _MACHINERY = tuple(f"{Path(str(each.__file__)).parent}/" for each in (torch, vitrify))
@@ -92,8 +92,3 @@ def for_failure(error: Exception, where: str = "") -> Obstacle:
     hint = next(hint for pattern, hint in _FOR_FAILURES if re.search(pattern, summary))
     where = where or _innermost(traceback.extract_tb(error.__traceback__))
     return Obstacle(f"tracing failed with {summary}", hint, where)
-
-
-def summarise(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from vitrify.exporting import exploring, paths
+from vitrify.exporting.declared import read_domain
 from vitrify.exporting.exploring import Exploration
-from vitrify.exporting.interface import Interface, read_domain
+from vitrify.exporting.interface import Interface
 from vitrify.exporting.obstacles import Obstacle, refusal
 from vitrify.exporting.paths import Key, Path, Result
 from vitrify.exporting.ranges import Domain, Point

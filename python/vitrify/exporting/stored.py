@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from vitrify import internals
-from vitrify.internals import symbolic
 
 
 class Stored:
@@ -48,7 +47,7 @@ class Stored:
         return {
             path: part
             for name in names
-            for path, part in symbolic.named_parts(name, self.tensors[name]).items()
+            for path, part in internals.named_parts(name, self.tensors[name]).items()
         }
 
 

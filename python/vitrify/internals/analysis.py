@@ -3,6 +3,9 @@
 The first only finds out which inputs the graph writes to, and which results are views of inputs.
 For most graphs, Dynamo's examples suggest that there are none. The first run is then given blank
 results at once, and the second, which traces, checks that nothing was missed.
+
+That run also records arithmetic on sizes only once an operation takes its result, as nearly all of
+it just finds strides. Catching up on a very long chain overflows the stack.
 """
 
 import contextlib
@@ -14,9 +17,10 @@ from unittest import mock
 import torch
 from torch import Tensor, fx
 from torch._functorch import aot_autograd
+from torch._functorch._aot_autograd import graph_capture_wrappers
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, maybe_enable_thunkify
 
 _T = TypeVar("_T")
 
@@ -33,7 +37,7 @@ class _Impure(Exception):
 
 
 def skipped_if_pure(module: fx.GraphModule, inputs: Sequence[Any], trace: Callable[[], _T]) -> _T:
-    """Calls `trace`, which gives the module to AOTAutograd, and again if the guess was wrong."""
+    """Calls `trace`, which gives the module to AOTAutograd, and again if a short cut failed."""
     if (results := _results_if_pure(module, inputs)) is not None:
         make_call = aot_autograd.create_functional_call  # type: ignore[attr-defined]
 
@@ -42,8 +46,11 @@ def skipped_if_pure(module: fx.GraphModule, inputs: Sequence[Any], trace: Callab
             return _guessing(call, results) if traced is module else call
 
         with (
-            contextlib.suppress(_Impure),
+            contextlib.suppress(_Impure, RecursionError),
             mock.patch.object(aot_autograd, "create_functional_call", make_guessing_call),
+            mock.patch.object(
+                graph_capture_wrappers, "maybe_disable_thunkify", maybe_enable_thunkify
+            ),
         ):
             return trace()
     return trace()

@@ -13,7 +13,7 @@ _ENCODER_LAYER = "aten::_transformer_encoder_layer_fwd"
 _UNPACK = "torch.nn.utils.rnn.pad_packed_sequence"
 
 
-def install() -> None:
+def _install() -> None:
     # Without a fake, each `nn.TransformerEncoderLayer` breaks the graph and runs in eager.
     if not torch._C._dispatch_has_kernel_for_dispatch_key(_ENCODER_LAYER, "Meta"):
         torch.library.register_fake(_ENCODER_LAYER, _like_the_first)
@@ -42,3 +42,6 @@ def keep_checks(module: fx.GraphModule) -> None:
                 condition = check.args[0] if check.args else check.kwargs["cond"]
                 check.target, check.args, check.kwargs = assertion, (condition, "check failed"), {}
             part.recompile()
+
+
+_install()

@@ -5,7 +5,6 @@ import dis
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import sympy
@@ -22,13 +21,9 @@ from torch.export.dynamic_shapes import _DerivedDim, _DimHint
 from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot, make_fx
 from torch.utils import _pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from vitrify import internals
-from vitrify.compiling.sizes import typical
-from vitrify.internals import fakes
-
-_TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
+from vitrify.internals import dynamo, fakes, interpolation
 
 _GO_BETWEENS = (__file__, torch.__file__, sym_node.__file__, symbolic_shapes.__file__)
 """The files between code that asks about a symbolic number, and the answer."""
@@ -107,7 +102,9 @@ def answering(
         asker = next(file for file in files if file not in _GO_BETWEENS)
         kind = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}[node.pytype]
         # Whoever offers a fallback, as `guard_or_false` does, is right with either answer.
-        is_users = not asker.startswith(_TORCH_FOLDER) and kwargs.get("fallback_value") is None
+        is_users = (
+            not asker.startswith(internals.TORCH_FOLDER) and kwargs.get("fallback_value") is None
+        )
         return answer(kind(node), is_users, lambda: usual(node, *args, **kwargs))
 
     sizes.evaluate_sym_node = evaluate
@@ -152,7 +149,9 @@ def is_raised_by_user(error: Exception) -> bool:
     step = error.__traceback__
     while step is not None and step.tb_next is not None:
         step = step.tb_next
-    if step is None or (code := step.tb_frame.f_code).co_filename.startswith(_TORCH_FOLDER):
+    if step is None or (code := step.tb_frame.f_code).co_filename.startswith(
+        internals.TORCH_FOLDER
+    ):
         return False
     return dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
 
@@ -164,11 +163,11 @@ def is_raised_by_user(error: Exception) -> bool:
 def tracing_for_vitrify() -> Iterator[None]:
     """Turns on the kernels that otherwise serve only the backend's traces."""
     fakes.install()
-    token = internals.is_exporting.set(True)
+    token = dynamo.is_exporting.set(True)
     try:
         yield
     finally:
-        internals.is_exporting.reset(token)
+        dynamo.is_exporting.reset(token)
 
 
 class Tracer:
@@ -191,10 +190,10 @@ class Tracer:
     def equate(self, one: sympy.Expr, other: sympy.Expr) -> None:
         torch._check(self.size(one) == self.size(other))
 
-    def tensor(self, shape: Sequence[Any], like: Tensor) -> Tensor:
-        """With the dtype of another, and the order of its axes in memory."""
+    def tensor(self, shape: Sequence[Any], order: list[int], dtype: torch.dtype) -> Tensor:
+        """`order` lists its axes from the outermost in memory."""
         with self._mode:
-            return torch.empty_permuted(shape, _memory_order(like), dtype=like.dtype, device="cpu")
+            return torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
 
     def trace(
         self,
@@ -202,7 +201,7 @@ class Tracer:
         examples: Sequence[Tensor],
         replacements: Mapping[Any, Callable[..., Any]],
     ) -> tuple[fx.GraphModule, list[int]]:
-        """A pure graph in the dialect of `internals.capture`, made in one pass.
+        """A pure graph in the dialect of `aot.capture`, made in one pass.
 
         `function` gives its results, and any new values for its arguments by position. It may also
         write to them. The graph gives the results, and then a value for each position in the list.
@@ -226,7 +225,7 @@ class Tracer:
             self._mode,
             self._sizes.ignore_fresh_unbacked_symbols(),
             enable_python_dispatcher(),
-            internals.whole_interpolation(),
+            interpolation.kept_whole(),
             _ignore_backend_decomps(),
             fx.traceback.preserve_node_meta(),
             torch._C._ExcludeDispatchKeyGuard(functionalize),
@@ -234,37 +233,3 @@ class Tracer:
         ):
             traced = make_fx(pure, decomposition_table=dict(replacements))(*examples)
         return traced, list(updated)
-
-
-def _memory_order(tensor: Tensor) -> list[int]:
-    sizes, strides = (list(map(typical, each)) for each in (tensor.shape, tensor.stride()))
-    long = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis]]
-    order = iter(sorted(long, key=lambda axis: -strides[axis]))
-    return [next(order) if axis in long else axis for axis in range(len(sizes))]
-
-
-# Subclasses of tensors
-
-
-def named_parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The plain tensors of which a subclass is made, or else the tensor itself."""
-    if not is_traceable_wrapper_subclass(tensor):
-        return {name: tensor}
-    parts = {key: getattr(tensor, key) for key in tensor.__tensor_flatten__()[0]}
-    return {
-        path: inner
-        for key, part in parts.items()
-        for path, inner in named_parts(f"{name}.{key}", part).items()
-    }
-
-
-def with_parts(name: str, tensor: Tensor, parts: Mapping[str, Tensor]) -> Tensor:
-    """Undoes `named_parts`, with other parts."""
-    if not is_traceable_wrapper_subclass(tensor):
-        return parts[name]
-    keys, context = tensor.__tensor_flatten__()
-    inner = {key: with_parts(f"{name}.{key}", getattr(tensor, key), parts) for key in keys}
-    rebuilt: Tensor = type(tensor).__tensor_unflatten__(
-        inner, context, tensor.shape, tensor.stride()
-    )
-    return rebuilt

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from vitrify import internals
+from vitrify.internals import module_calls
 
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
 
@@ -26,7 +26,7 @@ class UsersHooks:
 
     def are_present(self) -> bool:
         """Searches only if some hook has been registered, anywhere, since the last time."""
-        if internals.global_hooks() and next(self._module.children(), None) is not None:
+        if module_calls.global_hooks() and next(self._module.children(), None) is not None:
             return True
         if self._handles_made != RemovableHandle.next_id:
             self._handles_made = RemovableHandle.next_id
@@ -34,7 +34,7 @@ class UsersHooks:
                 (hooks, key)
                 for inner in self._module.modules()
                 if inner is not self._module
-                for hooks in internals.forward_hooks(inner)
+                for hooks in module_calls.forward_hooks(inner)
                 for key, hook in hooks.items()
                 if not _is_a_librarys(hook)
             ]

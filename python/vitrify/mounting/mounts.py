@@ -1,12 +1,14 @@
 """What `vitrify.compile` leaves on a module, and how that follows the module into its copies."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsIndex
 
 import torch
 from torch import nn
 
-from vitrify import internals, locks
+from vitrify import locks
+from vitrify.internals import module_calls
 from vitrify.mounting import parts
 from vitrify.mounting.parts import Compiler, Method
 
@@ -30,25 +32,25 @@ class Mount:
 
     @staticmethod
     def of(module: nn.Module) -> "Mount | None":
-        found = internals.call_override(module)
+        found = module_calls.call_override(module)
         return found if isinstance(found, Mount) else None
 
-    @internals.never_traced_alone
+    @module_calls.never_traced_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if internals.is_tracing():
+        if module_calls.is_tracing():
             if not torch.compiler.is_dynamo_compiling() and self._is_missed():
                 return _start_graph(self.module, args, kwargs)
         elif self._is_first_call(args, kwargs):
             with locks.mounting:
                 if "forward" not in self.parts and Mount.of(self.module) is self:
                     vars(self.module)["forward"] = self._add("forward")
-        return internals.call_with_hooks(self.module, args, kwargs)
+        return module_calls.call_with_hooks(self.module, args, kwargs)
 
     def _is_first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         is_waiting = "forward" not in self.parts and parts.current() is None
         return is_waiting and parts.holds_tensors(args, kwargs)
 
-    @internals.never_traced_alone
+    @module_calls.never_traced_alone
     def _is_missed(self) -> bool:
         """If a graph breaks in a loop, Dynamo runs the loop in Python and compiles what it calls.
 
@@ -60,7 +62,8 @@ class Mount:
     def attach(self) -> None:
         with locks.mounting:
             attributes = vars(self.module)
-            internals.set_call_override(self.module, self)
+            module_calls.set_call_override(self.module, self)
+            module_calls.set_replicator(self.module, self._replicate_module)
             attributes["__reduce_ex__"] = self.reduce_module
             for method, part in self.parts.items():
                 if attributes.get(method) is part.hidden:
@@ -70,7 +73,8 @@ class Mount:
         """A part that another library has wrapped since stays where that library put it."""
         with locks.mounting:
             attributes = vars(self.module)
-            internals.set_call_override(self.module, None)
+            module_calls.set_call_override(self.module, None)
+            module_calls.set_replicator(self.module, None)
             attributes.pop("__reduce_ex__", None)
             for method, part in self.parts.items():
                 if attributes.get(method) is part:
@@ -85,15 +89,25 @@ class Mount:
 
     def reduce_module(self, protocol: SupportsIndex) -> Any:
         """Has `copy` and `pickle` take the plain module, and give the copy a mount of its own."""
-        with locks.mounting:
-            self.detach()
-            try:
-                recipe: Any = self.module.__reduce_ex__(protocol)
-            finally:
-                self.attach()
+        with self._detached():
+            recipe: Any = self.module.__reduce_ex__(protocol)
             methods = [method for method, part in self.parts.items() if part.hidden is None]
         make, arguments, *state = recipe
         return _remake, (make, arguments, self.path, self.compiler, methods), *state
+
+    def _replicate_module(self) -> nn.Module:
+        """A replica has weights of its own, and lasts one call: too short to be worth compiling."""
+        with self._detached():
+            return module_calls.replicate(self.module)
+
+    @contextlib.contextmanager
+    def _detached(self) -> Iterator[None]:
+        with locks.mounting:
+            self.detach()
+            try:
+                yield
+            finally:
+                self.attach()
 
     def _add(self, method: str) -> Method:
         part = self.parts[method] = Method(self.path, self.compiler, self.module, method)
@@ -101,7 +115,7 @@ class Mount:
 
 
 def _start_graph(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return internals.call_with_hooks(module, args, kwargs)
+    return module_calls.call_with_hooks(module, args, kwargs)
 
 
 def _remake(

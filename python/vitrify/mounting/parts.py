@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitrify import internals, locks
-from vitrify.internals import regions
+from vitrify import locks
+from vitrify.internals import module_calls, regions
 from vitrify.mounting import blocks
 from vitrify.mounting.hooks import UsersHooks
 from vitrify.mounting.progress import Progress
@@ -53,7 +53,7 @@ class Compiler:
 
     def compiled(self, function: Callable[..., Any], owner: type | None) -> Callable[..., Any]:
         """Modules of one class share their graphs, and spend no other model's recompiles."""
-        key = function, owner, internals.global_hooks()  # Dynamo has no guard on those.
+        key = function, owner, module_calls.global_hooks()  # Dynamo has no guard on those.
         if (compiled := self._compiled.get(key)) is None:
             keywords: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
             with locks.mounting:  # PyTorch's first look-up of a backend is not safe for threads.
@@ -84,7 +84,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@internals.never_traced_alone
+@module_calls.never_traced_alone
 def current() -> "Part | None":
     """The part that this thread is running or compiling."""
     return _thread.part
@@ -112,9 +112,9 @@ class Part:
     ) -> Any:
         assert self.compiler is not None
         compiled = self.compiler.compiled(function, owner)
-        internals.follow_compiles(_show_progress, _hide_progress)
+        module_calls.follow_compiles(_show_progress, _hide_progress)
         self.calls += 1
-        unguard_hooks = internals.guard_hooks()
+        unguard_hooks = module_calls.guard_hooks()
         _thread.part = self
         try:
             return compiled(*args, **kwargs)
@@ -138,9 +138,9 @@ class Method(Part):
         self._is_split: bool | None = None
         self._users_hooks = UsersHooks(module)
 
-    @internals.never_traced_alone
+    @module_calls.never_traced_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not (internals.is_tracing() or _thread.part):
+        if not (module_calls.is_tracing() or _thread.part):
             kind = type(self.module)
             self._function = getattr(kind, self.method)
             if self._compiles(args, kwargs):
@@ -183,9 +183,9 @@ class Function(Part):
         functools.update_wrapper(self, function)
         super().__init__(getattr(function, "__qualname__", type(function).__name__), compiler)
 
-    @internals.never_traced_alone
+    @module_calls.never_traced_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if internals.is_tracing() or _thread.part or self.compiler is None:
+        if module_calls.is_tracing() or _thread.part or self.compiler is None:
             return self.__wrapped__(*args, **kwargs)
         return self._run(self.__wrapped__, None, args, kwargs)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from vitrify import internals
+from vitrify.internals import module_calls
 
 _ENDS = (
     *(str, bytes, int, float, complex, type(None), torch.Tensor, np.ndarray),
@@ -31,7 +31,7 @@ def modules(target: object) -> dict[str, nn.Module]:
     return {
         path: value
         for path, value in _reachable(target)
-        if issubclass(type(value), nn.Module) and not internals.other_compiler(value)
+        if issubclass(type(value), nn.Module) and not module_calls.other_compiler(value)
     }
 
 
@@ -50,7 +50,7 @@ def describe_search(target: object) -> str:
         lines.append("It holds no attributes or items to look at.")
     for path, value in reached:
         if issubclass(type(value), nn.Module):
-            compiler = internals.other_compiler(value)
+            compiler = module_calls.other_compiler(value)
             lines.append(f"{path or 'It'} belongs to {compiler}; pass the original module.")
     if held:
         lines.append("Properties are not evaluated, so load a lazy model first.")
@@ -80,7 +80,7 @@ def _members(value: Any) -> Iterator[tuple[object, Any]]:
     if issubclass(kind, _ENDS):
         return
     if issubclass(kind, nn.Module):
-        if not internals.other_compiler(value):
+        if not module_calls.other_compiler(value):
             yield from nn.Module.named_children(value)
             yield from (item for item in vars(value).items() if _is_models_own(*item))
         return

@@ -1,38 +1,29 @@
-"""Runs a segment with its layers quantized.
-
-One graph serves every model of a class. Names, calibrated scales and `autoquant`'s choices belong
-to one model's weights, so the first call with each set of weights settles them.
-"""
+"""Chooses what becomes of each layer of a graph, by the options, calibration and timing."""
 
 import hashlib
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vitrify import _core, internals, locks
+from vitrify import _core
 from vitrify.compiling import programs, weights
 from vitrify.debug import Log
-from vitrify.errors import AccuracyWarning, OptionError
-from vitrify.internals import frames
+from vitrify.errors import AccuracyWarning
 from vitrify.options import Options
-from vitrify.quantizing import autoquant, layer_names, schemes
-from vitrify.quantizing.calibration import ByWeights, Calibration
+from vitrify.quantizing import autoquant, schemes
+from vitrify.quantizing.calibration import Calibration
 from vitrify.quantizing.schemes import AUTOMATIC, SCHEMES
-from vitrify.records import LayerRecord, SegmentRecord
-from vitrify.reporting import callers_level
+from vitrify.reporting import callers_level, topics_told
 
 MOST_TRIALS = 8
 """How many of the calibration's calls `autoquant` keeps. It runs them again for each plan."""
 
 IS_NESTED = "calibration does not see into a branch or a loop"
-
-_warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
-"""What each model has been warned of."""
 
 
 @dataclass(frozen=True)
@@ -95,8 +86,7 @@ class Quantization:
         self._sources = [sizes + layer.source for layer in self._layers]
         self._options = options
         self._observer: programs.Loaded | None = None
-        model = internals.current_model()
-        self._warned = set() if model is None else _warned.setdefault(model, set())
+        self._warned = topics_told()
 
     def settle(
         self, arguments: Sequence[Any], names: Sequence[Sequence[str]]
@@ -261,91 +251,7 @@ class Quantization:
         return dict(zip(candidates, seconds, strict=True))
 
 
-class QuantizedSegment(Quantization):
-    """Takes the arguments of the graph's runner."""
-
-    def __init__(
-        self,
-        quantizer: _core.Quantizer,
-        names: Sequence[str],
-        sizes: int,
-        weight_inputs: Sequence[int],
-        options: Options,
-        log: Log,
-    ) -> None:
-        super().__init__(quantizer, sizes, weight_inputs, options)
-        self._traced_names = names
-        self._log = log
-        self._variants: ByWeights[Variant] = ByWeights()
-
-        # Compiling the likely program now reports a fault where any other would be reported.
-        likely = [
-            replace(choice, scheme=None) if choice.scheme == AUTOMATIC else choice
-            for choice in self._requests([[name] for name in names])
-        ]
-        loaded = programs.load(self._quantize(likely, [None] * len(likely))[0], options, log)
-        self.program = loaded.program
-        self.record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
-        """It describes the latest weights to be settled."""
-        self._describe(likely, names)
-
-    def __call__(self, *arguments: Any) -> list[Tensor]:
-        variant = self._variants.get(map(arguments.__getitem__, self._sources))
-        if variant is None:
-            with locks.settling:
-                calibration = self._options.calibration
-                if calibration and calibration.is_running:
-                    return self.observe(calibration, arguments)
-                key = self._weights(arguments)
-                variant = self._variants.get(key) or self._settle(arguments)
-                self._variants.setdefault(key, variant)
-        return variant(*arguments)
-
-    def _settle(self, arguments: Sequence[Any]) -> Variant:
-        key, calibration = self._weights(arguments), self._options.calibration
-        owners = layer_names.running()
-        names = [
-            owners.get(id(weight), [name])
-            for weight, name in zip(key, self._traced_names, strict=True)
-        ]
-        if calibration and not calibration.has_started:
-            calibration.run(_running_model())
-        graph, peaks, choices = self.settle(arguments, names)
-
-        is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
-        variant = Variant(
-            programs.load(graph, self._options, self._log if is_news else Log(False)), peaks
-        )
-        self.record.report, self.record.sqnr = variant.loaded.program.compiled.report, self.sqnr
-        self._describe(choices, [each[0] for each in names])
-        for layer in self.record.layers:
-            self._log.note(f"{layer.name or 'a layer'} {layer.shape}: {layer.scheme} {layer.note}")
-        if calibration:
-            # What the unquantized runs prepared would otherwise stay as long as the model.
-            self._forget(key)
-        return variant
-
-    def _describe(self, choices: Sequence[Choice], names: Sequence[str]) -> None:
-        self.record.layers = [
-            LayerRecord(
-                name,
-                "convolution" if layer.is_convolution else "linear",
-                (layer.rows, layer.depth, layer.columns),
-                str(choice),
-                choice.note,
-            )
-            for layer, choice, name in zip(self._layers, choices, names, strict=True)
-        ]
-
-
 def _sample(tensors: Sequence[Tensor]) -> str:
     """Tells one model's weights from another's, in any process."""
     firsts = [tensor[(0,) * (tensor.dim() - 1)].tolist() for tensor in tensors]
     return hashlib.sha256(repr(firsts).encode()).hexdigest()
-
-
-def _running_model() -> Callable[..., Any]:
-    model = frames.running_function()
-    if model is None:
-        raise OptionError("calibration needs a model from torch.compile or vitrify.compile")
-    return model

@@ -17,7 +17,7 @@ from torch.fx import Node
 from vitrify import _core, internals
 from vitrify.compiling import decompositions, nodes, watching
 from vitrify.errors import OptionError
-from vitrify.internals import tracing
+from vitrify.internals import aot, tracing
 from vitrify.options import Options
 from vitrify.reports import comparison, reproducer
 from vitrify.reports.display import Block, Report, counted
@@ -104,7 +104,7 @@ _search: ContextVar[_Search | None] = ContextVar("search", default=None)
 
 
 def _checked(
-    function: watching.Function, capture: internals.Capture, options: Options
+    function: watching.Function, capture: aot.Capture, options: Options
 ) -> watching.Function:
     """Compares each call of a graph with eager's on the same inputs, until one differs."""
 

@@ -13,6 +13,7 @@ from torch.fx import Node
 from vitrify import internals
 from vitrify.compiling import nodes, watching, weights
 from vitrify.compiling.pipeline import compile_capture
+from vitrify.internals import aot
 from vitrify.options import Options
 from vitrify.reporting import Reporter
 from vitrify.reports.study import setting
@@ -31,7 +32,7 @@ class _Eager(fx.Interpreter):
 class Excerpt:
     """A graph with real inputs. Its results are its outputs, and then the inputs that it writes."""
 
-    capture: internals.Capture
+    capture: aot.Capture
     inputs: Sequence[Any]
     random_state: Tensor
 
@@ -110,7 +111,7 @@ class Excerpt:
         frozen = weights.find(self.capture)
         static = frozenset(i for i, source in enumerate(sources) if source in frozen)
         module = fx.GraphModule(self.capture.module, graph)
-        capture = internals.Capture(module, static, self.capture.has_side_effects, [])
+        capture = aot.Capture(module, static, self.capture.has_side_effects, [])
         return Excerpt(capture, [given[source] for source in sources], self.random_state)
 
 

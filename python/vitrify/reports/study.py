@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from vitrify.compiling import weights
-from vitrify.errors import CompilationError, FallbackWarning
+from vitrify.errors import CompilationError, FallbackWarning, check_call
 from vitrify.internals import tracing
 from vitrify.mounting import inplace, walk
 from vitrify.mounting.mounts import Mount
@@ -176,10 +176,7 @@ def _check(model: object, args: object, kwargs: object) -> None:
             f"a {type(model).__name__} cannot be called; pass the method that runs it, such as "
             "model.generate"
         )
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise TypeError(f"kwargs must be a dict or None, not a {type(kwargs).__name__}")
+    check_call(args, kwargs)
 
 
 def _earlier_settings(model: Any) -> list[tuple[Any, Settings]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vitrify import _core
 from vitrify.errors import InputError
-from vitrify.serving import arrays
+from vitrify.serving import arrays, structure_json
 from vitrify.serving.structure import Structure, rebuild
 
 _UNBOUNDED = 2**63 - 1
@@ -48,7 +48,7 @@ class Program:
         inputs, outputs = self._model.inputs, self._model.outputs
         self._inputs = tuple(map(_describe, inputs))
         self._outputs = tuple(map(_describe, outputs))
-        self._structure = Structure.from_json(
+        self._structure = structure_json.from_json(
             archive.structure, [port.name for port in inputs], [port.name for port in outputs]
         )
         self._expected = [(port.dtype, f"input '{port.name}'", port.is_written) for port in inputs]

@@ -1,31 +1,22 @@
-"""How Python nests a program's tensors, as docs/file-format.md specifies it.
-
-The description comes from a file, so it is checked, and nothing that it names is imported.
-"""
+"""How Python nests a program's tensors."""
 
 import dataclasses
 import enum
 import inspect
 import json
-import keyword
-import math
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from vitrify import _core
 from vitrify.errors import InputError
 from vitrify.serving import stand_ins
 
-# Far beyond any model, and small enough that no file exhausts the stack or the user's patience.
 MAX_DEPTH = 32
-MAX_NODES = 16384
+"""Far beyond any model, and small enough that no file exhausts the stack."""
 
-_LEAVES = ("tensor", "number")
-_SEQUENCES = ("tuple", "list")
-_CLASSES = ("named_tuple", "dataclass", "record")
-_PLAIN_TYPES = (type(None), bool, int, float, str)
+LEAVES = ("tensor", "number")
+SEQUENCES = ("tuple", "list")
+PLAIN_TYPES = (type(None), bool, int, float, str)
 
 Test: TypeAlias = Callable[[Any], bool]
 
@@ -41,7 +32,7 @@ class Node:
     items: tuple["Node", ...] = ()
 
     def leaves(self) -> list["Node"]:
-        if self.kind in _LEAVES:
+        if self.kind in LEAVES:
             return [self]
         return [leaf for item in self.items for leaf in item.leaves()]
 
@@ -59,35 +50,6 @@ class Structure:
     result: Node
     weights: Sequence[str] = ()
     """The keys of the model's `state_dict`, whether or not the program reads them."""
-
-    def to_json(self) -> str:
-        """Raises `ValueError` for what is past the format's limits."""
-        document = {
-            "parameters": [[name, _encode(node)] for name, node in self.parameters.items()],
-            "positional": self.positional,
-            "result": _encode(self.result),
-            "weights": list(self.weights),
-        }
-        text = json.dumps(document, separators=(",", ":"))
-        _Decoder().structure(json.loads(text))
-        return text
-
-    @staticmethod
-    def from_json(text: str, inputs: Sequence[str], outputs: Sequence[str]) -> "Structure":
-        """Without any text, each input is a parameter, and several outputs are a tuple."""
-        if not text:
-            result = Node("tuple", items=(TENSOR,) * len(outputs)) if len(outputs) != 1 else TENSOR
-            return Structure(dict.fromkeys(inputs, TENSOR), len(inputs), result)
-        try:
-            structure = _Decoder().structure(json.loads(text))
-            taken = [leaf for node in structure.parameters.values() for leaf in node.leaves()]
-            _require(len(taken) == len(inputs), "it does not match the inputs")
-            _require(
-                len(structure.result.leaves()) == len(outputs), "it does not match the outputs"
-            )
-        except (ValueError, RecursionError) as error:
-            raise _core.BadFile(f"the structure of a call is not valid: {error}") from None
-        return structure
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The leaves of a call's arguments. A parameter that holds none may be left out."""
@@ -169,12 +131,12 @@ def flatten(
 
 def rebuild(node: Node, leaves: Iterator[Any]) -> Any:
     """Undoes `flatten`. A class is replaced by one of the same name and fields."""
-    if node.kind in _LEAVES:
+    if node.kind in LEAVES:
         return next(leaves) if node.kind == "tensor" else next(leaves).item()
     if node.kind in ("constant", "token"):
         return node.value
     items = [rebuild(item, leaves) for item in node.items]
-    if node.kind in _SEQUENCES:
+    if node.kind in SEQUENCES:
         return items if node.kind == "list" else tuple(items)
     if node.kind == "dict":
         return dict(zip(node.keys, items, strict=True))
@@ -195,7 +157,7 @@ def _open(value: Any, path: str) -> tuple[Node, dict[Any, Any]]:
         kind.__module__ == "torch" and not isinstance(value, tuple)
     ):
         return Node("token", str(value)), {}
-    if isinstance(value, _PLAIN_TYPES):
+    if isinstance(value, PLAIN_TYPES):
         return Node("constant", value), {}
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind)]
@@ -221,11 +183,11 @@ def _open(value: Any, path: str) -> tuple[Node, dict[Any, Any]]:
 
 
 def _collect(node: Node, value: Any, path: str, leaves: list[Any]) -> None:
-    if node.kind in _LEAVES:
+    if node.kind in LEAVES:
         leaves.append(value)
     elif node.kind in ("constant", "token"):
         if not _is_same_constant(node, value):
-            shown = repr(value) if isinstance(value, _PLAIN_TYPES) or node.kind == "token" else None
+            shown = repr(value) if isinstance(value, PLAIN_TYPES) or node.kind == "token" else None
             raise InputError(
                 f"input '{path}' was fixed at {node.value!r} by the export, and cannot be "
                 f"{shown or 'a ' + type(value).__name__}"
@@ -240,12 +202,12 @@ def _is_same_constant(node: Node, value: Any) -> bool:
     if node.kind == "token":
         return bool(str(value) == node.value)
     # 1, 1.0 and True promote a tensor differently, and -0.0 is not 0.0.
-    return isinstance(value, _PLAIN_TYPES) and json.dumps(value) == json.dumps(node.value)
+    return isinstance(value, PLAIN_TYPES) and json.dumps(value) == json.dumps(node.value)
 
 
 def _children(node: Node, value: Any, path: str) -> Sequence[Any]:
     """Any container will do whose items can be told apart as the exported one's were."""
-    if node.kind in (*_SEQUENCES, "named_tuple"):
+    if node.kind in (*SEQUENCES, "named_tuple"):
         if isinstance(value, tuple | list) and len(value) == len(node.items):
             return value
         found = f" of {len(value)}" if isinstance(value, tuple | list) else ""
@@ -270,90 +232,3 @@ def _children(node: Node, value: Any, path: str) -> Sequence[Any]:
         value[key] if key in value else rebuild(item, iter(()))
         for key, item in zip(node.keys, node.items, strict=True)
     ]
-
-
-def _encode(node: Node) -> dict[str, Any]:
-    if node.kind in _LEAVES:
-        return {"kind": node.kind}
-    if isinstance(node.value, float) and not math.isfinite(node.value):
-        return {"kind": "non_finite", "value": str(node.value)}
-    if node.kind in ("constant", "token"):
-        return {"kind": node.kind, "value": node.value}
-    encoded: dict[str, Any] = {"kind": node.kind, "items": [_encode(item) for item in node.items]}
-    if node.kind not in _SEQUENCES:
-        encoded["keys"] = node.keys
-    if node.kind in _CLASSES:
-        encoded["name"] = node.value
-    return encoded
-
-
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise ValueError(reason)
-
-
-def _member(document: Any, name: str, *types: type) -> Any:
-    _require(isinstance(document, dict) and name in document, f"'{name}' is missing")
-    _require(type(document[name]) in types, f"'{name}' has the wrong type")
-    return document[name]
-
-
-def _is_identifier(name: object) -> bool:
-    """Python's own makers of classes compile these names, so they must be no more than names."""
-    return (
-        isinstance(name, str)
-        and name.isidentifier()
-        and not keyword.iskeyword(name)
-        and not name.startswith("__")
-        and unicodedata.is_normalized("NFKC", name)
-    )
-
-
-class _Decoder:
-    """Raises `ValueError` for whatever the format does not allow."""
-
-    def __init__(self) -> None:
-        self._nodes = 0
-
-    def structure(self, document: Any) -> Structure:
-        parameters: dict[str, Node] = {}
-        for pair in _member(document, "parameters", list):
-            is_pair = isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)
-            _require(is_pair, "a parameter is not a name and a node")
-            _require(pair[0] not in parameters, "two parameters have one name")
-            parameters[pair[0]] = self.node(pair[1], 0)
-        positional = _member(document, "positional", int)
-        _require(0 <= positional <= len(parameters), "'positional' is out of range")
-        weights = _member(document, "weights", list)
-        _require(all(isinstance(name, str) for name in weights), "a weight's name is not a string")
-        result = self.node(_member(document, "result", dict), 0)
-        return Structure(parameters, positional, result, tuple(weights))
-
-    def node(self, document: Any, depth: int) -> Node:
-        self._nodes += 1
-        _require(self._nodes <= MAX_NODES, f"it has more than {MAX_NODES} nodes")
-        _require(depth <= MAX_DEPTH, f"it is nested more than {MAX_DEPTH} deep")
-        kind = _member(document, "kind", str)
-        if kind in _LEAVES:
-            return Node(kind)
-        if kind == "constant":
-            return Node(kind, _member(document, "value", *_PLAIN_TYPES))
-        if kind == "token":
-            return Node(kind, _member(document, "value", str))
-        if kind == "non_finite":
-            return Node("constant", float(_member(document, "value", str)))
-        _require(kind in (*_SEQUENCES, "dict", *_CLASSES), f"the kind {kind[:40]!r} is unknown")
-        items = tuple(self.node(item, depth + 1) for item in _member(document, "items", list))
-        if kind in _SEQUENCES:
-            return Node(kind, items=items)
-        keys = tuple(_member(document, "keys", list))
-        _require(all(type(key) in (str, int) for key in keys), "a key has the wrong type")
-        _require(len(keys) == len(set(keys)) == len(items), "the keys do not match the items")
-        if kind == "dict":
-            return Node(kind, keys=keys, items=items)
-        name = _member(document, "name", str)
-        for word in (name, *keys):
-            _require(_is_identifier(word), f"{str(word)[:40]!r} cannot name a class or a field")
-        is_private = kind == "named_tuple" and any(key.startswith("_") for key in keys)
-        _require(not is_private, "a field of a named tuple starts with an underscore")
-        return Node(kind, name, keys, items)

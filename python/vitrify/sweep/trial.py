@@ -15,6 +15,7 @@ from torch import Tensor
 
 import vitrify
 from vitrify.cli import UsageError, models
+from vitrify.errors import summarise
 from vitrify.internals import tracing
 from vitrify.mounting import walk
 from vitrify.reports.comparison import leaves
@@ -109,13 +110,6 @@ def _peak_memory() -> float:
     return int(fields["VmHWM"].removesuffix("kB")) * 1024 / 1e9
 
 
-def _reason(error: Exception) -> str:
-    """Dynamo wraps the error that explains a failure in one that does not."""
-    cause = tracing.backends_error(error) or error
-    first_line = str(cause).strip().partition("\n")[0]
-    return f"{type(cause).__name__}: {first_line}"
-
-
 def main(question: Path, answer: Path) -> None:
     request: Request = pickle.loads(question.read_bytes())
     outcome: Row | UsageError
@@ -124,7 +118,8 @@ def main(question: Path, answer: Path) -> None:
     except UsageError as error:
         outcome = error
     except Exception as error:
-        outcome = Row(request.setting, note=_reason(error))
+        # Dynamo wraps the error that explains a failure in one that does not.
+        outcome = Row(request.setting, note=summarise(tracing.backends_error(error) or error))
     answer.write_bytes(pickle.dumps(outcome))
 
 

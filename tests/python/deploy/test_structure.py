@@ -12,14 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vitrify
+from vitrify.serving import structure_json
 from vitrify.serving.structure import (
     MAX_DEPTH,
-    MAX_NODES,
     Structure,
     flatten,
     name_arguments,
     rebuild,
 )
+from vitrify.serving.structure_json import MAX_NODES
 
 A, B, C = np.zeros(1), np.ones(2), np.ones(3)
 Pair = collections.namedtuple("Pair", "left right")
@@ -38,7 +39,9 @@ def is_array(value):
 
 def through_json(value):
     leaves, node = flatten(value, "", is_array)
-    structure = Structure.from_json(Structure({}, 0, node).to_json(), [], list(leaves))
+    structure = structure_json.from_json(
+        structure_json.to_json(Structure({}, 0, node)), [], list(leaves)
+    )
     return list(leaves), rebuild(structure.result, iter(leaves.values()))
 
 
@@ -184,7 +187,7 @@ BAD_DOCUMENTS = {
 @pytest.mark.parametrize("message", BAD_DOCUMENTS)
 def test_a_bad_description_is_a_bad_file(message):
     with pytest.raises(vitrify.BadFile, match=message):
-        Structure.from_json(BAD_DOCUMENTS[message], [], [])
+        structure_json.from_json(BAD_DOCUMENTS[message], [], [])
 
 
 WORDS = st.sampled_from(
@@ -204,7 +207,7 @@ def nodes(items):
 @given(st.recursive(st.just(NONE) | WORDS, nodes, max_leaves=3))
 def test_a_description_is_refused_or_can_be_built(result):
     try:
-        structure = Structure.from_json(document(result), [], [])
+        structure = structure_json.from_json(document(result), [], [])
     except vitrify.BadFile:
         return
     built = rebuild(structure.result, iter(()))

@@ -96,6 +96,16 @@ def test_a_newer_release_is_blamed_only_if_an_import_fails():
         raise AttributeError("gone")
 
 
+def test_a_newer_release_is_named_whichever_part_of_internals_it_breaks():
+    source = (
+        "import torch.export._trace as part, torch; del part._ignore_backend_decomps; "
+        "torch.__version__ = '9.0.0'; import vitrify.backend"
+    )
+    command = [sys.executable, "-c", source]
+    done = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True)
+    assert re.search(r"PyTorch 9\.0\.0, which has changed .*_ignore_backend_decomps", done.stderr)
+
+
 def test_the_oldest_release_is_the_one_that_is_required_and_tested():
     oldest = ".".join(map(str, releases.OLDEST))
     assert f'"torch>={oldest}"' in (ROOT / "pyproject.toml").read_text()

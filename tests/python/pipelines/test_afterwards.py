@@ -25,11 +25,7 @@ from torch import nn
 import vitrify
 from vitrify.mounting import inplace
 
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def test_a_module_stays_what_it_was():
@@ -72,6 +68,16 @@ def test_a_shallow_copy_uses_its_own_attributes():
     other = copy.copy(model)
     other.gain = twin.gain = 5
     assert_runs_like_eager(other, twin, X)
+
+
+def test_a_replica_for_data_parallel_uses_its_own_attributes():
+    model, twin = with_twin()
+    before = assert_runs_like_eager(model, twin, X)
+    replica = model._replicate_for_data_parallel()
+    replica._parameters.update(model._parameters)
+    replica.gain = twin.gain = 5
+    torch.testing.assert_close(replica(X), twin(X))
+    assert_runs_like_eager(model, lambda _: before, X)
 
 
 def test_a_module_with_its_own_way_of_copying_uses_its_own_weights():

@@ -27,11 +27,7 @@ from torch import nn
 import vitrify
 from vitrify.mounting import blocks, progress
 
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 @pytest.mark.parametrize(

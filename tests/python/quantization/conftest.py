@@ -1,8 +1,6 @@
 import pytest
-import torch
 
 
 @pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+def in_inference(no_gradients):
+    pass

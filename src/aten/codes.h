@@ -7,6 +7,11 @@
 /// What keeps the products of a model that is quantized already on its codes.
 namespace vitrify::aten {
 
+inline bool is_byte(DType dtype) { return dtype == DType::I8 || dtype == DType::U8; }
+
+/// The float32 `(codes - zero) * scales`.
+Tensor decode(const Tensor& codes, Tensor scales, const std::optional<Tensor>& zero);
+
 /// The right side of a matmul, as a decoded tensor if it is spelled `(int8 weights - zero) *
 /// scale`.
 Tensor recognise_codes(const Tensor& right);

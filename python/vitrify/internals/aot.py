@@ -1,0 +1,144 @@
+"""From Dynamo's graph to one of ATen operations, through AOTAutograd."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext, detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from vitrify.internals import (
+    Operation,
+    analysis,
+    backports,
+    interpolation,
+    is_higher_order,
+    mutates,
+)
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A graph of ATen operations. It is pure, but for the writes to its inputs that end it."""
+
+    module: fx.GraphModule
+    static_inputs: frozenset[int]
+    """The positions of the inputs that are attributes of modules."""
+    has_side_effects: bool
+    written_inputs: Sequence[int]
+    """Positions among the inputs of Dynamo's graph. All that are written to are among them."""
+
+
+@dataclass(frozen=True)
+class Inference:
+    """What runs a `Capture`."""
+
+    function: Callable[..., Sequence[Any]]
+    calls_torch: bool
+    """Whether it runs operations that heed the modes of gradients and autocast."""
+
+
+def capture(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    compile_inference: Callable[[Capture], Inference],
+    refuse_training: Callable[..., Any],
+    replacements: dict[Operation, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Traces Dynamo's graph with AOTAutograd, and wraps what `compile_inference` makes of it."""
+    unwrapped = None
+
+    def inference_compiler(traced: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal unwrapped
+        facts = TracingContext.get().fw_metadata
+        assert facts is not None
+        mutates = any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
+        has_side_effects = mutates or bool(facts.tokens)
+        written = [i for i, info in enumerate(facts.input_info) if info.mutates_data]
+        if written and (len(facts.input_info) != len(inputs) or _has_subclasses(module)):
+            written = list(range(len(inputs)))
+        inference = compile_inference(
+            Capture(traced, frozenset(facts.static_input_indices), has_side_effects, written)
+        )
+        function = inference.function
+        # AOTAutograd's wrapper is a third of a small call's time, even with nothing to do.
+        if not (
+            inference.calls_torch
+            or has_side_effects
+            or len(examples) != len(inputs)
+            or facts.num_outputs_aliased
+            or facts.dynamic_outputs
+            or facts.grad_enabled_mutation is not None
+            or _has_subclasses(module)
+        ):
+            unwrapped = function
+
+        def boxed(arguments: list[Any]) -> Sequence[Any]:
+            return function(*arguments)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    # Inlining nested regions loses nothing: equal kernels are compiled once anyway.
+    with contextlib.suppress(ImportError):
+        from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
+
+        module = inline_invoke_subgraph(module)
+    _touch_operands_of_control_flow(module)
+    backports.keep_checks(module)
+    trace = functools.partial(
+        aot_module_simplified,
+        module,
+        inputs,
+        fw_compiler=refuse_training,
+        inference_compiler=inference_compiler,  # type: ignore[arg-type]
+        decompositions=replacements,
+        keep_inference_input_mutations=True,
+    )
+    # The flag keeps random numbers that nothing reads, without which the later ones would differ.
+    with interpolation.kept_whole(), inductor_config.patch(fallback_random=True):
+        wrapped = analysis.skipped_if_pure(module, inputs, trace)
+    return unwrapped or wrapped
+
+
+def _touch_operands_of_control_flow(module: fx.GraphModule) -> None:
+    """Has an ordinary operation read each operand of a branch or a loop first.
+
+    That brings a view of an updated tensor up to date. Control flow would do so untraced, and leave
+    a fake tensor in the graph as a constant.
+    """
+    for part in module.modules():
+        if not isinstance(part, fx.GraphModule):
+            continue
+        calls = [node for node in part.graph.nodes if is_higher_order(node.target)]
+        for call in calls:
+            for operand in call.all_input_nodes:
+                if isinstance(operand.meta.get("example_value"), Tensor):
+                    with part.graph.inserting_before(call):
+                        part.graph.call_method("detach", (operand,))
+        if calls:
+            part.recompile()
+
+
+def _has_subclasses(module: fx.GraphModule) -> bool:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return any(isinstance(value, Tensor) and not isinstance(value, FakeTensor) for value in values)
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
+    """Traces on the fake tensors of the graph that is being compiled, and removes mutation."""
+    mode = detect_fake_mode(examples)
+    assert mode is not None and mode.shape_env is not None
+    with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), torch.no_grad():
+        traced: fx.GraphModule = make_fx(function)(*examples)
+        if any(mutates(node.target) for node in traced.graph.nodes):
+            traced = make_fx(torch.func.functionalize(traced))(*examples)
+    return traced

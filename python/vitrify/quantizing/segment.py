@@ -1,0 +1,107 @@
+"""Runs a segment with its layers quantized.
+
+One graph serves every model of a class. Names, calibrated scales and `autoquant`'s choices belong
+to one model's weights, so the first call with each set of weights settles them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from vitrify import _core, locks
+from vitrify.compiling import programs
+from vitrify.debug import Log
+from vitrify.errors import OptionError
+from vitrify.internals import frames
+from vitrify.options import Options
+from vitrify.quantizing import layer_names
+from vitrify.quantizing.calibration import ByWeights
+from vitrify.quantizing.quantization import Choice, Quantization, Variant
+from vitrify.quantizing.schemes import AUTOMATIC
+from vitrify.records import LayerRecord, SegmentRecord
+
+
+class QuantizedSegment(Quantization):
+    """Takes the arguments of the graph's runner."""
+
+    def __init__(
+        self,
+        quantizer: _core.Quantizer,
+        names: Sequence[str],
+        sizes: int,
+        weight_inputs: Sequence[int],
+        options: Options,
+        log: Log,
+    ) -> None:
+        super().__init__(quantizer, sizes, weight_inputs, options)
+        self._traced_names = names
+        self._log = log
+        self._variants: ByWeights[Variant] = ByWeights()
+
+        # Compiling the likely program now reports a fault where any other would be reported.
+        likely = [
+            replace(choice, scheme=None) if choice.scheme == AUTOMATIC else choice
+            for choice in self._requests([[name] for name in names])
+        ]
+        loaded = programs.load(self._quantize(likely, [None] * len(likely))[0], options, log)
+        self.program = loaded.program
+        self.record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
+        """It describes the latest weights to be settled."""
+        self._describe(likely, names)
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        variant = self._variants.get(map(arguments.__getitem__, self._sources))
+        if variant is None:
+            with locks.settling:
+                calibration = self._options.calibration
+                if calibration and calibration.is_running:
+                    return self.observe(calibration, arguments)
+                key = self._weights(arguments)
+                variant = self._variants.get(key) or self._settle(arguments)
+                self._variants.setdefault(key, variant)
+        return variant(*arguments)
+
+    def _settle(self, arguments: Sequence[Any]) -> Variant:
+        key, calibration = self._weights(arguments), self._options.calibration
+        owners = layer_names.running()
+        names = [
+            owners.get(id(weight), [name])
+            for weight, name in zip(key, self._traced_names, strict=True)
+        ]
+        if calibration and not calibration.has_started:
+            calibration.run(_running_model())
+        graph, peaks, choices = self.settle(arguments, names)
+
+        is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
+        variant = Variant(
+            programs.load(graph, self._options, self._log if is_news else Log(False)), peaks
+        )
+        self.record.report, self.record.sqnr = variant.loaded.program.compiled.report, self.sqnr
+        self._describe(choices, [each[0] for each in names])
+        for layer in self.record.layers:
+            self._log.note(f"{layer.name or 'a layer'} {layer.shape}: {layer.scheme} {layer.note}")
+        if calibration:
+            # What the unquantized runs prepared would otherwise stay as long as the model.
+            self._forget(key)
+        return variant
+
+    def _describe(self, choices: Sequence[Choice], names: Sequence[str]) -> None:
+        self.record.layers = [
+            LayerRecord(
+                name,
+                "convolution" if layer.is_convolution else "linear",
+                (layer.rows, layer.depth, layer.columns),
+                str(choice),
+                choice.note,
+            )
+            for layer, choice, name in zip(self._layers, choices, names, strict=True)
+        ]
+
+
+def _running_model() -> Callable[..., Any]:
+    model = frames.running_function()
+    if model is None:
+        raise OptionError("calibration needs a model from torch.compile or vitrify.compile")
+    return model
