@@ -1,17 +1,13 @@
 #include "programs.h"
 
-#include <cstdlib>
-
 #include "../graph/sketch.h"
+#include "../no_cache.h"
 #include "file/archive.h"
 
 namespace programs {
 namespace {
 
 using namespace vitrify;
-
-/// The tests leave the user's cache alone.
-const bool has_no_cache = setenv("VITRIFY_CACHE_DIR", "/dev/null", 1) == 0;
 
 template <typename T>
 file::Array array(DType dtype, const Integers& shape, std::vector<T> elements) {

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 
+#include "../no_cache.h"
 #include "base/error.h"
 #include "guarded_call.h"
 
@@ -16,9 +17,6 @@ using reference::Array;
 
 /// Relative to the largest magnitude in the graph.
 constexpr double tolerance = 5e-5;
-
-/// Keeps the tests out of the user's cache, as no folder can be made under a device.
-const bool has_no_cache = setenv("VITRIFY_CACHE_DIR", "/dev/null", 1) == 0;
 
 template <typename Visit>
 void with_element(DType dtype, void* data, const Visit& visit) {

@@ -4,6 +4,7 @@
 
 #include "../file/samples.h"
 #include "../graph/sketch.h"
+#include "../no_cache.h"
 #include "deploy/finish.h"
 #include "graph/rewrite.h"
 #include "passes/quantize.h"
