@@ -2,18 +2,17 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <map>
 
+#include "../cpp/graph/sketch.h"
+#include "../cpp/no_cache.h"
 #include "file/operations.h"
+#include "program.h"
 #include "seeds.h"
 #include "subjects.h"
 
 namespace vitrify::fuzz {
 namespace {
-
-/// Keeps the tests out of the user's cache, as no folder can be made under a device.
-const bool has_no_cache = setenv("VITRIFY_CACHE_DIR", "/dev/null", 1) == 0;
 
 class Fuzz : public testing::TestWithParam<Subject> {};
 
@@ -37,6 +36,26 @@ TEST_P(Fuzz, NoMutationBreaksAPromise) {
   // Mutations that never got in, or were never refused, would show little.
   EXPECT_GT(counts[Outcome::Refused], attempts / 20);
   EXPECT_GT(counts[is_program ? Outcome::Ran : Outcome::Read], attempts / 20);
+}
+
+TEST(Programs, ACallThatFailsAfterUpdatingItsStateIsNoFinding) {
+  Sketch g;
+  const Extent n = g.symbol(1, 1);
+  const Value counts = g.input({3}, DType::I64);
+  g.input({n});
+  // The indices are 0 and 3 / n, so the first call, at the typical size, counts one and raises.
+  const Value indices = g.times(g.add(op::Iota{2}), g.add(op::Size{floor_div(3, n)}));
+  const Value ones = build::broadcast(g, g.integer(1), {2});
+  const Value updated =
+      build::scatter(g, counts, {op::Gather::indexed}, {ones, indices}, ElementOp::Add);
+  g.add_update(updated, 0);
+  g.output(g.sum(updated, {0}));
+  const std::string text = program_text({.graph = g,
+                                         .symbols = {"s0"},
+                                         .inputs = {"counts", "x"},
+                                         .outputs = {"total"},
+                                         .tensors = {{"counts", {}}}});
+  EXPECT_EQ(exercise(text, /*choice=*/1), Outcome::Ran);
 }
 
 TEST(Seeds, HoldEveryOperation) {

@@ -119,6 +119,8 @@ class GuardedModel {
     return results;
   }
 
+  void reset_state() { model_->reset_state(); }
+
  private:
   static std::span<std::byte> bytes_of(const file::View& view) {
     return {static_cast<std::byte*>(view.data),
@@ -163,6 +165,11 @@ Outcome compile_and_run(file::Archive archive, Random& random) {
       return Outcome::Ran;
     });
     outcome = std::max(outcome, reached);
+    // A call that fails, or runs out of time, may have updated the state of one model alone.
+    if (reached != Outcome::Ran) {
+      after.reset_state();
+      before.reset_state();
+    }
     for (size_t id = 0; const Symbol& symbol : archive.graph.symbols()) {
       const auto step = static_cast<int64_t>(random() % (call == 0 ? 2 : 70));
       sizes[id++] = std::min(symbol.range.low + step, symbol.range.high);
