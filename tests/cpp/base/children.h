@@ -7,8 +7,9 @@
 
 namespace vitrify {
 
-/// Forks a child whose exit status says whether `body` held. An alarm ends one that hangs.
-inline pid_t start_child(const std::function<bool()>& body) {
+/// Forks a child whose exit status says whether `body` held. An alarm ends one that hangs. An
+/// exception ends it too, or it would go on to run the parent's remaining tests.
+inline pid_t start_child(const std::function<bool()>& body) noexcept {
   const pid_t child = fork();
   if (child != 0) return child;
   alarm(60);

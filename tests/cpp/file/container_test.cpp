@@ -3,6 +3,7 @@
 #include <csignal>
 #include <numeric>
 
+#include "../base/scratch_folder.h"
 #include "file/seal.h"
 #include "samples.h"
 
@@ -115,13 +116,12 @@ TEST(Seal, NamesWhatAForeignOrNewerFileIs) {
 
 class Files : public testing::Test {
  protected:
-  void SetUp() override { fs::create_directories(folder); }
-  void TearDown() override { fs::remove_all(folder); }
   static void write(const fs::path& path, std::string_view text) {
     write_atomically(path, std::array{Bytes::copy(text)});
   }
 
-  const fs::path folder = fs::path(testing::TempDir()) / fmt::format("vitrify-files-{}", getpid());
+  const ScratchFolder scratch;
+  const fs::path folder = scratch.path;
   const fs::path path = folder / "file";
 };
 

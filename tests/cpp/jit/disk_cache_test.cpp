@@ -108,7 +108,8 @@ TEST_F(DiskCache, ManyProcessesFillAndTrimItAtOnce) {
 
 TEST_F(DiskCache, AWriterThatIsKilledLeavesADraftThatIsNeverReadAndLaterRemoved) {
   const int status = status_of(start_child([] {
-    if (limit_files_to(0)) insert(key(0), object(0));
+    // Whatever started the tests may ignore the signal, as Python does.
+    if (signal(SIGXFSZ, SIG_DFL) != SIG_ERR && limit_files_to(0)) insert(key(0), object(0));
     return true;
   }));
   ASSERT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGXFSZ);
