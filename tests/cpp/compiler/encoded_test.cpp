@@ -94,6 +94,7 @@ std::vector<std::string> tiles_of(const Graph& graph, const Target& target) {
     if (step.kernel.skeleton == plan::Skeleton::Tile)
       lines.push_back(text.substr(0, text.find('\n')));
   }
+  EXPECT_FALSE(lines.empty()) << "a claim about each tile would hold of none";
   return lines;
 }
 
