@@ -211,12 +211,12 @@ Integers column_major_strides(const Header& header) {
 
 /// A copy with the bytes of each element reversed.
 Bytes swap_bytes(const Bytes& elements, int width) {
-  const auto swapped = std::make_shared<std::vector<std::byte>>(elements.size());
-  for (size_t start = 0; start < elements.size(); start += width) {
-    const std::byte* element = elements.data() + start;
-    std::reverse_copy(element, element + width, swapped->data() + start);
-  }
-  return {swapped, *swapped};
+  return Bytes::fill(elements.size(), [&](std::byte* swapped) {
+    for (size_t start = 0; start < elements.size(); start += width) {
+      const std::byte* element = elements.data() + start;
+      std::reverse_copy(element, element + width, swapped + start);
+    }
+  });
 }
 
 }  // namespace
@@ -227,9 +227,6 @@ Array read_npy(const Bytes& bytes) {
   auto [text, elements] = split(bytes);
   const Header header = HeaderParser(text).parse();
   check_size(header, elements.size());
-  // The other sizes of an empty array may be anything, so its strides could overflow.
-  if (elements.size() == 0) return {header.dtype, header.shape, Bytes::copy("")};
-
   if (header.is_big_endian) elements = swap_bytes(elements, size_in_bytes(header.dtype));
   const View view{header.dtype, header.shape,
                   header.is_column_major ? column_major_strides(header) : Integers(),

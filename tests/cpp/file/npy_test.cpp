@@ -59,6 +59,13 @@ TEST(Npy, SharesAlignedElementsAndCopiesOthers) {
   }
 }
 
+TEST(Npy, ReadsAnEmptyArrayWhoseOtherSizesAreVast) {
+  const Array array = read(
+      npy("{'descr': '>i2', 'fortran_order': True, 'shape': (2147483648, 1073741824, 0)}", ""));
+  EXPECT_EQ(array.shape, (Integers{2147483648, 1073741824, 0}));
+  EXPECT_EQ(array.bytes.size(), 0U);
+}
+
 TEST(Npy, RefusesEveryTruncation) {
   const std::string whole = with_shape("(1, 2)", "abcd");
   EXPECT_EQ(read(whole).bytes.text(), "abcd");
