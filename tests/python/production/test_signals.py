@@ -11,8 +11,8 @@ import time
 
 import pytest
 import torch
-from serving import build, each_kind, frozen, in_child
-from torch import nn
+from serving import build, each_kind, in_child
+from torch.nn import functional
 
 from vitrify import _core
 
@@ -41,8 +41,13 @@ def roll_until(x, limit):
 
 @each_kind
 def test_ctrl_c_ends_a_compile_long_before_its_last_kernel(kind, cache):
-    model = frozen(*(nn.Linear(17 + 3 * i, 20 + 3 * i) for i in range(32)))
-    x = torch.randn(29, 17)
+    """The core looks for a signal ten times a second, so the kernels must take far longer."""
+
+    def model(x):
+        heads = (x[..., : 40 + i, : 17 + i] for i in range(40))
+        return [functional.scaled_dot_product_attention(q, q, q, is_causal=True) for q in heads]
+
+    x = torch.randn(1, 1, 80, 60)
 
     def check():
         cores = os.sched_getaffinity(0)
@@ -69,8 +74,8 @@ def test_a_signal_ends_an_endless_loop_with_what_its_handler_raises(kind):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
         for number, raised in [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]:
-            signal_once_busy(number)
             with pytest.raises(raised):
+                signal_once_busy(number)
                 served(x, endless)
             assert torch.equal(served(x, few), expected)
 
