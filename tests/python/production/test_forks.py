@@ -16,7 +16,11 @@ import vitrify
 
 @contextlib.contextmanager
 def repeating(work, most=1000):
-    """Another thread calls `work` over and over."""
+    """Another thread calls `work` over and over.
+
+    It must draw no random numbers and call no layer in eager. Both take locks of PyTorch's, which
+    a child could inherit while they are held.
+    """
     done = threading.Event()
 
     def repeat():
@@ -103,24 +107,26 @@ def test_a_fork_may_come_while_another_thread_updates_a_programs_state():
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8wo"}], ids=["plain", "quantized"])
 def test_a_fork_may_come_while_another_thread_compiles(options):
-    widths = iter(range(16, 10_000))
+    x, models = torch.randn(8, 64), [perceptron(width) for width in range(16, 29)]
+    cases = [(model, model(x)) for model in models]
 
     def compile_and_call():
-        model, x = perceptron(next(widths)), torch.randn(8, 64)
+        model, expected = cases.pop()
         actual = build("compiled", model, **options)(x)
-        torch.testing.assert_close(actual, model(x), atol=0.05 if options else 1e-5, rtol=1e-4)
+        torch.testing.assert_close(actual, expected, atol=0.05 if options else 1e-5, rtol=1e-4)
 
-    with repeating(compile_and_call, most=12):
+    with repeating(compile_and_call, most=len(cases) - 1):
         for _ in range(3):
             in_child(compile_and_call)
 
 
 def test_a_fork_may_come_while_another_thread_loads(tmp_path, monkeypatch):
     model, x = save_perceptron(tmp_path / "model.vitrify"), torch.randn(64, 64)
+    expected = model(x)
     monkeypatch.setenv("VITRIFY_CACHE_MB", "0")
 
     def load_and_call():
-        torch.testing.assert_close(vitrify.load(tmp_path / "model.vitrify")(x), model(x))
+        torch.testing.assert_close(vitrify.load(tmp_path / "model.vitrify")(x), expected)
 
     with repeating(load_and_call, most=50):
         for _ in range(5):
