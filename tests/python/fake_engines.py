@@ -1,5 +1,6 @@
 """Engines whose answers and faults are known. Each worker imports this, so it avoids PyTorch."""
 
+import math
 import os
 import signal
 import threading
@@ -8,7 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import stopwatch
 from benchmarks.engines import Engine
+
+# The tests count calls, and after one that a busy machine had made long, there would be no warm-up.
+stopwatch.LONG_CALL_SECONDS = math.inf
 
 
 class Right(Engine):

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import re
@@ -20,6 +21,14 @@ from vitrify.reports.roofline import Roofline
 
 PAUSE = 0.25
 """A sleep that dwarfs the few microseconds that these models compute for, and any stall."""
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    """Late in the suite, one collection of garbage takes longer than `PAUSE`."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="module")
