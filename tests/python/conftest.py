@@ -1,5 +1,9 @@
+import ctypes
+
 import pytest
 import torch
+
+PR_SET_THP_DISABLE = 41
 
 
 def pytest_addoption(parser):
@@ -34,3 +38,15 @@ def fresh_dynamo():
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def small_pages():
+    """At any moment Linux may fill the holes of the heap, to make a huge page of what is left."""
+
+    def set_disabled(is_disabled):
+        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (is_disabled, 0, 0, 0)))
+
+    set_disabled(True)
+    yield
+    set_disabled(False)

@@ -1,7 +1,6 @@
 """Offloaded weights leave memory, and the model goes on as if they had not."""
 
 import copy
-import gc
 import io
 import resource
 import tempfile
@@ -10,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from checks import assert_runs_like_eager, assert_same, compile_fully
+from footprint import collect, resident_bytes
 from torch import nn
 
 import vitrify
 from vitrify import _core
-from vitrify.compiling import weights
-from vitrify.compiling.offload import resident_bytes
+from vitrify.compiling import offload, weights
 
 pytestmark = pytest.mark.filterwarnings("error:offload_weights")
 
@@ -30,11 +29,13 @@ def example():
 
 def share_in_memory(model):
     parameters = list(model.parameters())
-    return sum(map(resident_bytes, parameters)) / sum(weight.nbytes for weight in parameters)
+    return sum(map(offload.resident_bytes, parameters)) / sum(
+        weight.nbytes for weight in parameters
+    )
 
 
 def files_in(folder):
-    gc.collect()
+    collect()
     lines = Path("/proc/self/maps").read_text().splitlines()
     return {line.split()[4] for line in lines if f" {folder}/" in line}
 
@@ -63,10 +64,6 @@ def test_weights_leave_memory_and_calls_neither_bring_them_back_nor_prepare_agai
     assert share_in_memory(model) < 0.05
 
 
-def resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
 @pytest.mark.parametrize(("scheme", "share"), [("int8wo", 0.3), ("int4wo", 0.2)])
 def test_little_more_than_the_codes_stays_in_the_process(tmp_path, scheme, share):
     def call(model):
@@ -75,19 +72,19 @@ def test_little_more_than_the_codes_stays_in_the_process(tmp_path, scheme, share
     with torch.no_grad():
         call(nn.Linear(512, 64))  # What the compiler itself takes is not counted.
         model = nn.Linear(512, 2**17)
-        before = resident() - model.weight.nbytes
+        before = resident_bytes() - model.weight.nbytes
         call(model)
-    assert resident() - before < share * model.weight.nbytes
+    assert resident_bytes() - before < share * model.weight.nbytes
 
 
 def test_the_process_shrinks(tmp_path):
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(64)))
     with torch.no_grad():
         compile_fully(model)(example())
-        before, prepared = resident(), vitrify.statistics().prepared_bytes
+        before, prepared = resident_bytes(), vitrify.statistics().prepared_bytes
         compile_fully(model, offload_weights=tmp_path)(example())
     assert vitrify.statistics().prepared_bytes <= prepared
-    assert before - resident() > 0.6 * 64 * 512 * 512 * 4
+    assert before - resident_bytes() > 0.6 * 64 * 512 * 512 * 4
 
 
 def test_another_graph_of_the_model_writes_nothing(tmp_path):
@@ -128,7 +125,7 @@ def test_a_change_is_seen_and_offloaded_in_turn(tmp_path, change):
     compiled, _ = offloaded(model, tmp_path)
     change(model)
     assert_runs_like_eager(compiled, copy.deepcopy(model), example())
-    assert resident_bytes(model[0].weight) < 0.05 * model[0].weight.nbytes
+    assert offload.resident_bytes(model[0].weight) < 0.05 * model[0].weight.nbytes
     assert len(files_in(tmp_path)) == 2
 
 

@@ -1,11 +1,11 @@
 """Models that torchao or PT2E has quantized run on their codes, and match their own results."""
 
-import gc
 import re
 
 import pytest
 import torch
 from checks import assert_runs_like_eager, compile_fully, relative_error
+from footprint import prepared_bytes
 from torch import nn
 from torch.nn import functional
 from torchao import quantization as ao
@@ -24,8 +24,7 @@ def run(tmp_path):
     """Checks a model against itself. Gives the first line of each product, and the bytes kept."""
 
     def check(model, *inputs, dynamic=None):
-        gc.collect()
-        before = vitrify.statistics().prepared_bytes
+        before = prepared_bytes()
         with torch.no_grad():
             actual = compile_fully(model, dynamic, debug=tmp_path)(*inputs)
             assert relative_error(actual, model(*inputs)) < 1e-5

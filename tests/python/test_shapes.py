@@ -1,10 +1,9 @@
 import math
-import mmap
-from pathlib import Path
 
 import pytest
 import torch
 from checks import assert_runs_like_eager, compile_fully, compile_partly, last_record, opaque
+from footprint import resident_bytes
 from torch import nn
 
 import vitrify
@@ -26,12 +25,8 @@ def test_many_sizes_lead_to_a_few_graphs_and_then_no_growth(dynamic):
     assert end.prepared_bytes <= warm.prepared_bytes
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_many_image_sizes_generate_no_more_code_and_keep_no_memory(dynamic):
+def test_many_image_sizes_generate_no_more_code_and_keep_no_memory(dynamic, small_pages):
     first, second = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 16, 3, stride=2)
 
     def model(x):

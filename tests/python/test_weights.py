@@ -1,11 +1,11 @@
 """Prepared weights follow the model's own, and go when it goes."""
 
 import copy
-import gc
 
 import pytest
 import torch
 from checks import assert_runs_like_eager, assert_same, compile_fully, last_record
+from footprint import prepared_bytes
 from torch import nn
 
 import vitrify
@@ -21,11 +21,6 @@ def build():
 
 def example():
     return torch.randn(16, 4, 6, 6)
-
-
-def prepared_bytes():
-    gc.collect()
-    return vitrify.statistics().prepared_bytes
 
 
 def step(model, **settings):

@@ -1,10 +1,9 @@
 """The cache, as a user meets it. tests/cpp/jit/disk_cache_test.cpp has its faults one by one."""
 
-import gc
-
 import pytest
 import torch
 from checks import compile_fully, last_record
+from footprint import collect
 from serving import (
     SEVERAL_THREADS,
     output_of,
@@ -74,7 +73,7 @@ def test_a_disk_without_room_and_a_missing_or_unwritable_home_cost_no_answer(sav
 def compile_anew(model, x, **options):
     """What compiling took, once this process has forgotten all that it had compiled."""
     torch.compiler.reset()
-    gc.collect()
+    collect()
     actual = compile_fully(model, **options)(x)
     (segment,) = last_record().segments
     assert not segment.reused

@@ -4,16 +4,18 @@ import ctypes
 import gc
 import inspect
 import logging
-import mmap
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from footprint import collect, resident_bytes
 from serving import build, each_kind, frozen, perceptron
 from torch import nn
 
 import vitrify
+
+pytestmark = pytest.mark.usefixtures("small_pages")
 
 NOISE = 1 << 20
 """A single allocation left by each of 100,000 calls would take three times as much."""
@@ -22,16 +24,10 @@ PYTORCHS_RECORDS = 200 << 10
 """What PyTorch itself keeps for good of each graph that it has traced, with any backend."""
 
 
-def collect():
-    while gc.collect():
-        pass
-
-
-def resident_bytes():
+def private_bytes():
     collect()
     ctypes.CDLL(None).malloc_trim(0)
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    return (resident - shared) * mmap.PAGESIZE
+    return resident_bytes(with_files=False)
 
 
 def code_bytes():
@@ -51,7 +47,7 @@ def test_100_000_calls(kind):
     def resident_after(calls):
         for _ in range(calls):
             served(x)
-        return resident_bytes()
+        return private_bytes()
 
     before = resident_after(2000)
     assert resident_after(100_000) - before < NOISE
@@ -63,11 +59,11 @@ def test_1000_shapes(kind):
     served = build(kind, model, x[:64], most_rows=1002)
     for rows in (1002, 1001, 2):
         torch.testing.assert_close(served(x[:rows]), model(x[:rows]))
-    code, resident = code_bytes(), resident_bytes()
+    code, resident = code_bytes(), private_bytes()
     for rows in range(2, 1002):
         served(x[:rows])
     assert code_bytes() == code
-    assert resident_bytes() - resident < NOISE / 2
+    assert private_bytes() - resident < NOISE / 2
 
 
 def in_place(model, x):
@@ -122,7 +118,7 @@ def test_200_models_that_are_dropped(make, monkeypatch):
             use(make, width)
             if width % 10 == 0:
                 gc.collect()
-        return resident_bytes()
+        return private_bytes()
 
     # With pytest listening, Dynamo would write a trace of each compile, and both would keep it.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
@@ -142,7 +138,7 @@ def test_a_program_that_is_loaded_and_dropped_200_times(tmp_path, monkeypatch):
     def state_after(loads):
         for _ in range(loads):
             vitrify.load(tmp_path / "model.vitrify")(x)
-        return code_bytes(), len(list(Path("/proc/self/fd").iterdir())), resident_bytes()
+        return code_bytes(), len(list(Path("/proc/self/fd").iterdir())), private_bytes()
 
     *before, resident_before = state_after(20)
     *after, resident_after = state_after(200)

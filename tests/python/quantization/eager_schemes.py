@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from checks import last_record
 
+SAME = 65
+"""In decibels. It allows a rounding that goes the other way, and no other scheme."""
+
 FP6 = torch.tensor(
     sorted(
         {m / 16 for m in range(4)}

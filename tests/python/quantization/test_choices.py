@@ -9,14 +9,12 @@ import eager_schemes as eager
 import pytest
 import torch
 from checks import compile_fully
-from eager_schemes import decibels, layers, schemes
+from eager_schemes import SAME, decibels, layers, schemes
 from torch import nn
 
 import vitrify
 from vitrify.options import parse
 from vitrify.quantizing.calibration import Calibration
-
-SAME = 65
 
 
 class Block(nn.Module):

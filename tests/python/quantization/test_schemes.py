@@ -7,14 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import compile_fully
-from eager_schemes import decibels, layers, schemes
+from eager_schemes import SAME, decibels, layers, schemes
+from footprint import prepared_bytes
 from torch import nn
 
 import vitrify
 from vitrify.quantizing.schemes import SCHEMES
-
-SAME = 65
-"""In decibels. It allows a rounding that goes the other way, and no other scheme."""
 
 
 class Apart(nn.ModuleList):
@@ -321,7 +319,7 @@ def test_prepared_weights_are_small_and_follow_the_model(options, share):
     layer, x = nn.Linear(1024, 256, bias=False), torch.randn(1, 1024)
     compiled = compile_fully(layer, **options)
     compiled(x)
-    with_them, programs = vitrify.statistics().prepared_bytes, vitrify.statistics().programs
+    with_them, programs = prepared_bytes(), vitrify.statistics().programs
     vitrify.refresh(layer)
     assert 0 < with_them - vitrify.statistics().prepared_bytes < share * layer.weight.nbytes
 

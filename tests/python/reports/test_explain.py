@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from checks import OPAQUE, opaque
+from footprint import collect, prepared_bytes
 from subjects import HOSTILE, Block, Named, Pipeline, classifier
 from torch import nn
 
@@ -19,6 +20,7 @@ def line_of(function, text):
 
 
 def test_says_what_each_kernel_fused_and_whose_it_is():
+    collect()  # A program that an earlier test had left would be reused, and take no time.
     model, args = classifier()
     report = vitrify.explain(model, args)
     assert (report.coverage, report.operations) == (1, 5)
@@ -177,8 +179,7 @@ def test_a_compiled_object_keeps_its_options_and_its_graphs():
 
 @pytest.mark.parametrize("study", [vitrify.explain, vitrify.profile, vitrify.find_divergence])
 def test_keeps_neither_prepared_weights_nor_the_model(study):
-    gc.collect()
-    model, held = Block(), vitrify.statistics().prepared_bytes
+    model, held = Block(), prepared_bytes()
     report = study(model, (torch.randn(2, 16),))
     assert vitrify.statistics().prepared_bytes == held
     watched = weakref.ref(model.linear.weight)
