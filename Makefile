@@ -140,7 +140,7 @@ $(OLD_LIBRARIES)/installed: tests/python/models/old-libraries.txt | $(EXTRA)/tes
 # The tests import the source tree, so only the package's metadata is installed.
 $(OLD_TORCH)/installed: pyproject.toml | $(EXTRA)/build
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'torch==2.12.*' hypothesis pytest \
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'torch==2.12.*' hypothesis ml-dtypes pytest \
 	  --config-setting wheel.cmake=false --config-setting wheel.exclude=vitrify/ .
 	@touch $@
 

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -138,7 +139,7 @@ def test_float32_stands_in_for_bfloat16_under_numpy():
     assert_close(program(x.bfloat16()), expected, **exactly)
     assert_close(torch.from_numpy(program(x.numpy())), expected.float(), **exactly)
 
-    own = pytest.importorskip("ml_dtypes").bfloat16
+    own = ml_dtypes.bfloat16
     y = program(x.bfloat16().float().numpy().astype(own))
     assert y.dtype == own
     assert_close(torch.from_numpy(y.astype(np.float32)), expected.float(), **exactly)

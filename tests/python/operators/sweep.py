@@ -46,6 +46,9 @@ def choose_samples(entry, dtype, limit):
     if len(samples) > limit:
         samples = [samples[(2 * i + 1) * len(samples) // (2 * limit)] for i in range(limit)]
     samples[1::2] = map(_with_gaps, samples[1::2])
+    if entry.name == "nn.functional.batch_norm":
+        # Of a vector, PyTorch reads a second size from beyond its memory, and may crash by itself.
+        samples = [sample for sample in samples if sample.input.dim() > 1]
     return [sample for sample in samples if not _raises(*as_function(entry, [sample]))]
 
 
