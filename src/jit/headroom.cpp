@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstddef>
 #include <new>
 
@@ -15,10 +16,13 @@ constexpr size_t bytes_for_thread = size_t{192} << 20;
 
 /// Sees limits on address space and on data, and strict accounting. It touches no page.
 bool would_grant(size_t bytes) {
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  // An emulator keeps a record of each page that was ever mapped, so this asks for the same ones.
+  static std::atomic<void*> last = nullptr;
+  void* start =
+      mmap(last, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return false;
   munmap(start, bytes);
+  last = start;
   return true;
 }
 
