@@ -116,11 +116,6 @@ class Accumulator(nn.Module):
         return self.cache.sum(0) + earlier + self.cache[self.position - 1]
 
 
-@pytest.mark.xfail(
-    torch.__version__ < "2.13",
-    raises=vitrify.CompilationError,
-    reason="it cannot trace an index that is a tensor of rank 0",
-)
 def test_buffers_are_state_whether_written_or_assigned():
     model = nn.Sequential(Accumulator())
     before = dict(model.named_buffers())
