@@ -5,7 +5,7 @@ For most graphs, Dynamo's examples suggest that there are none. The first run is
 results at once, and the second, which traces, checks that nothing was missed.
 
 That run also records arithmetic on sizes only once an operation takes its result, as nearly all of
-it just finds strides. Catching up on a very long chain overflows the stack.
+it just finds strides. If a very long chain of it overflows the stack, the graph is traced as usual.
 """
 
 import contextlib

@@ -59,9 +59,9 @@ def override_while_tracing(operation: Operation, kernel: Callable[..., Any]) -> 
     It may return `NotImplemented`. Eager PyTorch and other backends are not affected.
     """
 
-    def dispatch(original: Callable[..., Any], *args: Any) -> Any:
-        result = kernel(*args) if is_tracing_for_vitrify() else NotImplemented
-        return original(*args) if result is NotImplemented else result
+    def dispatch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = kernel(*args) if not kwargs and is_tracing_for_vitrify() else NotImplemented
+        return original(*args, **kwargs) if result is NotImplemented else result
 
     for key in operation.py_kernels.keys() & COMPOSITE_KEYS:
         operation.py_kernels[key] = functools.partial(dispatch, operation.py_kernels[key])
