@@ -33,12 +33,12 @@ constexpr double visible_score = -1e20;
 
 class AttentionEmitter {
  public:
-  explicit AttentionEmitter(Scope& scope)
+  AttentionEmitter(Scope& scope, const TileShape& shape)
       : builder_(scope.builder()),
         kernel_(scope.kernel()),
         dtype_(kernel_.operands[0].dtype),
-        height_(builder_.target().isa.tile_rows),
-        vectors_(builder_.target().isa.tile_vectors),
+        height_(shape.height),
+        vectors_(shape.vectors),
         lanes_(builder_.target().tile_lanes(dtype_)),
         width_(int64_t{vectors_} * lanes_),
         query_(kernel_.loop(Role::Row)),
@@ -52,12 +52,9 @@ class AttentionEmitter {
         sums_(reserve(scope, whole_vectors(column_.extent) + height_)),
         results_(reserve(scope, whole_vectors(column_.extent))) {}
 
-  void run(Scope scope) {
-    const std::map<int, Interval> intervals = task_intervals(scope);
-    for (const Loop& loop : kernel_.loops_with(Role::Parallel)) {
-      scope = scope.with(loop.variable, intervals.at(loop.variable).begin);
-    }
-    const Value first = intervals.at(kernel_.loop(Role::Panels).variable).begin * width_;
+  void run(Scope scope, const Value& panel) {
+    const int full_width = builder_.target().panel_width(dtype_);
+    const Value first = panel * full_width;
     panel_ = {first, jit::min(first + width_, scope.index(query_.extent))};
     // Lanes past the last query repeat it.
     for (int64_t v = 0; v < vectors_; ++v) {
@@ -65,14 +62,14 @@ class AttentionEmitter {
     }
     pack(scope, depth_, {builder_.index(0), scope.index(depth_.extent)}, queries_,
          [&](Scope& row) { return row.load(kernel_.operands[0]); });
-    builder_.loop(builder_.index(0), scope.index(column_.extent), height_,
-                  [&](const Value& column) {
-                    store_sums(sums_ + column * width_, zero_sums(builder_, dtype_, height_));
-                  });
+    builder_.loop(
+        builder_.index(0), scope.index(column_.extent), height_, [&](const Value& column) {
+          store_sums(sums_ + column * width_, zero_sums(builder_, dtype_, height_ * vectors_));
+        });
 
     Value keys = scope.index(key_.extent);
     // Whole panels are whole trips of the loop over keys, as `iterate` requires.
-    if (kernel_.causal) keys = jit::min(keys, first + width_);
+    if (kernel_.causal) keys = jit::min(keys, first + full_width);
     Values state(vectors_, builder_.constant(Scalar::real(dtype_, minus_infinity), lanes_));
     state.resize(2 * state.size(), builder_.constant(Scalar::real(dtype_, 0), lanes_));
     state = builder_.loop(builder_.index(0), keys, key_.chunk, state,
@@ -165,16 +162,17 @@ class AttentionEmitter {
       shifts.push_back(select(equal(maxima[v], minus_infinity), 0.0, maxima[v]));
       decays.push_back(exp_of_nonpositive(before[v] - shifts[v]));
     }
-    const Values totals = builder_.loop(keys.begin, keys.end, 1, zero_sums(builder_, dtype_, 1),
-                                        [&](const Value& key, Values now) {
-                                          Values row = load_sums(scores + key * width_, 1);
-                                          for (int v = 0; v < vectors_; ++v) {
-                                            row[v] = exp_of_nonpositive(row[v] - shifts[v]);
-                                            now[v] = now[v] + row[v];
-                                          }
-                                          store_sums(scores + key * width_, row);
-                                          return now;
-                                        });
+    const Values totals =
+        builder_.loop(keys.begin, keys.end, 1, zero_sums(builder_, dtype_, vectors_),
+                      [&](const Value& key, Values now) {
+                        Values row = load_sums(scores + key * width_, vectors_);
+                        for (int v = 0; v < vectors_; ++v) {
+                          row[v] = exp_of_nonpositive(row[v] - shifts[v]);
+                          now[v] = now[v] + row[v];
+                        }
+                        store_sums(scores + key * width_, row);
+                        return now;
+                      });
     multiply_values(scope, keys, scores, decays);
     for (int v = 0; v < vectors_; ++v) {
       state[v] = maxima[v];
@@ -195,7 +193,7 @@ class AttentionEmitter {
                       {&depth_, 1},
                       depth};
       store_sums(scores + key * width_,
-                 multiply(inner, tile, zero_sums(builder_, dtype_, height_)));
+                 multiply(inner, tile, zero_sums(builder_, dtype_, height_ * vectors_)));
     });
   }
 
@@ -204,7 +202,7 @@ class AttentionEmitter {
                        const Values& maxima) const {
     return builder_.loop(keys.begin, keys.end, 1, maxima, [&](const Value& key, Values now) {
       const Scope step = scope.with(key_.variable, key);
-      Values row = load_sums(scores + key * width_, 1);
+      Values row = load_sums(scores + key * width_, vectors_);
       for (int v = 0; v < vectors_; ++v) {
         Scope element = step.with(query_.variable, query_lanes_[v]);
         element.provide(kernel_.find<plan::instruction::Score>(), row[v]);
@@ -225,7 +223,7 @@ class AttentionEmitter {
     const Value columns = scope.index(column_.extent);
     builder_.loop(builder_.index(0), columns, height_, [&](const Value& column) {
       Scope inner = scope;
-      Values sums = load_sums(sums_ + column * width_, height_);
+      Values sums = load_sums(sums_ + column * width_, height_ * vectors_);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] = sums[i] * decays[i % vectors_];
       const Tile tile{row_addresses(inner, matrix, step, column_, column, columns - 1, height_),
                       step,
@@ -296,9 +294,19 @@ class AttentionEmitter {
 }  // namespace
 
 Extent emit_attention(Scope& scope) {
-  AttentionEmitter emitter(scope);
-  emitter.run(scope);
-  return emitter.scratch_bytes();
+  const std::map<int, Interval> intervals = task_intervals(scope);
+  Scope task = scope;
+  for (const Loop& loop : scope.kernel().loops_with(Role::Parallel)) {
+    task = task.with(loop.variable, intervals.at(loop.variable).begin);
+  }
+  const Value panel = intervals.at(scope.kernel().loop(Role::Panels).variable).begin;
+  Extent scratch_bytes = 0;
+  at_width(task, panel, [&](Scope& inner, const TileShape& shape) {
+    AttentionEmitter emitter(inner, shape);
+    emitter.run(inner, panel);
+    scratch_bytes = max(scratch_bytes, emitter.scratch_bytes());
+  });
+  return scratch_bytes;
 }
 
 }  // namespace vitrify::kernels

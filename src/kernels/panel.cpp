@@ -123,10 +123,11 @@ class Decoder {
 
 }  // namespace
 
-Values read_slice(Scope& scope, const Panel& panel, DType dtype, int slice, const Shift& shift) {
+Values read_slice(Scope& scope, const Panel& panel, DType dtype, int slice, const Shift& shift,
+                  size_t count) {
   const Decoder decoder(scope, panel, dtype, shift);
   Values vectors;
-  for (int vector = 0; vector < scope.builder().target().isa.tile_vectors; ++vector) {
+  for (int vector = 0; vectors.size() < count; ++vector) {
     vectors.push_back(panel.is_decoded ? decoder.load(slice, vector)
                                        : decoder.decode(slice, vector));
   }

@@ -20,9 +20,9 @@ struct Panel {
   bool is_decoded = false;
 };
 
-/// The vectors of one slice of the current step, as the tile multiplies them: numbers of `dtype`,
-/// or words for a dot product.
-jit::Values read_slice(Scope& scope, const Panel& panel, DType dtype, int slice,
-                       const Shift& shift);
+/// The first `count` vectors of one slice of the current step, as the tile multiplies them: numbers
+/// of `dtype`, or words for a dot product.
+jit::Values read_slice(Scope& scope, const Panel& panel, DType dtype, int slice, const Shift& shift,
+                       size_t count);
 
 }  // namespace vitrify::kernels

@@ -138,45 +138,44 @@ class ProductEmitter {
   void run_tile(Scope scope, const Value& tile, Tile work) {
     const Interval depth = work.outer_depth;
     const Value tile_in_block = tile - intervals_.at(tiles_.variable).begin;
+    const Value panel = scope.variable(panels_.variable);
     Pointer sums = builder_.scratch(sum_dtype_, 0);
     if (is_chunked()) {
-      const Value panel = scope.variable(panels_.variable) - intervals_.at(panels_.variable).begin;
-      sums = sums + (panel * tiles_.chunk + tile_in_block) * tile_elements();
+      const Value panel_in_block = panel - intervals_.at(panels_.variable).begin;
+      sums = sums + (panel_in_block * tiles_.chunk + tile_in_block) * tile_elements();
     }
     const Interval rows = deal_rows(scope, row_, tile);
     work.prefetches = what_to_fetch(scope, tile_in_block, work);
     builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
-      prefetch_epilogue(scope.with(row_.variable, number), scope.variable(panels_.variable),
-                        sum_dtype_);
+      prefetch_epilogue(scope.with(row_.variable, number), panel, sum_dtype_);
     });
-    at_height(scope, rows, [&](Scope& inner, int height) {
+    at_shape(scope, panel, rows, [&](Scope& inner, const TileShape& shape) {
       work.rows =
-          row_addresses(inner, left_, work.row_step, row_, rows.begin, rows.end - 1, height);
-      if (over_groups_ >= 0) return sum_groups(inner, work, rows, sums);
+          row_addresses(inner, left_, work.row_step, row_, rows.begin, rows.end - 1, shape.height);
+      if (over_groups_ >= 0) return sum_groups(inner, work, shape, rows, sums);
       const Values start = builder_.branch(
-          depth.begin > 0, [&] { return load_sums(sums, height); },
-          [&] { return zero_sums(builder_, tile_dtype_, height); });
+          depth.begin > 0, [&] { return load_sums(sums, shape.size()); },
+          [&] { return zero_sums(builder_, tile_dtype_, shape.size()); });
       store_sums(sums, multiply(inner, work, start));
     });
 
+    const Value stride = sums_width(scope, panel, sum_dtype_);
     const auto for_each_row = [&](Scope& strip, const FinishRow& finish_row) {
       builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
-        finish_row(strip.with(row_.variable, number), sums + (number - rows.begin) * width_);
+        finish_row(strip.with(row_.variable, number), sums + (number - rows.begin) * stride);
       });
     };
     const Value is_last = is_chunked() ? equal(depth.end, scope.index(depth_[0].extent))
                                        : builder_.constant(Scalar::integer(DType::Bool, 1));
-    builder_.when(is_last, [&] {
-      finish_panel(scope, scope.variable(panels_.variable), sum_dtype_, for_each_row);
-    });
+    builder_.when(is_last, [&] { finish_panel(scope, panel, sum_dtype_, for_each_row); });
   }
 
   /// Runs the tile on each group in turn, and adds what the body makes of its results to `sums`.
-  void sum_groups(const Scope& scope, const Tile& work, const Interval& rows, const Pointer& sums) {
+  void sum_groups(const Scope& scope, const Tile& work, const TileShape& shape,
+                  const Interval& rows, const Pointer& sums) {
     const Interval& groups = work.outer_depth;
-    const auto height = static_cast<int>(work.rows.size());
     builder_.when(equal(groups.begin, 0),
-                  [&] { store_sums(sums, zero_sums(builder_, sum_dtype_, height)); });
+                  [&] { store_sums(sums, zero_sums(builder_, sum_dtype_, shape.size())); });
     builder_.loop(groups.begin, groups.end, 1, [&](const Value& group) {
       Scope inner = scope.with(depth_[0].variable, group);
       prefetch_next_scales(inner);
@@ -189,25 +188,33 @@ class ProductEmitter {
             prefetch.from +
             (group - groups.begin) * std::llround(std::ceil(prefetch.elements_per_step * steps));
       }
-      add_group(inner, multiply(inner, part, zero_sums(builder_, tile_dtype_, height)), rows, sums);
+      const Values results = multiply(inner, part, zero_sums(builder_, tile_dtype_, shape.size()));
+      add_group(inner, results, shape, rows, sums);
     });
   }
 
-  void add_group(const Scope& scope, const Values& results, const Interval& rows,
-                 const Pointer& sums) {
-    const int column = kernel_.loop(Role::Column).variable;
+  void add_group(const Scope& scope, const Values& results, const TileShape& shape,
+                 const Interval& rows, const Pointer& sums) {
     const int lanes = results.front().lanes;
     const int term = kernel_.body[over_groups_].operands[0];
-    const Scope strip =
-        scope.with_lanes(column, scope.variable(panels_.variable) * width_, lanes, {});
     for (int64_t i = 0; i < std::ssize(results); ++i) {
-      Scope row =
-          strip.with(row_.variable, jit::min(rows.begin + i * lanes / width_, rows.end - 1));
-      const Shift shift{{column, i * lanes % width_}};
-      row.provide(kernel_.find<plan::instruction::Result>(), results[i], shift);
+      Scope row = at_vector(scope, shape, i % shape.vectors, lanes)
+                      .with(row_.variable, jit::min(rows.begin + i / shape.vectors, rows.end - 1));
+      row.provide(kernel_.find<plan::instruction::Result>(), results[i]);
       builder_.store(sums + i * lanes,
-                     row.add_to(builder_.load(sums + i * lanes, lanes), term, shift));
+                     row.add_to(builder_.load(sums + i * lanes, lanes), term, {}));
     }
+  }
+
+  /// A scope for one vector of the current panel, in which no load passes the last column.
+  Scope at_vector(Scope scope, const TileShape& shape, int64_t vector, int lanes) const {
+    const Loop& columns = kernel_.loop(Role::Column);
+    const Value first = scope.variable(panels_.variable) * width_ + vector * lanes;
+    if (!shape.is_cut) return scope.with_lanes(columns.variable, first, lanes, {});
+    const Value end = scope.index(columns.extent);
+    const Value start =
+        jit::min(scope.index(panels_.extent - 1) * width_ + vector * lanes, end - 1);
+    return scope.with_lanes(columns.variable, start, lanes, jit::min(end - start, lanes));
   }
 
   /// A group's scales lie a row of them apart, which the processor does not foresee.

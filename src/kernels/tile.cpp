@@ -27,7 +27,8 @@ Value load_left(Scope& scope, const Tile& tile, const Pointer& row, int slice, c
 void multiply_slice(Scope& scope, const Tile& tile, int slice, const Shift& shift,
                     std::span<Value> sums) {
   const std::optional<DType> dot = tile.panel.packing.dot;
-  const Values weights = read_slice(scope, tile.panel, sums.front().dtype, slice, shift);
+  const Values weights = read_slice(scope, tile.panel, sums.front().dtype, slice, shift,
+                                    sums.size() / tile.rows.size());
   auto sum = sums.begin();
   for (const Pointer& row : tile.rows) {
     const Value element = load_left(scope, tile, row, slice, shift);
@@ -45,24 +46,24 @@ void multiply_crossed(Scope& scope, const Tile& tile, int slice, const Shift& sh
     return reinterpret(reinterpret(a, DType::I16) + reinterpret(b, DType::I16), DType::I32);
   };
   const int partner = slice + Packing::crossing;
-  const Values near = read_slice(scope, tile.panel, DType::I32, slice, shift);
-  const Values far = read_slice(scope, tile.panel, DType::I32, partner, shift);
+  const size_t vectors = sums.size() / tile.rows.size();
+  const Values near = read_slice(scope, tile.panel, DType::I32, slice, shift, vectors);
+  const Values far = read_slice(scope, tile.panel, DType::I32, partner, shift, vectors);
   auto sum = sums.begin();
   for (const Pointer& row : tile.rows) {
     const Value first = load_left(scope, tile, row, slice, shift);
     const Value second = load_left(scope, tile, row, partner, shift);
-    for (size_t v = 0; v < near.size(); ++v, ++sum) {
+    for (size_t v = 0; v < vectors; ++v, ++sum) {
       *sum = jit::dot(DType::I16, add(first, far[v]), add(second, near[v]), *sum);
     }
     scope.builder().keep_order();
   }
 }
 
-/// `sums` may be several sets, which take the slices in turn.
+/// `sums` may be several sets of `set` vectors, which take the slices in turn.
 void run_steps(Scope& scope, const Tile& tile, const std::vector<Shift>& steps,
-               std::span<Value> sums) {
+               std::span<Value> sums, size_t set) {
   const Packing& packing = tile.panel.packing;
-  const size_t set = tile.rows.size() * scope.builder().target().isa.tile_vectors;
   size_t turn = 0;
   for (const Shift& shift : steps) {
     for (int slice = 0; slice < packing.slices(); ++slice) {
@@ -98,6 +99,10 @@ Values run_depth(Scope& scope, const Tile& tile, size_t level, const Values& car
                  });
 }
 
+Value is_last_panel(Scope scope, const Value& panel) {
+  return equal(panel + 1, scope.index(scope.kernel().loop(plan::Role::Panels).extent));
+}
+
 }  // namespace
 
 Values multiply(Scope& scope, const Tile& tile, const Values& sums) {
@@ -118,7 +123,7 @@ Values multiply(Scope& scope, const Tile& tile, const Values& sums) {
                         auto position = now.rbegin();
                         for (const Prefetch& prefetch : tile.prefetches)
                           prefetch_for(builder, prefetch, steps.size(), *position++);
-                        run_steps(inner, tile, steps, std::span(now).first(count));
+                        run_steps(inner, tile, steps, std::span(now).first(count), sums.size());
                         return now;
                       });
   for (size_t i = sums.size(); i < count; ++i) {
@@ -131,6 +136,7 @@ Values multiply(Scope& scope, const Tile& tile, const Values& sums) {
 Panel decode_panel(Scope& scope, const Tile& tile, DType dtype, const Pointer& to) {
   const Packing& packing = tile.panel.packing;
   const int64_t width = scope.builder().target().panel_width(dtype);
+  const int vectors = scope.builder().target().isa.tile_vectors;
   Extent step = 0;
   Extent inner = width * packing.slices();
   for (const plan::Loop& loop : std::views::reverse(tile.depth)) {
@@ -143,7 +149,7 @@ Panel decode_panel(Scope& scope, const Tile& tile, DType dtype, const Pointer& t
               for (const Shift& shift : steps) {
                 for (int slice = 0; slice < packing.slices(); ++slice) {
                   store_sums(now.advance(copy.start, step + slice * width, shift),
-                             read_slice(now, tile.panel, dtype, slice, shift));
+                             read_slice(now, tile.panel, dtype, slice, shift, vectors));
                 }
               }
               return none;
@@ -171,13 +177,32 @@ Interval deal_rows(Scope& scope, const plan::Loop& rows, const Value& tile) {
   return {start(tile), start(tile + 1)};
 }
 
-void at_height(const Scope& scope, const Interval& rows,
-               const std::function<void(Scope&, int)>& body) {
+void at_width(const Scope& scope, const Value& panel,
+              const std::function<void(Scope&, const TileShape&)>& body) {
+  const Isa& isa = scope.builder().target().isa;
+  const int last_vectors = scope.kernel().tile.last_vectors;
+  const auto run = [&](bool is_cut) {
+    Scope inner = scope;
+    body(inner, {isa.tile_rows, is_cut ? last_vectors : isa.tile_vectors, is_cut});
+    return Values();
+  };
+  if (last_vectors == 0) {
+    run(false);
+    return;
+  }
+  scope.builder().branch(
+      is_last_panel(scope, panel), [&] { return run(true); }, [&] { return run(false); });
+}
+
+void at_shape(const Scope& scope, const Value& panel, const Interval& rows,
+              const std::function<void(Scope&, const TileShape&)>& body) {
   const std::vector<int>& heights = scope.kernel().tile.heights;
   const std::function<Values(size_t)> choose_from = [&](size_t choice) {
     const auto run = [&] {
-      Scope inner = scope;
-      body(inner, heights[choice]);
+      at_width(scope, panel, [&](Scope& inner, TileShape shape) {
+        shape.height = heights[choice];
+        body(inner, shape);
+      });
       return Values();
     };
     if (choice + 1 == heights.size()) return run();
@@ -185,6 +210,13 @@ void at_height(const Scope& scope, const Interval& rows,
                                   [&] { return choose_from(choice + 1); });
   };
   choose_from(0);
+}
+
+Value sums_width(const Scope& scope, const Value& panel, DType dtype) {
+  jit::Builder& builder = scope.builder();
+  const Value full = builder.index(builder.target().panel_width(dtype));
+  const int last = scope.kernel().tile.last_vectors * builder.target().tile_lanes(dtype);
+  return last == 0 ? full : select(is_last_panel(scope, panel), last, full);
 }
 
 void finish_panel(Scope scope, const Value& panel, DType dtype,
@@ -230,6 +262,7 @@ void prefetch_epilogue(const Scope& scope, const Value& panel, DType dtype, cons
   const plan::Kernel& kernel = scope.kernel();
   const int64_t width = builder.target().panel_width(dtype);
   const int column = kernel.loop(plan::Role::Column).variable;
+  const int64_t columns = std::min(width, kernel.loop(plan::Role::Column).extent.range().high);
   Scope strip = scope.with(column, panel * width);
   const auto request = [&](const plan::Access& access) {
     const auto moves = [&](const plan::Loop& row) {
@@ -238,7 +271,7 @@ void prefetch_epilogue(const Scope& scope, const Value& panel, DType dtype, cons
     if (std::ranges::none_of(kernel.loops_with(plan::Role::Row), moves) ||
         plan::stride_along(access.offset, column) != 1)
       return;
-    prefetch_lines(strip.advance(strip.buffer(access), access.offset, shift), width);
+    prefetch_lines(strip.advance(strip.buffer(access), access.offset, shift), columns);
   };
   for (const plan::Instruction& step : kernel.body) {
     const auto* load = step.as<plan::instruction::Load>();
@@ -247,18 +280,17 @@ void prefetch_epilogue(const Scope& scope, const Value& panel, DType dtype, cons
   for (const plan::Store& store : kernel.stores) request(store.access);
 }
 
-Values zero_sums(jit::Builder& builder, DType dtype, int height) {
+Values zero_sums(jit::Builder& builder, DType dtype, int vectors) {
   const Target& target = builder.target();
   const Value zero = builder.constant(Scalar::integer(dtype, 0), target.tile_lanes(dtype));
-  Values sums(static_cast<size_t>(height) * target.isa.tile_vectors, zero);
+  Values sums(vectors, zero);
   return sums;
 }
 
-Values load_sums(const Pointer& from, int height) {
-  const Target& target = from.builder->target();
-  const int lanes = target.tile_lanes(from.dtype);
+Values load_sums(const Pointer& from, int vectors) {
+  const int lanes = from.builder->target().tile_lanes(from.dtype);
   Values sums;
-  for (int64_t i = 0; i < int64_t{height} * target.isa.tile_vectors; ++i) {
+  for (int64_t i = 0; i < vectors; ++i) {
     sums.push_back(from.builder->load(from + i * lanes, lanes));
   }
   return sums;

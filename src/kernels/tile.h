@@ -25,7 +25,8 @@ struct Tile {
   std::vector<Prefetch> prefetches;
 };
 
-/// Adds the tile's product to `sums`, which holds the vectors of each row in turn.
+/// Adds the tile's product to `sums`, which holds the vectors of each row in turn. A row may have
+/// fewer than the panel.
 jit::Values multiply(Scope& scope, const Tile& tile, const jit::Values& sums);
 
 /// Writes the slices of the part of its panel that `tile` covers to `to`, and gives that copy.
@@ -42,9 +43,24 @@ std::vector<jit::Pointer> row_addresses(const Scope& scope, const plan::Access& 
 /// rest.
 Interval deal_rows(Scope& scope, const plan::Loop& rows, const jit::Value& tile);
 
-/// Runs `body` with the lowest of the kernel's tile heights that holds `rows`.
-void at_height(const Scope& scope, const Interval& rows,
-               const std::function<void(Scope&, int)>& body);
+struct TileShape {
+  int height;
+  int vectors;  ///< In each row.
+  bool is_cut;  ///< Whether it is for a last panel that the columns do not fill.
+
+  int size() const { return height * vectors; }
+};
+
+/// Runs `body` with the kernel's shape of tile for `panel`, at full height.
+void at_width(const Scope& scope, const jit::Value& panel,
+              const std::function<void(Scope&, const TileShape&)>& body);
+
+/// The same, with the lowest of the kernel's heights that holds `rows`.
+void at_shape(const Scope& scope, const jit::Value& panel, const Interval& rows,
+              const std::function<void(Scope&, const TileShape&)>& body);
+
+/// The elements in a row of the sums of `panel`'s tiles.
+jit::Value sums_width(const Scope& scope, const jit::Value& panel, DType dtype);
 
 /// Runs the kernel's body on one row of sums, in a scope that says which row that is.
 using FinishRow = std::function<void(Scope, const jit::Pointer& sums)>;
@@ -61,9 +77,9 @@ void prefetch_lines(const jit::Pointer& start, int64_t elements);
 void prefetch_epilogue(const Scope& scope, const jit::Value& panel, DType dtype,
                        const Shift& shift = {});
 
-// A tile's sums, in memory as rows of one panel's width.
-jit::Values zero_sums(jit::Builder& builder, DType dtype, int height);
-jit::Values load_sums(const jit::Pointer& from, int height);
+// A tile's sums, which lie in memory with no gaps.
+jit::Values zero_sums(jit::Builder& builder, DType dtype, int vectors);
+jit::Values load_sums(const jit::Pointer& from, int vectors);
 void store_sums(const jit::Pointer& to, const jit::Values& sums);
 
 }  // namespace vitrify::kernels

@@ -228,9 +228,13 @@ class WinogradEmitter {
  private:
   int64_t sums_bytes() const { return sums_stride_ * form_.positions() * 4; }
 
+  Value width_of(const Scope& scope) const {
+    return sums_width(scope, scope.variable(panels_.variable), DType::F32);
+  }
+
   /// The sums of position 0 for one patch.
-  Pointer sums_of(const Value& patch) const {
-    return builder_.scratch(DType::F32, 0) + (patch - patches_in_hand_.begin) * width_;
+  Pointer sums_of(const Scope& scope, const Value& patch) const {
+    return builder_.scratch(DType::F32, 0) + (patch - patches_in_hand_.begin) * width_of(scope);
   }
 
   void multiply_position(Scope scope) const {
@@ -253,18 +257,19 @@ class WinogradEmitter {
       const Pointer next_rows =
           select(tile + 1 < block_.end, rows + patches.end * channels,
                  rows + scope.index(input_stride_) + patches_in_hand_.begin * channels);
-      at_height(inner, patches, [&](Scope& branch, int height) {
+      const Value panel = inner.variable(panels_.variable);
+      at_shape(inner, panel, patches, [&](Scope& branch, const TileShape& shape) {
         Tile work{{},
                   depth_.index(),
                   {{current, panel_step}},
                   {&depth_, 1},
                   {builder_.index(0), channels},
-                  {{next, share}, {next_rows, static_cast<double>(height)}}};
-        for (int i = 0; i < height; ++i) {
+                  {{next, share}, {next_rows, static_cast<double>(shape.height)}}};
+        for (int i = 0; i < shape.height; ++i) {
           work.rows.push_back(rows + jit::min(patches.begin + i, patches.end - 1) * channels);
         }
-        store_sums(sums_of(patches.begin) + position * sums_stride_,
-                   multiply(branch, work, zero_sums(builder_, DType::F32, height)));
+        store_sums(sums_of(branch, patches.begin) + position * sums_stride_,
+                   multiply(branch, work, zero_sums(builder_, DType::F32, shape.size())));
       });
     });
   }
@@ -292,8 +297,8 @@ class WinogradEmitter {
     builder_.loop(patches_in_hand_.begin, patches_in_hand_.end, 1, [&](const Value& number) {
       Scope patch = scope;
       const Corner corner = corner_of(patch, result, number);
-      builder_.loop(builder_.index(0), builder_.index(width_), lanes, [&](const Value& column) {
-        const Pointer sums = sums_of(number) + column;
+      builder_.loop(builder_.index(0), width_of(patch), lanes, [&](const Value& column) {
+        const Pointer sums = sums_of(patch, number) + column;
         transform(
             form_, apply_output_matrix, form_.side(),
             [&](int y, int x) {

@@ -180,6 +180,8 @@ std::string to_string(const Kernel& kernel) {
   if (!kernel.tile.heights.empty())
     text += " of " + join(kernel.tile.heights, " or ", number) + " rows";
   if (kernel.packing != Packing()) text += ", " + to_string(kernel.packing);
+  if (kernel.tile.last_vectors > 0)
+    text += fmt::format(", last panel of {} vectors", kernel.tile.last_vectors);
   if (kernel.tile.panels_inside) text += ", panels inside";
   if (kernel.tile.fetches_ahead) text += ", fetched ahead";
   if (kernel.tile.decodes_panels) text += ", panels decoded once";

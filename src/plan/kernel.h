@@ -139,6 +139,8 @@ struct Store {
 struct TileSchedule {
   /// The numbers of rows for which a register tile is generated, descending.
   std::vector<int> heights;
+  /// If not 0, the last panel is not full and has tiles of its own, with this many vectors.
+  int last_vectors = 0;
   /// Whether a task takes each tile across its panels, rather than each panel down its tiles.
   bool panels_inside = false;
   /// Whether a panel that serves several tiles is first decoded, once, into scratch memory.

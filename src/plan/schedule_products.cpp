@@ -21,6 +21,8 @@ constexpr int64_t tiles_per_fetch = 8;
 constexpr int64_t tiles_per_decoding = 24;
 /// Panels that share one chunk of the rows, where the depth is cut.
 constexpr int64_t panels_per_chunk = 4;
+/// A last panel has tiles of its own, which double the code, if they spare this part of the work.
+constexpr int64_t least_spared_part = 24;
 /// Channels that a task of Winograd's input transform covers, over all its patches.
 constexpr int64_t transformed_channels = 512;
 /// Keys in one block of attention, in tiles. Their scores stay in the L1 cache.
@@ -57,6 +59,18 @@ std::vector<int> tile_heights(const Loop& rows, int most, const Integers& hints)
   return {most, most - 1, 2};
 }
 
+/// The vectors in a tile of the last of the panels that `across` is cut into, or 0 if those of
+/// the other panels serve. They do not if they would read past the end, and it `must_stop` there.
+int last_vectors(const Loop& across, const Target& target, DType dtype, bool must_stop = false) {
+  const int64_t full = target.isa.tile_vectors;
+  if (divide_exactly(across.extent, target.panel_width(dtype))) return 0;
+  const std::optional<int64_t> count = across.extent.constant();
+  if (!count) return must_stop ? target.isa.tile_vectors : 0;
+  const int64_t vectors = ceil_div(*count, target.tile_lanes(dtype));
+  const int64_t spared = checked::round_up(vectors, full) - vectors;
+  return must_stop || spared * least_spared_part >= vectors ? static_cast<int>(full - spared) : 0;
+}
+
 }  // namespace
 
 void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) {
@@ -69,6 +83,9 @@ void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) 
   const int64_t tiles = length(kernel.loop(Role::Tiles), hints);
   const int64_t panels = length(kernel.loop(Role::Panels), hints);
   kernel.tile.heights = tile_heights(kernel.loop(Role::Row), target.tile_rows(packing.dot), hints);
+  // The body scales each group's sums while they are in registers.
+  const bool has_groups = !kernel.loops_with(Role::Reduced).empty();
+  kernel.tile.last_vectors = last_vectors(kernel.loop(Role::Column), target, dtype, has_groups);
   const bool is_one_tile = kernel.loop(Role::Tiles).extent == 1;
   const bool is_ready = kernel.operands[1].dtype == dtype || packing.dot == DType::BF16;
   kernel.tile.decodes_panels =
@@ -136,6 +153,7 @@ void schedule_winograd_input(Kernel& kernel, const Integers& hints) {
 
 void schedule_winograd(Kernel& kernel, const Target& target, const Integers& hints) {
   kernel.tile.heights = tile_heights(kernel.loop(Role::Patch), target.isa.tile_rows, hints);
+  kernel.tile.last_vectors = last_vectors(kernel.loop(Role::Column), target, DType::F32);
   kernel.loop(Role::Depth).unroll = depth_unroll;
   Loop& tiles = kernel.loop(Role::Tiles);
   Loop& panels = kernel.loop(Role::Panels);
@@ -154,6 +172,7 @@ void schedule_attention(Kernel& kernel, const Target& target) {
   for (Loop& loop : kernel.loops) {
     if (loop.role == Role::Parallel || loop.role == Role::Panels) loop.chunk = 1;
   }
+  kernel.tile.last_vectors = last_vectors(kernel.loop(Role::Row), target, kernel.operands[0].dtype);
   kernel.loop(Role::Depth).unroll = depth_unroll;
   kernel.loop(Role::Key).unroll = depth_unroll;
   kernel.loop(Role::Key).chunk = int64_t{key_tiles} * target.isa.tile_rows;

@@ -83,8 +83,9 @@ void add_options(const Graph& graph, const Target& target, Value value,
   const auto size = [&](int axis) { return graph.estimate(result[axis]); };
   const int64_t lanes = target.loop_lanes();
   const int64_t channels = graph.estimate(graph.shape(graph[value].operands[1])[1]);
-  const int64_t filters = checked::round_up(size(1), target.panel_width(DType::F32));
-  const auto bytes = [&](int64_t taps) { return taps * channels * filters * 4; };
+  const int64_t filters = checked::round_up(size(1), lanes);
+  const int64_t packed = checked::round_up(size(1), target.panel_width(DType::F32));
+  const auto bytes = [&](int64_t taps) { return taps * channels * packed * 4; };
   const int64_t direct_bytes = bytes(9) / 4 * stored_bytes(graph, graph[value].operands[1]);
   const auto product_cost = [&](int64_t rows, int64_t taps, int64_t streamed, double speed = 1) {
     const int64_t multiply_adds = rows * taps * channels * (filters / lanes);

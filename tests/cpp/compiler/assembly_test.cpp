@@ -91,6 +91,19 @@ TEST(Assembly, AProductOfCodesUsesTheProcessorsDot) {
   }
 }
 
+TEST(Assembly, AProductOfFewColumnsMultipliesNoIdleVector) {
+  const Isa& isa = *std::ranges::find(known_isas(), "avx512", &Isa::name);
+  const auto multiplies = [&](int columns) {
+    Sketch g;
+    g.output(g.linear(g.input({96, 64}), columns));
+    const plan::Plan plan = plan::make_plan(plan::choose_algorithms(g, {isa}), {isa});
+    return matches(kernels::generate(plan.steps.back().kernel, {isa}).module.assembly(), "vfmadd");
+  };
+  EXPECT_GT(multiplies(16), 0);
+  EXPECT_EQ(multiplies(40), 3 * multiplies(16));
+  EXPECT_EQ(multiplies(64), 4 * multiplies(16));
+}
+
 TEST(Assembly, AProductOfBfloat16UsesItsDotWhereThereIsOne) {
   for (const Isa& isa : known_isas()) {
     if (!isa.has_fma) continue;
