@@ -205,6 +205,12 @@ class LoopEmitter {
   }
 
   Value combine(int reduction, const Value& a, const Value& b) const {
+    // Magnitudes are ordered as their bits are, with NaN last, which spares a test for it.
+    const auto* term = kernel_.body[kernel_.body[reduction].operands[0]].as<instruction::Apply>();
+    if (function_of(reduction) == ElementOp::Max && a.dtype == DType::F32 && term &&
+        term->function == ElementOp::Abs) {
+      return bit_cast(jit::max(bit_cast(a, DType::I32), bit_cast(b, DType::I32)), DType::F32);
+    }
     return emit_elementwise(function_of(reduction), a.dtype, {a, b});
   }
 

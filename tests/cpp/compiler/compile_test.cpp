@@ -40,6 +40,17 @@ TEST_P(Kernels, MatmulAtOddSizes) {
   check();
 }
 
+TEST_P(Kernels, ALastPanelOfEachWidth) {
+  const Target& target = GetParam().target;
+  for (int vectors = 1; vectors < target.isa.tile_vectors; ++vectors) {
+    const int columns = target.panel_width(DType::F32) + vectors * target.loop_lanes() - 1;
+    g.output(g.relu(g.linear(g.input({11, 4500}), columns)));
+    g.output(g.convolve(g.input({1, 32, 20, 21}), {columns, 3, 1, 1}));
+  }
+  ASSERT_GT(count(plan::choose_algorithms(g, target, std::nullopt), "winograd"), 0);
+  check();
+}
+
 TEST_P(Kernels, AThinCorrectionToALayer) {
   const Value x = g.input({g.symbol(70, 1), 19});
   g.output(g.plus(g.linear(x, 67), g.linear(g.linear(x, 5), 67)));
@@ -177,6 +188,15 @@ TEST_P(Kernels, AttentionOverInterleavedHeads) {
   check();
 }
 
+TEST_P(Kernels, CausalAttentionWithAShortLastPanelAndMoreKeysThanQueries) {
+  for (const DType dtype : {DType::F32, DType::F64}) {
+    const int queries = GetParam().target.panel_width(dtype) + 2;
+    const Value keys = g.input({2, 3 * queries, 7}, dtype);
+    g.output(attend({g.input({2, queries, 7}, dtype), keys, keys}, /*causal=*/true));
+  }
+  check();
+}
+
 TEST_P(Kernels, AttentionWithMaskedRowsAndBlocks) {
   constexpr int keys = 205;
   const Value mask = build::broadcast(g, g.input({19, keys}), {2, 19, keys});
@@ -196,6 +216,16 @@ TEST_P(Kernels, RowsAlongEachAxis) {
   for (const int axis : {0, 1, 2}) g.output(g.softmax(x, axis));
   g.output(g.sum(g.times(x, x), {0, 2}));
   check();
+}
+
+TEST_P(Kernels, TheLargestMagnitudeIsNaNIfAnyIs) {
+  const Value magnitudes = g.map(ElementOp::Abs, {g.input({5, 67})});
+  for (const int axis : {0, 1}) g.output(build::reduce(g, ElementOp::Max, magnitudes, {axis}));
+  check({{}}, [](std::vector<Array>& inputs) {
+    inputs[0].elements[3] = -NAN;
+    inputs[0].elements[4] = inputs[0].elements[70] = -INFINITY;
+    inputs[0].elements.back() = NAN;
+  });
 }
 
 TEST_P(Kernels, RowsOfAnyLength) {

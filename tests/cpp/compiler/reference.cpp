@@ -29,6 +29,7 @@ double apply(ElementOp function, double a, double b, double c = 0) {
     case ElementOp::Cast: return a;
     case ElementOp::Select: return a != 0 ? b : c;
     case ElementOp::Neg: return -a;
+    case ElementOp::Abs: return std::abs(a);
     case ElementOp::Add: return a + b;
     case ElementOp::Sub: return a - b;
     case ElementOp::Mul: return a * b;
