@@ -54,7 +54,10 @@ Value reinterpret(const Value& value, DType dtype) {
 }
 
 Value dot(DType element, const Value& left, const Value& right, const Value& sums) {
-  if (sums.builder->target().isa.emulates_dots) return emulate(element, left, right, sums);
+  const Isa& isa = sums.builder->target().isa;
+  if (element == DType::I8 && isa.integer_dot == DType::U8)
+    return dot(DType::U8, right, left, sums);
+  if (isa.emulates_dots) return emulate(element, left, right, sums);
   const auto* row = std::ranges::find_if(instructions, [&](const Instruction& each) {
     return each.element == element && each.lanes == sums.lanes;
   });

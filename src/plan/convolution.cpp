@@ -138,7 +138,8 @@ std::optional<Value> by_integers(Graph& graph, const Target& target,
   }
   scales[1] = build::move_axis(graph, scales[1], 0, 1);
 
-  const DotOperand codes = for_integer_dot(graph, target, images->codes, images->zero);
+  const DotOperand codes =
+      for_integer_dot(graph, target, images->codes, images->zero, filters->format);
   const auto sums = [&](Value left, Value right) {
     return sum_codes(graph, target, {left, codes.zero}, filters->format, right);
   };

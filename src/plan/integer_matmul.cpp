@@ -31,8 +31,15 @@ Value own_products(Graph& graph, Value side, int axis) {
   return build::reshape(graph, build::reduce(graph, Add, products, {axis, axis + 1}), shape);
 }
 
+/// VNNI takes one unsigned side. Where the codes can be that one, the left side needs no shift,
+/// and so the panels need no totals to undo it with.
+DType dot_for(const Target& target, Format format) {
+  const DType dot = target.isa.integer_dot.value();
+  return dot == DType::U8 && info(format).lowest >= 0 ? DType::I8 : dot;
+}
+
 Packing packing_for(const Graph& graph, const Target& target, Format format, Value right) {
-  return {.dot = target.isa.integer_dot,
+  return {.dot = dot_for(target, format),
           .format = format,
           .sparse = format == Format::Int8 && graph[right].is<op::Spread>()};
 }
@@ -81,12 +88,11 @@ class GroupedProduct {
           with_number(graph_, Sub, widen(graph_, left.value), static_cast<double>(left.zero));
       const Value totals =
           build::cast(graph_, build::reduce(graph_, Add, centred, {axis_ + 2}), DType::F32);
-      const Value offsets = columns_by_group(offsets_from_code_zero(graph_, right_, group_), 1);
-      terms = build::map(graph_, MulAdd, {totals, offsets, terms});
+      terms = build::map(graph_, MulAdd, {totals, columns_by_group(offsets(), 1), terms});
     }
     terms = build::map(graph_, Mul, {terms, left_scales});
     if (groups_ != 1) terms = build::reduce(graph_, Add, terms, {axis_});
-    terms = build::slice(graph_, build::merge(graph_, terms, axis_), axis_ + 1, 0, columns_);
+    terms = build::merge(graph_, terms, axis_);
     return scales_last ? build::map(graph_, Mul, {terms, right_scales}) : terms;
   }
 
@@ -96,13 +102,17 @@ class GroupedProduct {
     return build::move_axis(graph_, cut(graph_, value, axis_ + 1, piece), axis_ + 1, axis_);
   }
 
-  /// [batch..., groups * piece, N] as [batch..., groups, piece, N], with N filled up to whole
-  /// panels: the tile scales each group's sums while they are in registers, with no mask.
+  /// [batch..., groups * piece, N] as [batch..., groups, piece, N].
   Value columns_by_group(Value value, int64_t piece) const {
-    if (graph_.shape(value).back() != 1 || piece > 1) {
-      value = build::pad_to_multiple(graph_, value, axis_ + 1, width_);
-    }
     return cut(graph_, value, axis_, piece);
+  }
+
+  /// Where the weights' own groups are longer than the product's, each offset is prepared once.
+  Value offsets() const {
+    const int64_t own = std::max(group_along(graph_, right_, axis_), group_);
+    const Value each = offsets_from_code_zero(graph_, right_, own);
+    if (graph_.shape(each)[axis_] == 1) return each;
+    return build::repeat_in_groups(graph_, each, axis_, own / group_, groups_);
   }
 
   Value sums(const DotOperand& left) const {
@@ -114,8 +124,7 @@ class GroupedProduct {
     }
     const Value codes =
         columns_by_group(build::pad_to_multiple(graph_, right_.codes, axis_, group_), group_);
-    return exact_sums(graph_, {graph_.shape(codes).back(), packing_, groups_ != 1}, operands,
-                      left.zero, codes);
+    return exact_sums(graph_, {columns_, packing_, groups_ != 1}, operands, left.zero, codes);
   }
 
   Graph& graph_;
@@ -137,6 +146,7 @@ Value sum_whole_rows(Graph& graph, const Target& target, DotOperand left, Format
 
 std::optional<Value> multiply_codes(Graph& graph, const Target& target, const Encoded& left,
                                     const Encoded& right) {
+  if (!target.isa.integer_dot) return std::nullopt;
   const int last = graph.rank(left.codes) - 1;
   const int64_t depth = graph.shape(left.codes)[last].constant_term();
   const int64_t step = packing_for(graph, target, right.format, right.codes).step_depth();
@@ -147,7 +157,7 @@ std::optional<Value> multiply_codes(Graph& graph, const Target& target, const En
     return std::nullopt;
   }
 
-  const DotOperand operand = for_integer_dot(graph, target, left.codes, left.zero);
+  const DotOperand operand = for_integer_dot(graph, target, left.codes, left.zero, right.format);
   Value result;
   if (group > 0 || right.offsets || right.zero != 0) {
     const int64_t length = group_to_use(group, depth, step);
@@ -175,8 +185,9 @@ bool suits_integer_dot(const Graph& graph, const Target& target, const Encoded& 
          graph.dtype(right.codes) == info(right.format).dtype;
 }
 
-DotOperand for_integer_dot(Graph& graph, const Target& target, Value codes, int64_t zero) {
-  const DType dtype = target.isa.integer_dot.value();
+DotOperand for_integer_dot(Graph& graph, const Target& target, Value codes, int64_t zero,
+                           Format right) {
+  const DType dtype = dot_for(target, right);
   const auto lowest = [](DType byte) { return Scalar::lowest(byte).as_integer(); };
   const int64_t shift = dtype == DType::I16 ? -zero : lowest(dtype) - lowest(graph.dtype(codes));
   if (shift != 0) codes = with_number(graph, Add, widen(graph, codes), static_cast<double>(shift));
@@ -201,8 +212,8 @@ std::optional<Value> multiply_integers(Graph& graph, const Target& target, Value
     right = as_stored(graph, right);
     const bool is_byte = graph.dtype(left) == DType::I8 || graph.dtype(left) == DType::U8;
     if (!is_byte || graph.dtype(right) != DType::I8) return std::nullopt;
-    return sum_whole_rows(graph, target, for_integer_dot(graph, target, left, 0), Format::Int8,
-                          right);
+    const DotOperand operand = for_integer_dot(graph, target, left, 0, Format::Int8);
+    return sum_whole_rows(graph, target, operand, Format::Int8, right);
   }
   const std::optional<Encoded> a = as_encoded(graph, left);
   const std::optional<Encoded> b = as_encoded(graph, right);

@@ -18,7 +18,9 @@ struct DotOperand {
 bool suits_integer_dot(const Graph& graph, const Target& target, const Encoded& left,
                        const Encoded& right, const Extent& depth);
 
-DotOperand for_integer_dot(Graph& graph, const Target& target, Value codes, int64_t zero);
+/// `codes` as the left side of a product whose right side has the format `right`.
+DotOperand for_integer_dot(Graph& graph, const Target& target, Value codes, int64_t zero,
+                           Format right);
 
 /// The int32 sums of `left`, less its zero, times the codes `right`. The rows of `left` lie in
 /// memory, and are filled up to whole steps.

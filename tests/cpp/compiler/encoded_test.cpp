@@ -229,8 +229,24 @@ TEST_P(Codes, ByCodesInGroups) {
   check({{1}, {9}});
 }
 
+TEST_P(Codes, GroupsKeepTheirEpilogueWhereTheColumnsFillNoWholePanel) {
+  add_product(7, 64, 67, Coding{.group = 32}, {});
+  const Target& target = GetParam().target;
+  const Graph main = plan::hoist(plan::choose_algorithms(g, target), false).graph;
+  EXPECT_EQ(plan::make_plan(main, target, true).steps.back().kernel.skeleton, plan::Skeleton::Tile);
+  check();
+}
+
+TEST_P(Codes, GroupsWithAnyNumberOfColumns) {
+  const Value x = g.coded({7, 64}, 1, {.group = 32}, false);
+  g.output(g.matmul(x, g.coded({64, g.symbol(70, 1)}, 0, {Format::Int4, 32, true}, false)));
+  expect_dots();
+  check({{1}, {64}, {70}});
+}
+
 TEST_P(Codes, GroupsOfTwoSizes) {
   add_product(2, 256, 64, Coding{.group = 32}, {.group = 64});
+  add_product(2, 320, 19, Coding{.group = 64}, {Format::Int4, 128, true, 8});
   expect_dots();
   check();
 }
