@@ -189,8 +189,10 @@ Value quantize_matmul(Graph& graph, const Node& node, Values operands, const Cho
 Value quantize_convolution(Graph& graph, const Node& node, Values operands,
                            std::optional<Value> calibration) {
   const Axes but_the_first = all_but(graph, operands[0], 0);
+  // A large reduction is shared out along its first axis, and images lie channels-last.
+  const Value pixels = build::move_axis(graph, operands[0], 1, graph.rank(operands[0]) - 1);
   const Value peaks =
-      calibration ? peak(graph, *calibration, {0}) : peak(graph, operands[0], but_the_first);
+      calibration ? peak(graph, *calibration, {0}) : peak(graph, pixels, but_the_first);
   operands[0] = through_bytes(graph, operands[0], peaks);
   operands[1] =
       build::decode(graph, encode_symmetric(graph, Format::Int8, operands[1], but_the_first));

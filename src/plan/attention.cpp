@@ -9,8 +9,6 @@ namespace {
 
 /// With fewer panels of queries, copying keys and values costs more than it saves.
 constexpr int64_t many_query_panels = 16;
-/// A panel of which no more than this part holds queries is slower than a loop for each.
-constexpr int64_t sparse_panel = 4;
 
 /// Decoding: there are too few queries to fill the lanes, so vectors lie along the depth and the
 /// columns instead. The scores are stored, but are far smaller than the keys.
@@ -60,8 +58,11 @@ Value attend_row_by_row(Graph& graph, const op::Attention& attention, const Valu
 Value attend(Graph& graph, const Target& target, const op::Attention& attention, Values operands) {
   const Extent queries = graph.shape(operands[0]).end()[-2];
   const int64_t width = target.panel_width(graph.dtype(operands[0]));
-  if (!attention.causal && queries.range().high <= width / sparse_panel &&
-      graph.shape(operands[0]).back() != 0) {
+  // A loop for each is faster than a vector that they half fill. If their number is unknown, there
+  // is no narrower panel, and it beats one that they fill a quarter of.
+  const int64_t few =
+      queries.is_constant() ? target.tile_lanes(graph.dtype(operands[0])) / 2 : width / 4;
+  if (!attention.causal && queries.range().high <= few && graph.shape(operands[0]).back() != 0) {
     return attend_row_by_row(graph, attention, operands);
   }
   // Every panel of queries reads all the keys and values. Where there are many panels, it pays to
