@@ -27,6 +27,8 @@ struct BitStream {
 struct Packing {
   /// In 2:4 sparsity, the kept elements whose positions fill a word.
   static constexpr BitStream positions{DType::I32, 2};
+  /// The same word as a mask for each four, with a bit for each element that is kept.
+  static constexpr BitStream masks{DType::I32, 4};
   /// The dot product of int16 takes slices `j` and `j + crossing` together, in runs of twice that.
   static constexpr int crossing = 4;
 
@@ -39,7 +41,8 @@ struct Packing {
   /// If not 0, side panels hold a row of scales and a row of offsets for each such run of the
   /// depth.
   int64_t group = 0;
-  /// If set, the panels hold two of every four elements, and side panels their positions.
+  /// If set, the panels hold two of every four elements. For a dot product, side panels hold their
+  /// `positions`. Otherwise the two are in order, and side panels hold `masks`.
   bool sparse = false;
 
   bool has_side() const { return group > 0 || sparse; }

@@ -91,12 +91,17 @@ class Decoder {
   }
 
   Value spread(int slice, int vector) const {
-    Value dense = builder_.constant(Scalar::integer(dtype_, 0));
-    for (const int kept : {slice / 4 * 2, slice / 4 * 2 + 1}) {
-      dense = select(equal(place_of(kept, vector), slice % 4), convert(load(kept, vector), dtype_),
-                     dense);
-    }
-    return dense;
+    const int four = slice / 4;
+    const auto is_kept = [&](int place) {
+      return not_equal(load(side_, 0, vector) & static_cast<int32_t>(1U << (4 * four + place)), 0);
+    };
+    const auto kept = [&](int which) { return convert(load(2 * four + which, vector), dtype_); };
+    // A place holds the element of its own half, unless the end of that half has taken it.
+    const int half = slice % 4 / 2;
+    const int end = 3 * half;
+    const Value element =
+        slice % 4 == end ? kept(half) : select(is_kept(end), kept(1 - half), kept(half));
+    return select(is_kept(slice % 4), element, 0);
   }
 
   /// Puts four bytes together as a dense panel holds them.

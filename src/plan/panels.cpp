@@ -7,6 +7,8 @@
 namespace vitrify::plan {
 namespace {
 
+using enum ElementOp;
+
 /// Shorter groups would hold more bytes of scales than the filling that they save.
 constexpr int64_t least_halved_group = 64;
 
@@ -22,7 +24,6 @@ Value without_repeats(Graph& graph, Value value) {
 
 /// Packs each column of a matrix of integers into words.
 Value pack_bits(Graph& graph, Value matrix, const BitStream& stream) {
-  using enum ElementOp;
   const int axis = graph.rank(matrix) - 2;
   const int period = stream.period();
   matrix = build::cut(graph, matrix, axis, period);
@@ -45,6 +46,33 @@ Value pack_bits(Graph& graph, Value matrix, const BitStream& stream) {
   }
   for (Value& word : words) word = build::cast(graph, word, stream.word);
   return build::merge(graph, build::concat(graph, words, axis + 1), axis);
+}
+
+/// The first or the second of each two rows.
+Value of_each_pair(Graph& graph, Value matrix, int which) {
+  const int axis = graph.rank(matrix) - 2;
+  return build::slice(graph, build::cut(graph, matrix, axis, 2), axis + 1, which, 1);
+}
+
+/// The elements that 2:4 sparsity keeps, each two in the order of their places.
+Value in_order(Graph& graph, Value kept, Value places) {
+  const int axis = graph.rank(kept) - 2;
+  const Value is_swapped =
+      build::map(graph, Less, {of_each_pair(graph, places, 1), of_each_pair(graph, places, 0)});
+  const Value first = of_each_pair(graph, kept, 0);
+  const Value second = of_each_pair(graph, kept, 1);
+  const Values pair{build::map(graph, Select, {is_swapped, second, first}),
+                    build::map(graph, Select, {is_swapped, first, second})};
+  return build::merge(graph, build::concat(graph, pair, axis + 1), axis);
+}
+
+Value masks_of(Graph& graph, Value places) {
+  const Value bits =
+      build::map(graph, ShiftLeft,
+                 {build::constant(graph, DType::I32, 1), build::cast(graph, places, DType::I32)});
+  const Value masks =
+      build::map(graph, Or, {of_each_pair(graph, bits, 0), of_each_pair(graph, bits, 1)});
+  return build::merge(graph, masks, graph.rank(places) - 2);
 }
 
 /// Packs what `transform` makes of a matrix, once along each batch axis that repeats it.
@@ -77,8 +105,10 @@ Value pack_panels(Graph& graph, Value matrix, int64_t width) {
 Values pack_right_side(Graph& graph, const Packing& packing, Value matrix, int64_t multiple,
                        int64_t width) {
   const int axis = graph.rank(matrix) - 2;
-  const auto pack = [&](Value part, int64_t rows, const std::optional<BitStream>& stream) {
+  const auto pack = [&](Value part, int64_t rows, const std::optional<BitStream>& stream,
+                        const std::function<Value(Value)>& first = std::identity()) {
     return pack_transformed(graph, part, width, [&](Value once) {
+      once = first(once);
       if (stream && is_half(graph.dtype(once))) once = build::bit_cast(graph, once, DType::I16);
       const Value filled = build::pad_to_multiple(graph, once, axis, rows);
       return stream ? pack_bits(graph, filled, *stream) : filled;
@@ -86,8 +116,14 @@ Values pack_right_side(Graph& graph, const Packing& packing, Value matrix, int64
   };
   if (!packing.sparse) return {pack(matrix, multiple, packing.stream())};
   const Values parts = graph[matrix].operands;
-  return {pack(parts[0], multiple / 2, std::nullopt),
-          pack(parts[1], multiple / 2, Packing::positions)};
+  if (packing.dot) {
+    return {pack(parts[0], multiple / 2, std::nullopt),
+            pack(parts[1], multiple / 2, Packing::positions)};
+  }
+  const Value places = without_repeats(graph, parts[1]);
+  return {pack(parts[0], multiple / 2, std::nullopt,
+               [&](Value kept) { return in_order(graph, kept, places); }),
+          pack(parts[1], multiple / 4, Packing::masks, std::bind_front(masks_of, std::ref(graph)))};
 }
 
 int64_t group_to_use(int64_t group, int64_t depth, int64_t step) {
