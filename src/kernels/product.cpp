@@ -233,7 +233,11 @@ class ProductEmitter {
                                       const Tile& work) const {
     if (kernel_.tile.panels_inside) return {};
     if (tiles_.extent != 1 && work.panel.is_decoded == kernel_.tile.decodes_panels) {
-      return {share_of_next_panel(scope, tile_in_block, work.outer_depth)};
+      const auto share = [&](int operand, int64_t step_rows) {
+        return share_of_next_panel(scope, tile_in_block, work.outer_depth, operand, step_rows);
+      };
+      if (!packing_.sparse) return {share(1, packing_.step_rows())};
+      return {share(1, packing_.step_rows()), share(2, 1)};
     }
     if (!kernel_.tile.fetches_ahead) return {};
     const Pointer start = work.panel.rows.start;
@@ -244,9 +248,9 @@ class ProductEmitter {
   }
 
   /// Each tile that uses a panel fetches its share of the piece of a panel that is needed next.
-  Prefetch share_of_next_panel(Scope& scope, const Value& tile_in_block,
-                               const Interval& depth) const {
-    const int64_t step_elements = width_ * packing_.step_rows();
+  Prefetch share_of_next_panel(Scope& scope, const Value& tile_in_block, const Interval& depth,
+                               int operand, int64_t step_rows) const {
+    const int64_t step_elements = width_ * step_rows;
     const Extent inner = inner_steps_ * step_elements;
     const Value per_step = scope.index(inner);
     const Value panel_elements = scope.index(inner * depth_[0].extent);
@@ -260,7 +264,7 @@ class ProductEmitter {
       next = select(panel + 1 < panels.end, next + depth.begin * per_step, after_last);
     }
     const Value share = unsigned_div((depth.end - depth.begin) * per_step, tiles_.chunk);
-    return {stream(scope, 1).start + (next + share * tile_in_block),
+    return {stream(scope, operand).start + (next + share * tile_in_block),
             static_cast<double>(step_elements) / static_cast<double>(tiles_.chunk)};
   }
 
