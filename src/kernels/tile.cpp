@@ -16,6 +16,10 @@ using jit::Values;
 
 /// Sums in flight that keep two multiply-add units busy. Half will do beside a longer decoder.
 constexpr size_t busy_sums = 8;
+/// With more multiplications than this, a loop crowds the processor's cache of instructions, and
+/// LLVM spills the sums of a dot product. A longer step is taken a few slices at a time.
+constexpr size_t most_unrolled_products = 96;
+constexpr int unrolled_slices = 4;
 
 /// A row's elements in one slice of the current step: a number, or a word of them.
 Value load_left(Scope& scope, const Tile& tile, const Pointer& row, int slice, const Shift& shift) {
@@ -60,19 +64,45 @@ void multiply_crossed(Scope& scope, const Tile& tile, int slice, const Shift& sh
   }
 }
 
-/// `sums` may be several sets of `set` vectors, which take the slices in turn.
-void run_steps(Scope& scope, const Tile& tile, const std::vector<Shift>& steps,
-               std::span<Value> sums, size_t set) {
+/// Runs the first `slices` of each step. `sums` may be several sets of `set` vectors, which take
+/// the slices in turn.
+void run_slices(Scope& scope, const Tile& tile, const std::vector<Shift>& steps, int slices,
+                std::span<Value> sums, size_t set) {
   const Packing& packing = tile.panel.packing;
   size_t turn = 0;
   for (const Shift& shift : steps) {
-    for (int slice = 0; slice < packing.slices(); ++slice) {
+    for (int slice = 0; slice < slices; ++slice) {
       if (packing.is_crossed() && slice / Packing::crossing % 2 == 1) continue;
       const auto run = packing.is_crossed() ? multiply_crossed : multiply_slice;
       run(scope, tile, slice, shift, sums.subspan(turn++ * set % sums.size(), set));
       scope.builder().keep_order();
     }
   }
+}
+
+/// Slices that are decoded already are all alike, so a long step of them is a loop.
+void run_steps(Scope& scope, const Tile& tile, const std::vector<Shift>& steps,
+               std::span<Value> sums, size_t set) {
+  jit::Builder& builder = scope.builder();
+  const Packing& packing = tile.panel.packing;
+  const int most = packing.is_crossed() ? 2 * Packing::crossing : unrolled_slices;
+  if (!tile.panel.is_decoded || packing.slices() * set <= most_unrolled_products ||
+      packing.slices() % most != 0) {
+    return run_slices(scope, tile, steps, packing.slices(), sums, set);
+  }
+  const auto trip = [&](const Value& first, Values now) {
+    Tile part = tile;
+    for (Pointer& row : part.rows) row = row + first * packing.slice_depth();
+    part.panel.rows.start =
+        part.panel.rows.start + first * builder.target().panel_width(sums[0].dtype);
+    Scope inner = scope;
+    run_slices(inner, part, steps, most, now, set);
+    return now;
+  };
+  const Values start(sums.begin(), sums.end());
+  std::ranges::copy(
+      builder.loop(builder.index(0), builder.index(packing.slices()), most, start, trip),
+      sums.begin());
 }
 
 /// Asks for what `steps` steps should cover, and moves `position` past it.

@@ -91,6 +91,18 @@ TEST(Assembly, AProductOfCodesUsesTheProcessorsDot) {
   }
 }
 
+TEST(Assembly, TheLongStepsOfASparsePanelSpillNothing) {
+  const Isa& isa = *std::ranges::find(known_isas(), "avx512_vnni", &Isa::name);
+  Sketch g;
+  const auto codes = [&](Value bytes) {
+    return build::decode(g, {Format::Int8, bytes, g.input({})});
+  };
+  const Value spread =
+      g.add(op::Spread{}, {g.input({128, 512}, DType::I8), g.input({128, 512}, DType::U8)});
+  g.output(g.matmul(codes(g.input({96, 256}, DType::I8)), codes(spread)));
+  expect_tile(g, isa, "vpdpbusd.*%zmm", isa.tile_rows, "%zmm.*\\(%rsp\\)|\\(%rsp\\), %zmm");
+}
+
 TEST(Assembly, AProductOfFewColumnsMultipliesNoIdleVector) {
   const Isa& isa = *std::ranges::find(known_isas(), "avx512", &Isa::name);
   const auto multiplies = [&](int columns) {

@@ -214,7 +214,7 @@ TEST_P(Codes, SumsOfBytesAreExact) {
 TEST_P(Codes, ByCodesWithZerosAndOffsets) {
   add_product(7, 40, 19, Coding{.zero = 77, .is_unsigned = true}, {});
   add_product(1, 33, 5, Coding{.has_offsets = true, .zero = -5}, {.zero = 3});
-  add_product(6, 44, 19, Coding{}, {.sparse = true});
+  for (const int rows : {6, 13}) add_product(rows, 44, 83, Coding{}, {.sparse = true});
   expect_dots();
   check();
 }
