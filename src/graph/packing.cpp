@@ -35,6 +35,10 @@ int Packing::step_depth() const {
   return words ? words->period() : 1;
 }
 
+int Packing::slices_in_int16() const {
+  return static_cast<int>(INT16_MAX / (2 * -INT8_MIN * info(format.value()).highest));
+}
+
 int Packing::step_rows() const {
   if (sparse) return positions.period();
   const std::optional<BitStream> words = stream();

@@ -56,6 +56,8 @@ struct Packing {
   /// The elements of the depth in one step. Those of the left side must lie side by side.
   int step_depth() const;
   int slices() const { return step_depth() / slice_depth(); }
+  /// How many slices of codes that are not negative, times int8, can be summed in pairs in int16.
+  int slices_in_int16() const;
   /// The rows of a panel in one step.
   int step_rows() const;
 

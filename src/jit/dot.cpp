@@ -29,6 +29,11 @@ constexpr std::array<Instruction, 7> instructions{{
     {DType::I8, 4, llvm::Intrinsic::aarch64_neon_sdot},
 }};
 
+/// For vectors of 16, 32 and 64 bytes.
+constexpr std::array pair_instructions{llvm::Intrinsic::x86_ssse3_pmadd_ub_sw_128,
+                                       llvm::Intrinsic::x86_avx2_pmadd_ub_sw,
+                                       llvm::Intrinsic::x86_avx512_pmaddubs_w_512};
+
 /// Element `i` of each lane, widened.
 Value element_of(const Value& words, DType element, int i) {
   const int bits = 8 * size_in_bytes(element);
@@ -80,6 +85,18 @@ Value dot(DType element, const Value& left, const Value& right, const Value& sum
   }
   const Value products = like(sums, ir.CreateIntrinsic(result, row->intrinsic, arguments));
   return accumulates ? products : sums + products;
+}
+
+Value dot_of_pairs(const Value& left, const Value& right) {
+  const Value pairs = reinterpret(left, DType::I16);
+  if (left.builder->target().isa.emulates_dots) {
+    const Value codes = reinterpret(right, DType::I16);
+    return ((pairs << 8) >> 8) * (codes & 0xff) + (pairs >> 8) * (codes >> 8);
+  }
+  const llvm::Intrinsic::ID intrinsic = pair_instructions.at(left.lanes / 8);
+  return like(pairs, ir_of(left).CreateIntrinsic(
+                         pairs.raw->getType(), intrinsic,
+                         {reinterpret(right, DType::U8).raw, reinterpret(left, DType::I8).raw}));
 }
 
 }  // namespace vitrify::jit

@@ -10,7 +10,11 @@ Value reinterpret(const Value& value, DType dtype);
 
 /// Adds to each lane of `sums` the dot product of that lane of `left` and of `right`, which are
 /// int32 that hold two or four elements each. Those of `left` are `element`s, and those of `right`
-/// too, but signed. Nothing saturates. On x86, those that meet int8 must not be negative.
+/// too, but signed. Nothing saturates. On x86, int8 needs VNNI, and must not meet a negative one.
 Value dot(DType element, const Value& left, const Value& right, const Value& sums);
+
+/// On x86, the int16 dot products of each two int8 in `left` with two bytes in `right`, which are
+/// under 128.
+Value dot_of_pairs(const Value& left, const Value& right);
 
 }  // namespace vitrify::jit

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "base/error.h"
 #include "jit/arithmetic.h"
 #include "jit/dot.h"
 
@@ -64,6 +65,36 @@ void multiply_crossed(Scope& scope, const Tile& tile, int slice, const Shift& sh
   }
 }
 
+/// Whole steps, whose products are summed in int16 and then widened.
+void multiply_pairs(Scope& scope, const Tile& tile, const std::vector<Shift>& steps,
+                    std::span<Value> sums) {
+  jit::Builder& builder = scope.builder();
+  const Packing& packing = tile.panel.packing;
+  expect(std::ssize(steps) * packing.slices() <= packing.slices_in_int16(),
+         "a trip's sums fit in int16");
+  Values narrow(sums.size());
+  for (const Shift& shift : steps) {
+    for (int slice = 0; slice < packing.slices(); ++slice) {
+      const Values weights =
+          read_slice(scope, tile.panel, DType::I32, slice, shift, sums.size() / tile.rows.size());
+      auto sum = narrow.begin();
+      for (const Pointer& row : tile.rows) {
+        const Value element = load_left(scope, tile, row, slice, shift);
+        for (const Value& weight : weights) {
+          const Value pairs = jit::dot_of_pairs(element, weight);
+          *sum = *sum ? *sum + pairs : pairs;
+          ++sum;
+        }
+      }
+      builder.keep_order();
+    }
+  }
+  const Value ones = builder.constant(Scalar::integer(DType::I32, 0x10001), sums[0].lanes);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    sums[i] = jit::dot(DType::I16, reinterpret(narrow[i], DType::I32), ones, sums[i]);
+  }
+}
+
 /// Runs the first `slices` of each step. `sums` may be several sets of `set` vectors, which take
 /// the slices in turn.
 void run_slices(Scope& scope, const Tile& tile, const std::vector<Shift>& steps, int slices,
@@ -85,6 +116,7 @@ void run_steps(Scope& scope, const Tile& tile, const std::vector<Shift>& steps,
                std::span<Value> sums, size_t set) {
   jit::Builder& builder = scope.builder();
   const Packing& packing = tile.panel.packing;
+  if (builder.target().sums_pairs(packing.dot)) return multiply_pairs(scope, tile, steps, sums);
   const int most = packing.is_crossed() ? 2 * Packing::crossing : unrolled_slices;
   if (!tile.panel.is_decoded || packing.slices() * set <= most_unrolled_products ||
       packing.slices() % most != 0) {
@@ -141,8 +173,8 @@ Values multiply(Scope& scope, const Tile& tile, const Values& sums) {
   const Packing& packing = tile.panel.packing;
   const bool is_narrow = packing != Packing() || tile.panel.rows.start.dtype != sums[0].dtype;
   const size_t busy = packing.slices() > 2 ? busy_sums / 2 : busy_sums;
-  const size_t sets =
-      is_narrow && !packing.is_crossed() ? std::max<size_t>(busy / sums.size(), 1) : 1;
+  const bool adds_apart = packing.is_crossed() || builder.target().sums_pairs(packing.dot);
+  const size_t sets = is_narrow && !adds_apart ? std::max<size_t>(busy / sums.size(), 1) : 1;
   const size_t count = sets * sums.size();
   Values carried = sums;
   carried.resize(count, builder.constant(Scalar::integer(sums[0].dtype, 0), sums[0].lanes));

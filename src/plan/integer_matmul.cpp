@@ -31,11 +31,13 @@ Value own_products(Graph& graph, Value side, int axis) {
   return build::reshape(graph, build::reduce(graph, Add, products, {axis, axis + 1}), shape);
 }
 
-/// VNNI takes one unsigned side. Where the codes can be that one, the left side needs no shift,
-/// and so the panels need no totals to undo it with.
+/// x86 multiplies bytes if one side is unsigned. Where the codes can be that one, the left side
+/// needs no shift, and so the panels need no totals to undo it with. Without VNNI they must also be
+/// small enough for sums of int16.
 DType dot_for(const Target& target, Format format) {
   const DType dot = target.isa.integer_dot.value();
-  return dot == DType::U8 && info(format).lowest >= 0 ? DType::I8 : dot;
+  if (info(format).lowest < 0) return dot;
+  return dot != DType::I16 || Packing{.format = format}.slices_in_int16() > 0 ? DType::I8 : dot;
 }
 
 Packing packing_for(const Graph& graph, const Target& target, Format format, Value right) {
@@ -66,9 +68,9 @@ class GroupedProduct {
  public:
   GroupedProduct(Graph& graph, const Target& target, const Encoded& right, int64_t group)
       : graph_(graph),
+        target_(target),
         right_(right),
         packing_(packing_for(graph, target, right.format, right.codes)),
-        width_(target.panel_width(DType::I32)),
         group_(group),
         axis_(graph.rank(right.codes) - 2),
         columns_(graph.shape(right.codes).back()),
@@ -82,13 +84,13 @@ class GroupedProduct {
     const bool scales_last = !has_offsets && graph_.shape(right_scales)[axis_] == 1;
 
     Value terms = build::cast(graph_, sums(left), DType::F32);
-    if (!scales_last) terms = build::map(graph_, Mul, {terms, columns_by_group(right_scales, 1)});
+    if (!scales_last) terms = build::map(graph_, Mul, {terms, cut(graph_, right_scales, axis_, 1)});
     if (has_offsets) {
       const Value centred =
           with_number(graph_, Sub, widen(graph_, left.value), static_cast<double>(left.zero));
       const Value totals =
           build::cast(graph_, build::reduce(graph_, Add, centred, {axis_ + 2}), DType::F32);
-      terms = build::map(graph_, MulAdd, {totals, columns_by_group(offsets(), 1), terms});
+      terms = build::map(graph_, MulAdd, {totals, cut(graph_, offsets(), axis_, 1), terms});
     }
     terms = build::map(graph_, Mul, {terms, left_scales});
     if (groups_ != 1) terms = build::reduce(graph_, Add, terms, {axis_});
@@ -102,11 +104,6 @@ class GroupedProduct {
     return build::move_axis(graph_, cut(graph_, value, axis_ + 1, piece), axis_ + 1, axis_);
   }
 
-  /// [batch..., groups * piece, N] as [batch..., groups, piece, N].
-  Value columns_by_group(Value value, int64_t piece) const {
-    return cut(graph_, value, axis_, piece);
-  }
-
   /// Where the weights' own groups are longer than the product's, each offset is prepared once.
   Value offsets() const {
     const int64_t own = std::max(group_along(graph_, right_, axis_), group_);
@@ -117,20 +114,21 @@ class GroupedProduct {
 
   Value sums(const DotOperand& left) const {
     Values operands{left.value};
-    for (const Value panels : pack_right_side(graph_, packing_, right_.codes, group_, width_)) {
+    const int64_t width = target_.panel_width(DType::I32);
+    for (const Value panels : pack_right_side(graph_, packing_, right_.codes, group_, width)) {
       const int64_t rows = floor_div(graph_.shape(panels)[axis_ + 1], groups_).constant_term();
       operands.push_back(
           build::move_axis(graph_, cut(graph_, panels, axis_ + 1, rows), axis_ + 1, axis_));
     }
     const Value codes =
-        columns_by_group(build::pad_to_multiple(graph_, right_.codes, axis_, group_), group_);
+        cut(graph_, build::pad_to_multiple(graph_, right_.codes, axis_, group_), axis_, group_);
     return exact_sums(graph_, {columns_, packing_, groups_ != 1}, operands, left.zero, codes);
   }
 
   Graph& graph_;
+  const Target& target_;
   const Encoded& right_;
   Packing packing_;
-  int64_t width_;
   int64_t group_;
   int axis_;
   Extent columns_;

@@ -93,7 +93,8 @@ void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) 
   // Panels of bytes are too short for the processor to pick up several streams in them.
   kernel.tile.fetches_ahead = packing.slices() > 1 || size_in_bytes(kernel.operands[1].dtype) == 1;
   if (is_one_tile && !kernel.tile.fetches_ahead) read_in_streams(kernel);
-  kernel.loops.back().unroll = std::max(depth_unroll / packing.slices(), 1);
+  const int slices = target.sums_pairs(packing.dot) ? packing.slices_in_int16() : depth_unroll;
+  kernel.loops.back().unroll = std::max(slices / packing.slices(), 1);
 
   int64_t batch = 1;
   int64_t depth = 1;

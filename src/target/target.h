@@ -49,6 +49,10 @@ struct Target {
   /// The rows of a register tile. The dot product of int16 holds two slices of each side, and sums
   /// of them, in registers.
   int tile_rows(std::optional<DType> dot) const { return dot == DType::I16 ? 4 : isa.tile_rows; }
+  /// Whether the dot product of int8 sums pairs into int16, as x86's does without VNNI.
+  bool sums_pairs(std::optional<DType> dot) const {
+    return dot == DType::I8 && isa.integer_dot == DType::I16;
+  }
   /// The columns of a register tile, and so of a packed panel.
   int panel_width(DType dtype) const { return isa.tile_vectors * tile_lanes(dtype); }
 };

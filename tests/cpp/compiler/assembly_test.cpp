@@ -91,6 +91,17 @@ TEST(Assembly, AProductOfCodesUsesTheProcessorsDot) {
   }
 }
 
+TEST(Assembly, CodesOfFourBitsAreMultipliedAsBytesWithoutVnni) {
+  const Isa& isa = *std::ranges::find(known_isas(), "avx2", &Isa::name);
+  Sketch g;
+  const auto codes = [&](Format format, const Shape& shape) {
+    return build::decode(g, {format, g.input(shape, info(format).dtype), g.input({})});
+  };
+  g.output(g.matmul(codes(Format::Int8, {96, 256}), codes(Format::Int4, {256, 512})));
+  // The sums of int16 fill the registers, so those of int32 wait on the stack.
+  expect_tile(g, isa, "vpmaddubsw.*%ymm", isa.tile_rows, "vpmaddubsw.*\\(%rsp\\)");
+}
+
 TEST(Assembly, TheLongStepsOfASparsePanelSpillNothing) {
   const Isa& isa = *std::ranges::find(known_isas(), "avx512_vnni", &Isa::name);
   Sketch g;

@@ -211,6 +211,22 @@ TEST_P(Codes, SumsOfBytesAreExact) {
   check({{1}, {9}});
 }
 
+TEST_P(Codes, TheLargestProductsOfFourBitsOverflowNoSumOfInt16) {
+  for (const int rows : {1, 13}) {
+    for (const int64_t extreme : {-128, 127}) {
+      const auto codes = [&](Format format, const Shape& shape, int64_t code) {
+        const Value bytes =
+            g.bytes(shape, info(format).dtype, format == Format::Int4, {code, code});
+        return build::decode(g, {format, bytes, g.input({})});
+      };
+      g.output(
+          g.matmul(codes(Format::Int8, {rows, 112}, extreme), codes(Format::Int4, {112, 19}, 15)));
+    }
+  }
+  expect_dots();
+  check();
+}
+
 TEST_P(Codes, ByCodesWithZerosAndOffsets) {
   add_product(7, 40, 19, Coding{.zero = 77, .is_unsigned = true}, {});
   add_product(1, 33, 5, Coding{.has_offsets = true, .zero = -5}, {.zero = 3});
