@@ -34,7 +34,7 @@ using plan::Loop;
 using plan::Role;
 
 /// How far ahead a tile fetches a panel that it alone uses, and the scales of its groups.
-constexpr int64_t bytes_ahead = 2048;
+constexpr int64_t bytes_ahead = 4096;
 constexpr int64_t panels_ahead = 2;
 
 class ProductEmitter {
