@@ -9,6 +9,11 @@ namespace {
 
 /// With fewer panels of queries, copying keys and values costs more than it saves.
 constexpr int64_t many_query_panels = 16;
+/// A loop for each query is faster than a vector that they fill only this part of. If their number
+/// is unknown there is no narrower panel, so a whole panel is what they must fill. Both hold with
+/// AVX2 and with AVX-512.
+constexpr int64_t least_part_of_vector = 2;
+constexpr int64_t least_part_of_panel = 4;
 
 /// Decoding: there are too few queries to fill the lanes, so vectors lie along the depth and the
 /// columns instead. The scores are stored, but are far smaller than the keys.
@@ -58,10 +63,9 @@ Value attend_row_by_row(Graph& graph, const op::Attention& attention, const Valu
 Value attend(Graph& graph, const Target& target, const op::Attention& attention, Values operands) {
   const Extent queries = graph.shape(operands[0]).end()[-2];
   const int64_t width = target.panel_width(graph.dtype(operands[0]));
-  // A loop for each is faster than a vector that they half fill. If their number is unknown, there
-  // is no narrower panel, and it beats one that they fill a quarter of.
-  const int64_t few =
-      queries.is_constant() ? target.tile_lanes(graph.dtype(operands[0])) / 2 : width / 4;
+  const int64_t few = queries.is_constant()
+                          ? target.tile_lanes(graph.dtype(operands[0])) / least_part_of_vector
+                          : width / least_part_of_panel;
   if (!attention.causal && queries.range().high <= few && graph.shape(operands[0]).back() != 0) {
     return attend_row_by_row(graph, attention, operands);
   }
