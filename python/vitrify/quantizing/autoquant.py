@@ -80,7 +80,7 @@ def search(timings: Timings, measure: Callable[[Plan], float], least: float) -> 
             if (gain := sum(gains[unit] for unit in half)) > worthwhile:
                 heapq.heappush(pending, (-gain, half))
 
-    halve([unit for unit, gain in enumerate(gains) if gain > 0])
+    halve([i for i, gain in enumerate(gains) if gain > LEAST_GAIN * timings[i][best[i]]])
     for _ in range(MOST_MIXTURES):
         if not pending:
             break

@@ -47,6 +47,12 @@ def test_a_sensitive_layer_does_not_hold_back_the_others():
     assert plan == ("int8wo",) * 2 + (None,) + ("int8wo",) * 5 and accuracy >= 30
 
 
+def test_a_layer_does_not_move_for_a_gain_that_may_be_noise():
+    barely = {None: 10.0, "int8wo": 4.0, "int4wo": 3.95}
+    plan, _, _ = search([TIMES, barely, TIMES], least=30, sensitivities=[1e-3, 1e-3, 1])
+    assert plan == ("int4wo", "int8wo", "int8wo")
+
+
 def test_the_worst_float_output_counts_and_masks_do_not():
     x, ids = torch.tensor([3.0, 4.0, -torch.inf]), torch.tensor([1, 2])
     noisy = x + torch.tensor([0.05, 0, 0])
