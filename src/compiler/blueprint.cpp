@@ -52,15 +52,15 @@ std::string precision_of(const Kernel& kernel) {
   return std::string(name(std::ranges::max(kernel.body, {}, width).dtype));
 }
 
-/// Counts the work of one step.
+/// Counts the work of a step's kernel, or of one of its riders.
 class Meter {
  public:
-  Meter(const Graph& graph, const plan::Plan& plan, const plan::Step& step,
+  Meter(const Graph& graph, const plan::Plan& plan, const plan::Step& step, const Kernel& kernel,
         std::span<const int64_t> sizes)
       : graph_(graph),
         plan_(plan),
         step_(step),
-        kernel_(step.kernel),
+        kernel_(kernel),
         sizes_(sizes),
         dependences_(kernel_.dependences()) {}
 
@@ -155,11 +155,16 @@ class Meter {
 
 StepDescription describe_step(const Graph& graph, const plan::Plan& plan, const plan::Step& step,
                               std::span<const int64_t> sizes) {
-  const Meter meter(graph, plan, step, sizes);
+  const Meter meter(graph, plan, step, step.kernel, sizes);
   StepDescription description{.algorithm = algorithm_of(step.kernel),
                               .precision = precision_of(step.kernel),
                               .flops = meter.flops()};
   meter.add_bytes(description);
+  for (const Kernel& rider : step.kernel.riders) {
+    const Meter own(graph, plan, step, rider, sizes);
+    description.flops += own.flops();
+    own.add_bytes(description);
+  }
   for (const Value value : step.work) unite(description.provenance, graph.provenance(value));
   if (!step.work.empty()) {
     description.lead = graph.provenance(step.work.front());

@@ -16,6 +16,7 @@ Generated generate(const plan::Kernel& kernel, const Target& target) {
     case plan::Skeleton::WinogradInput: scratch_bytes = emit_winograd_input(scope); break;
     case plan::Skeleton::Winograd: scratch_bytes = emit_winograd(scope); break;
   }
+  scratch_bytes = max(scratch_bytes, emit_riders(scope));
   return {builder.finish(), scratch_bytes};
 }
 

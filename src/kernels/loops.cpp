@@ -32,7 +32,7 @@ constexpr int64_t kept_element_bytes = 8;
 
 class LoopEmitter {
  public:
-  explicit LoopEmitter(Scope& scope)
+  LoopEmitter(Scope& scope, const std::optional<Interval>& outermost)
       : builder_(scope.builder()),
         kernel_(scope.kernel()),
         lanes_(builder_.target().loop_lanes()),
@@ -42,6 +42,7 @@ class LoopEmitter {
         intervals_(task_intervals(scope)),
         folds_lanes_(!reduced_.empty() && reduced_.back().vectorized) {
     parallel_.resize(parallel_.size() - reduced_.size());
+    if (outermost) intervals_.at(parallel_.front().variable) = *outermost;
   }
 
   void run_parallel(Scope& scope, size_t depth, const std::vector<Shift>& points) {
@@ -258,8 +259,8 @@ class LoopEmitter {
 
 }  // namespace
 
-Extent emit_loops(Scope& scope) {
-  LoopEmitter emitter(scope);
+Extent emit_loops(Scope& scope, const std::optional<Interval>& outermost) {
+  LoopEmitter emitter(scope, outermost);
   emitter.run_parallel(scope, 0, {Shift()});
   return emitter.scratch_bytes();
 }

@@ -45,7 +45,7 @@ class ProductEmitter {
         packing_(kernel_.packing),
         left_(kernel_.operands[0]),
         over_groups_(kernel_.find<plan::instruction::Reduce>()),
-        tile_dtype_(packing_.sum_dtype(left_.dtype)),
+        tile_dtype_(kernel_.tile_dtype()),
         sum_dtype_(over_groups_ >= 0 ? kernel_.body[over_groups_].dtype : tile_dtype_),
         width_(builder_.target().panel_width(tile_dtype_)),
         tiles_(kernel_.loop(Role::Tiles)),

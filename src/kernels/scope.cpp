@@ -25,11 +25,15 @@ Extent as_extent(const Atom& atom) { return Extent::of(std::make_shared<Atom>(at
 
 }  // namespace
 
-Scope::Scope(jit::Builder& builder, const plan::Kernel& kernel)
+Scope::Scope(jit::Builder& builder, const plan::Kernel& kernel) : Scope(builder, kernel, kernel) {}
+
+Scope Scope::for_rider(const plan::Kernel& rider) const { return {*builder_, rider, *kernel_}; }
+
+Scope::Scope(jit::Builder& builder, const plan::Kernel& kernel, const plan::Kernel& host)
     : builder_(&builder), kernel_(&kernel) {
   auto facts = std::make_shared<Facts>();
   facts->dependences = kernel.dependences();
-  for (const plan::Store& store : kernel.stores) facts->written_slots.insert(store.access.slot);
+  for (const plan::Access& write : host.writes()) facts->written_slots.insert(write.slot);
   const auto collect = [&](const Extent& expression) {
     expression.for_each_atom([&](const Atom& atom) {
       if (atom.kind == Atom::Kind::Symbol || atom.kind == Atom::Kind::Variable) return;

@@ -23,6 +23,8 @@ class Scope {
   jit::Builder& builder() const { return *builder_; }
   const plan::Kernel& kernel() const { return *kernel_; }
 
+  /// A new scope, for one of the kernel's riders.
+  Scope for_rider(const plan::Kernel& rider) const;
   /// A copy in which `variable` is `value`, which may be any vector.
   Scope with(int variable, const jit::Value& value) const;
   /// A copy in which `variable` counts up from `first` across the lanes. If `active` is given, only
@@ -63,6 +65,7 @@ class Scope {
     jit::Value offsets;            ///< If it is not.
   };
 
+  Scope(jit::Builder& builder, const plan::Kernel& kernel, const plan::Kernel& host);
   void bind(int variable, const jit::Value& value);
   Extent shifted(const Extent& expression, const Shift& shift) const;
   Shift relevant(int instruction, const Shift& shift) const;

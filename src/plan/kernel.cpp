@@ -106,6 +106,13 @@ std::vector<Access> Kernel::accesses() const {
   return all;
 }
 
+std::vector<Access> Kernel::writes() const {
+  std::vector<Access> all;
+  for (const Store& store : stores) all.push_back(store.access);
+  for (const Kernel& rider : riders) std::ranges::copy(rider.writes(), std::back_inserter(all));
+  return all;
+}
+
 void Kernel::for_each_index(const std::function<void(Extent&)>& visit) {
   visit_indices(*this, visit);
 }
@@ -207,6 +214,10 @@ std::string to_string(const Kernel& kernel) {
   }
   for (const Store& store : kernel.stores) {
     text += fmt::format("  store {} = %{}\n", print(store.access), store.value);
+  }
+  for (const Kernel& rider : kernel.riders) {
+    text += indent(fmt::format("then on each {} of b{}, {}", kernel.run,
+                               kernel.stores[kernel.ridden].access.slot, to_string(rider)));
   }
   return text;
 }

@@ -173,15 +173,25 @@ struct Kernel {
   bool descending = false;
   op::Sort::Order order = op::Sort::Order::Stable;
 
+  /// Kernels that each task then runs on what it has stored, in this kernel's slots. The first loop
+  /// of each counts the runs of `run` elements that the store `ridden` fills.
+  std::vector<Kernel> riders;
+  int ridden = -1;
+  int64_t run = 0;
+
   /// The first loop with this role.
   const Loop& loop(Role role) const;
   Loop& loop(Role role);
   std::vector<Loop> loops_with(Role role) const;
   Extent task_count() const;
+  /// The type of the sums in a product's register tile.
+  DType tile_dtype() const { return packing.sum_dtype(operands[0].dtype); }
   /// The multiply-adds of its register tiles, not counting those on padding.
   Extent multiply_adds() const;
   /// Every access: the operands, the loads and the stores.
   std::vector<Access> accesses() const;
+  /// The stores, with those of the riders.
+  std::vector<Access> writes() const;
   /// Calls `visit` on each expression that may hold a loop's variable.
   void for_each_index(const std::function<void(Extent&)>& visit);
   void for_each_index(const std::function<void(const Extent&)>& visit) const;

@@ -11,6 +11,7 @@
 #include "graph/regions.h"
 #include "graph/rewrite.h"
 #include "plan/fuse.h"
+#include "plan/ride.h"
 #include "plan/step.h"
 
 namespace vitrify::plan {
@@ -89,6 +90,7 @@ Plan make_plan(const Graph& graph, const Target& target, bool fusion) {
     plan.steps.push_back(std::move(*step));
   }
   std::ranges::reverse(plan.steps);
+  if (fusion) seat_riders(plan, target, graph.hints());
   return plan;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "plan/loops.h"
+#include "plan/ride.h"
 #include "plan/schedule.h"
 
 namespace vitrify::plan {
@@ -75,7 +76,7 @@ int last_vectors(const Loop& across, const Target& target, DType dtype, bool mus
 
 void schedule_tile(Kernel& kernel, const Target& target, const Integers& hints) {
   const Packing& packing = kernel.packing;
-  const DType dtype = packing.sum_dtype(kernel.operands[0].dtype);
+  const DType dtype = kernel.tile_dtype();
   const int64_t width = target.panel_width(dtype);
   const int64_t height = target.tile_rows(packing.dot);
   // For one step: of a row, and of a column once it is decoded.
@@ -190,6 +191,7 @@ std::vector<Kernel> schedules_to_try(const Kernel& kernel, const Target& target,
       imagined.l2_bytes = target.l2_bytes * quarters / 4;
       std::ranges::find_if(other.loops, is_summed)->chunk = 0;
       schedule_tile(other, imagined, hints);
+      keep_runs_whole(other, target);
     } else if (kernel.skeleton == Skeleton::Winograd) {
       Loop& tiles = other.loop(Role::Tiles);
       tiles.chunk = even_piece(length(tiles, hints), ceil_div(tiles.chunk * quarters, 4));

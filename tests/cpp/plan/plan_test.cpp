@@ -107,7 +107,7 @@ TEST_F(Fusion, AThinCorrectionRidesInItsLayer) {
 }
 
 TEST_F(Fusion, AProductDoesNotStoreTheSquaresThatANormSums) {
-  const Value x = g.linear(g.input({40, 8}), 32);
+  const Value x = g.linear(g.input({12, 512}), 1024);
   const Plan steps = plan(g.times(x, g.sum(g.times(x, x), {1})));
   ASSERT_THAT(skeletons(steps), ElementsAre(Skeleton::Tile, Skeleton::Loops));
   EXPECT_EQ(steps.steps[0].kernel.stores.size(), 1U);
@@ -164,7 +164,7 @@ TEST_F(Fusion, ThePassesOverARowShareOneKernel) {
 }
 
 TEST_F(Fusion, AnEpilogueDoesNotReduce) {
-  EXPECT_THAT(to_string(plan(g.sum(g.linear(g.input({50, 8}), 24), {1}))),
+  EXPECT_THAT(to_string(plan(g.sum(g.linear(g.input({12, 512}), 1024), {1}))),
               HasSubstr("an epilogue cannot reduce"));
 }
 
@@ -215,10 +215,9 @@ TEST_F(Layout, ChannelsStayLastBetweenConvolutions) {
   Value x = g.convolve(g.input({2, 8, 9, 9}), {.channels = 32});
   x = g.softmax(g.convolve(g.relu(x), {.channels = 32, .taps = 2, .groups = 32}), 1);
   x = build::concat(g, {x, g.tanh(x)}, 1);
-  // One copy on the way in, three layers and nothing between them.
+  // One copy on the way in, three layers and nothing between them. The softmax rides in the second.
   EXPECT_THAT(skeletons(plan(g.convolve(x, {.channels = 16}))),
-              ElementsAre(Skeleton::Loops, Skeleton::Tile, Skeleton::Loops, Skeleton::Loops,
-                          Skeleton::Tile));
+              ElementsAre(Skeleton::Loops, Skeleton::Tile, Skeleton::Loops, Skeleton::Tile));
 }
 
 TEST_F(Layout, AChannelsLastInputIsReadInPlace) {

@@ -304,6 +304,15 @@ def test_quantized_projections_still_join(scheme):
     assert steps() <= steps(disabled_passes=["join_projections"]) - 2
 
 
+@pytest.mark.parametrize("scheme", ["int8dq", "int4dq"])
+def test_finding_scales_takes_no_kernel_of_its_own_after_a_norm(scheme):
+    model, x = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 64)), torch.randn(300, 768)
+    result = compile_fully(model, quantization=scheme)(x)
+    expected = eager.linear(scheme, model[0](x), model[1].weight, []) + model[1].bias
+    assert decibels(result, expected) > SAME
+    assert vitrify.statistics().records[-1].segments[0].report.steps == 2
+
+
 @pytest.mark.parametrize(
     ("options", "share"),
     [
