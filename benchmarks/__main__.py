@@ -116,7 +116,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     schedule = Schedule(
         options.rounds, options.turn, options.timeout, suite.warm_start, options.reuse
     )
-    schedule = replace(schedule, overlaps=suite.is_lossy, enough_seconds=options.enough)
+    schedule = replace(
+        schedule, overlaps=suite.is_lossy, paired=suite.is_lossy, enough_seconds=options.enough
+    )
     engines = [suite.subject if name == SUBJECT else ENGINES[name] for name in options.engines]
     reference = Vitrify if suite.is_lossy else Eager
     table, data = folder / "results.md", folder / "results.json"

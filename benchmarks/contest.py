@@ -1,19 +1,26 @@
 """Runs several engines on one workload: each one's cold first call, then alternating rounds."""
 
 import contextlib
-import statistics
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.crew import Crew
 from benchmarks.engines import Case, Eager, Engine, OnnxExport
-from benchmarks.results import SUBJECT, Result, is_peer, relative_error
+from benchmarks.results import (
+    SUBJECT,
+    Result,
+    is_peer,
+    median_of_ratios,
+    ratio_of_medians,
+    relative_error,
+)
 from benchmarks.stopwatch import Stopwatch, Turn
 from benchmarks.worker import Lodger, Worker, WorkerError
 
@@ -38,6 +45,8 @@ class Schedule:
     """Whether first calls are made side by side, which leaves their times meaningless."""
     enough_seconds: float | None = None
     """No further round starts once a workload's rounds have taken this long."""
+    paired: bool = False
+    """Whether times are compared round by round, and not as the medians of all calls."""
 
 
 def run_contest(
@@ -165,21 +174,21 @@ class _Contest:
 
     def run_rounds(self) -> None:
         names = list(self.workers)
-        seconds: dict[str, list[float]] = {name: [] for name in names}
+        turns: dict[str, list[list[float]]] = {name: [] for name in names}
         self.progress(f"{self.schedule.rounds} rounds of {', '.join(names)}")
         start, enough = time.monotonic(), self.schedule.enough_seconds
         for index in range(self.schedule.rounds if names else 0):
             first = index % len(names)
             for name in names[first:] + names[:first]:
                 if name in self.workers:
-                    seconds[name] += self._take_turn(name)
+                    turns[name].append(self._take_turn(name))
             if enough is not None and time.monotonic() - start >= enough:
                 break
+        compare = median_of_ratios if self.schedule.paired else ratio_of_medians
         for name in self.workers:
-            self.results[name].seconds += seconds[name]
+            self.results[name].seconds += chain(*turns[name])
             if name != SUBJECT and SUBJECT in self.workers:
-                theirs, ours = (statistics.median(seconds[key]) for key in (name, SUBJECT))
-                self.results[name].subject_speedup = theirs / ours
+                self.results[name].subject_speedup = compare(turns[name], turns[SUBJECT])
 
     def take_breakdown(self) -> None:
         if SUBJECT in self.workers:

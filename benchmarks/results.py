@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,9 @@ SUBJECT = "vitrify"
 # Rounding in float32 stays well below this; a wrong formula or a narrower type does not.
 TOLERANCE = 1e-4
 MANY_CORES = 64
+
+Turns = Sequence[Sequence[float]]
+"""The seconds of an engine's calls, in each round."""
 
 
 def is_peer(engine: str) -> bool:
@@ -100,6 +104,15 @@ class Result:
     @property
     def correct(self) -> bool:
         return not self.failure and self.error is not None and self.error <= self.tolerance
+
+
+def ratio_of_medians(theirs: Turns, ours: Turns) -> float:
+    return statistics.median(chain(*theirs)) / statistics.median(chain(*ours))
+
+
+def median_of_ratios(theirs: Turns, ours: Turns) -> float:
+    """Compares each round's turns, so that a machine whose speed drifts affects both alike."""
+    return statistics.median(ratio_of_medians([a], [b]) for a, b in zip(theirs, ours, strict=True))
 
 
 def fastest_correct_peer(results: Mapping[str, Result]) -> tuple[str, float] | None:

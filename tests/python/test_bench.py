@@ -31,7 +31,14 @@ from benchmarks.contest import Schedule, run_contest
 from benchmarks.crew import SharingCrew, StandingCrew
 from benchmarks.engines import Case
 from benchmarks.report import Report
-from benchmarks.results import Breakdown, Result, fastest_correct_peer, relative_error
+from benchmarks.results import (
+    Breakdown,
+    Result,
+    fastest_correct_peer,
+    median_of_ratios,
+    ratio_of_medians,
+    relative_error,
+)
 from benchmarks.suites import ENGINES, SUITES
 from benchmarks.worker import Worker, WorkerError
 
@@ -102,6 +109,21 @@ def test_engines_alternate_and_each_goes_first_in_turn(tmp_path, monkeypatch):
     assert all(result.correct and len(result.seconds) == 3 for result in results.values())
     peer, subject = results["peer"], results["vitrify"]
     assert peer.subject_speedup == peer.median_seconds / subject.median_seconds
+
+
+def test_a_paired_schedule_compares_the_turns_of_each_round(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "available_bytes", lambda: math.inf)
+    results = contest(tmp_path, Subject, Variant, paired=True)
+    variant, subject = results["vitrify-variant"], results["vitrify"]
+    ratios = sorted(a / b for a, b in zip(variant.seconds, subject.seconds, strict=True))
+    assert variant.subject_speedup == ratios[1]
+
+
+def test_a_machine_that_slows_down_within_a_round_does_not_move_a_paired_ratio():
+    ours = [[1.0, 1.0], [1.0, 1.0], [2.0, 2.0]]
+    theirs = [[3.0], [6.0], [6.0]]
+    assert median_of_ratios(theirs, ours) == 3
+    assert ratio_of_medians(theirs, ours) == 6
 
 
 def test_short_of_memory_the_subject_meets_each_peer_in_rounds_of_their_own(tmp_path, monkeypatch):
