@@ -190,8 +190,7 @@ void Tuner::tune(const Graph& graph, plan::Plan& plan) {
         runtime::allow_interruption();
         const ForkGuard guard;  // LLVM has locks of its own.
         kernels::Generated generated = kernels::generate(kernel, target_);
-        const int64_t scratch =
-            graph.estimate(ceil_div(generated.scratch_bytes, cache_line_bytes) * cache_line_bytes);
+        const int64_t scratch = runtime::scratch_spacing(graph.estimate(generated.scratch_bytes));
         const int64_t tasks = graph.estimate(kernel.task_count());
         trial.alternatives.emplace_back([=, this,
                                          code = jit::load(std::move(generated.module)).code] {

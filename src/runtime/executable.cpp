@@ -213,12 +213,13 @@ void Executable::run(std::span<const int64_t> sizes, std::span<const void* const
           output_bytes_.size());
   const std::shared_ptr<const Binding> binding = bind(sizes);
   threads = std::max(threads, 1);
-  std::byte* arena = working_memory(
-      checked::add(binding->arena_bytes, checked::multiply(binding->scratch_bytes, threads)));
+  const int64_t spacing = scratch_spacing(binding->scratch_bytes);
+  std::byte* arena =
+      working_memory(checked::add(binding->arena_bytes, checked::multiply(spacing, threads)));
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i] != nullptr) prefer_huge_pages(outputs[i], output_bytes_[i].evaluate(sizes));
   }
-  const Scratch scratch{arena + binding->arena_bytes, binding->scratch_bytes};
+  const Scratch scratch{arena + binding->arena_bytes, spacing};
   Frame(*this, *binding, inputs, outputs, arena).run(scratch, threads, times);
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/checked.h"
 #include "runtime/parallel.h"
 
 namespace vitrify::runtime {
@@ -19,6 +20,8 @@ constexpr int pauses_before_yielding = 2000;
 /// waits for. A nap then costs a small part of the wait, and spares every task a call to wake it.
 constexpr std::chrono::milliseconds time_before_napping{1};
 constexpr std::chrono::microseconds nap{50};
+/// A page. A wider gap measures no faster.
+constexpr int64_t scratch_gap_bytes = 4096;
 
 void pause() {
 #if defined(__x86_64__)
@@ -105,6 +108,10 @@ class Team {
 };
 
 }  // namespace
+
+int64_t scratch_spacing(int64_t bytes) {
+  return checked::add(checked::round_up(bytes, cache_line_bytes), scratch_gap_bytes);
+}
 
 uint32_t run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
                       int threads, std::span<double> seconds) {

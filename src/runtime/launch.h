@@ -20,6 +20,10 @@ struct Scratch {
   int64_t bytes;
 };
 
+/// How far apart to put threads' scratch memory of `bytes` each. It leaves a gap, as a core that
+/// streams through its own also fetches what follows, and takes those lines from their owner.
+int64_t scratch_spacing(int64_t bytes);
+
 /// Runs the launches one after another in a single parallel region, and returns the error word.
 /// None starts after a fault.
 ///
