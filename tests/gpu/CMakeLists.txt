@@ -1,0 +1,39 @@
+# The stand-in for CUDA's libraries, with the PTX interpreter inside it. It needs no CUDA toolkit.
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  cmake_minimum_required(VERSION 3.22)
+  project(standin LANGUAGES CXX)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  function(vitrify_warnings target)
+    target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+  endfunction()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS interpreter/*.cpp standin/*.cpp)
+add_library(standin SHARED ${sources})
+vitrify_warnings(standin)
+target_compile_features(standin PRIVATE cxx_std_20)
+target_include_directories(standin PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+# Registers are read as whichever type an instruction names. Nothing reads errno or the flags.
+target_compile_options(standin PRIVATE -O1 -fno-strict-aliasing -fno-math-errno -fno-trapping-math)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(standin PRIVATE -march=x86-64-v3)
+endif()
+# Only the loops over lanes and bytes repay the time that optimising takes.
+foreach(name access collective conversion decoder execute floating global_memory integer region
+             shared_memory)
+  set_source_files_properties(interpreter/${name}.cpp PROPERTIES COMPILE_OPTIONS
+                                                                 "-O3;-ffp-contract=off")
+endforeach()
+set_source_files_properties(interpreter/matrix.cpp PROPERTIES COMPILE_OPTIONS
+                                                              "-O3;-ffp-contract=fast")
+# A preloaded library must not lend its copies of the standard library's templates to others.
+target_link_options(standin PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/standin/exports.map
+                                    LINKER:-Bsymbolic)
+target_link_libraries(standin PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(
+  standin
+  PROPERTIES OUTPUT_NAME cuda
+             SUFFIX .so.1
+             CXX_VISIBILITY_PRESET hidden
+             CXX_SCAN_FOR_MODULES OFF
+             LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin)
