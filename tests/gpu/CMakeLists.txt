@@ -19,16 +19,16 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(standin PRIVATE -march=x86-64-v3)
 endif()
 # Only the loops over lanes and bytes repay the time that optimising takes.
-foreach(name access collective conversion decoder execute floating global_memory integer region
-             shared_memory)
+foreach(name access addressing collective conversion decoder execute floating global_memory integer
+             region shared_memory staging)
   set_source_files_properties(interpreter/${name}.cpp PROPERTIES COMPILE_OPTIONS
                                                                  "-O3;-ffp-contract=off")
 endforeach()
 set_source_files_properties(interpreter/matrix.cpp PROPERTIES COMPILE_OPTIONS
                                                               "-O3;-ffp-contract=fast")
 # A preloaded library must not lend its copies of the standard library's templates to others.
-target_link_options(standin PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/standin/exports.map
-                                    LINKER:-Bsymbolic)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/standin/exports.map)
+target_link_options(standin PRIVATE LINKER:--version-script=${exports} LINKER:-Bsymbolic)
 target_link_libraries(standin PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(
   standin

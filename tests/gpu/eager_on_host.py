@@ -26,6 +26,7 @@ _NATIVE = {
     "_reshape_alias",
     "_resize_output_",
     "_use_cudnn_ctc_loss",
+    "_use_miopen_ctc_loss",
     "as_strided",
     "empty",
     "empty_strided",
@@ -137,6 +138,9 @@ class _Operator:
         self.names = [argument.name for argument in arguments]
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
         self.outs = {a.name for a in arguments if a.is_out}
+        self.wrapped = []
+        if not torch._C._should_allow_numbers_as_tensors(packet):
+            self.wrapped = [a.name for a in arguments if isinstance(a.type, torch.TensorType)]
         self.is_random = "generator" in self.names or packet == "native_dropout"
         self.is_pointwise = torch.Tag.pointwise in operation.tags
         self.waits = packet in ("nonzero", "masked_select", "equal") or "unique" in packet
@@ -158,6 +162,11 @@ class _Operator:
             return view
 
         host = {name: _map(functools.partial(on_host, name), a) for name, a in arguments.items()}
+        # A tensor that wraps a number arrives as the number, which few operators take back.
+        for name in self.wrapped:
+            if isinstance(number := host.get(name), int | float | complex):
+                dtype = torch.result_type(next(_tensors(list(host.values()))), number)
+                host[name] = torch.tensor(number, dtype=dtype, device="cpu")
         if "device" in host:
             host["device"] = torch.device("cpu")
         seed = _next_seed(arguments.get("generator"), device) if self.is_random else None

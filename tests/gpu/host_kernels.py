@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -101,7 +100,7 @@ def _attention(operation: Any, *positional: Any, **named: Any) -> tuple[Any, ...
         shift = columns - rows if "flash" in operation.name() else 0
         causal = torch.full((rows, columns), -torch.inf).triu(shift + 1)
         mask = causal if mask is None else mask + causal
-    output = functional.scaled_dot_product_attention(
+    output, _ = aten._scaled_dot_product_attention_math(
         query, key, value, mask, scale=given.get("scale"), enable_gqa=True
     )
     on_meta = tree_map_only(

@@ -1,49 +1,14 @@
-// Loads, stores, atomics and copies, in every state space.
+// Loads, stores and atomics, in every state space.
 #include <algorithm>
 #include <cinttypes>
 #include <cstring>
 
+#include "addressing.h"
 #include "lanewise.h"
 #include "traffic.h"
 
 namespace ptx {
 namespace {
-
-// Generic addresses keep their space in the top byte, which is zero for global memory.
-constexpr int window_shift = 56;
-constexpr uint64_t window(Space space) {
-  return space <= Space::global ? 0 : uint64_t{static_cast<uint8_t>(space)} << window_shift;
-}
-
-// The mode of an instruction that accesses memory.
-struct Access {
-  Space space;
-  bool wide_base;
-  bool unordered;
-  uint8_t detail;  // Whether a load extends the sign, which atomic this is, or `trans`.
-};
-
-Access access_of(const Instruction& instruction) { return std::bit_cast<Access>(instruction.mode); }
-
-void find_addresses(const Warp& warp, Value base, bool wide, int64_t offset, unsigned size,
-                    Mask mask, uint64_t* __restrict addresses) {
-  uint64_t any = 0;
-  if (wide) {
-    const uint64_t* bases = warp.at<uint64_t>(base);
-    for (unsigned lane = 0; lane < lanes; ++lane) any |= addresses[lane] = bases[lane] + offset;
-  } else {
-    const uint32_t* bases = warp.at(base);
-    for (unsigned lane = 0; lane < lanes; ++lane) {
-      any |= addresses[lane] = bases[lane] + static_cast<uint32_t>(offset);
-    }
-  }
-  if ((any & (size - 1)) == 0) return;
-  FOR_LANES(lane, mask) {
-    if (addresses[lane] % size == 0) continue;
-    fail_thread(warp.first_thread + lane, "misaligned access of %u bytes at %#" PRIx64, size,
-                addresses[lane]);
-  }
-}
 
 // Calls `visit` with each space that the lanes address, and with the lanes that do.
 template <class Visit>
@@ -87,7 +52,14 @@ void gather(Warp& warp, Access access, uint64_t* addresses, Mask active, uint8_t
   Block& block = *warp.block;
   const unsigned first = warp.first_thread;
   by_space(access.space, addresses, active, [&](Space space, Mask mask) {
-    if (space == Space::shared && !access.unordered) {
+    const bool checked = space == Space::shared && !access.unordered;
+    if (const uint8_t* start = checked && mask == all_lanes
+                                   ? block.shared.read_together(addresses, lanes, Size, first)
+                                   : nullptr) {
+#pragma GCC unroll 8
+      for (unsigned lane = 0; lane < lanes; ++lane)
+        std::memcpy(rows + lane * Size, start + addresses[lane], Size);
+    } else if (checked) {
       FOR_LANES(lane, mask) {
         std::memcpy(rows + lane * Size, block.shared.read<Size>(addresses[lane], first + lane),
                     Size);
@@ -118,11 +90,29 @@ void gather(Warp& warp, Access access, uint64_t* addresses, Mask active, uint8_t
   });
 }
 
+// Lanes of one instruction that store the same bytes at one address do not race: one store is made.
+template <unsigned Size>
+Mask without_repeats(const uint64_t* addresses, Mask mask, const uint8_t* rows) {
+  bool seen[256] = {};
+  Mask kept = 0;
+  FOR_LANES(lane, mask) {
+    bool repeats = false;
+    if (std::exchange(seen[(addresses[lane] / Size * 0x9e3779b97f4a7c15) >> 56], true)) {
+      for (unsigned other = 0; other < lane && !repeats; ++other) {
+        repeats = addresses[other] == addresses[lane] && (kept >> other & 1) &&
+                  std::memcmp(rows + other * Size, rows + lane * Size, Size) == 0;
+      }
+    }
+    kept |= Mask{!repeats} << lane;
+  }
+  return kept;
+}
+
 template <unsigned Size>
 void scatter(Warp& warp, Access access, uint64_t* addresses, Mask active, const uint8_t* rows) {
   Block& block = *warp.block;
   by_space(access.space, addresses, active, [&](Space space, Mask mask) {
-    FOR_LANES(lane, mask) {
+    FOR_LANES(lane, space == Space::local ? mask : without_repeats<Size>(addresses, mask, rows)) {
       const unsigned thread = warp.first_thread + lane;
       const uint64_t address = addresses[lane];
       uint8_t* to = nullptr;
@@ -143,6 +133,26 @@ void scatter(Warp& warp, Access access, uint64_t* addresses, Mask active, const 
   });
 }
 
+// Deals rows of four words out to four registers. Compilers do this poorly from a plain loop.
+template <class RowOf>
+void transpose(const Warp& warp, const Value* registers, RowOf row_of) {
+  using Four = uint32_t __attribute__((vector_size(16)));
+  Four *const x = warp.at<Four>(registers[0]), *const y = warp.at<Four>(registers[1]);
+  Four *const z = warp.at<Four>(registers[2]), *const w = warp.at<Four>(registers[3]);
+  for (unsigned i = 0; i < lanes / 4; ++i) {
+    Four rows[4];
+    for (unsigned j = 0; j < 4; ++j) std::memcpy(&rows[j], row_of(4 * i + j), sizeof(Four));
+    const Four a = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
+    const Four b = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+    const Four c = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
+    const Four d = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+    x[i] = __builtin_shufflevector(a, b, 0, 1, 4, 5);
+    y[i] = __builtin_shufflevector(a, b, 2, 3, 6, 7);
+    z[i] = __builtin_shufflevector(c, d, 0, 1, 4, 5);
+    w[i] = __builtin_shufflevector(c, d, 2, 3, 6, 7);
+  }
+}
+
 template <class Element>
 using LaneOf = std::conditional_t<sizeof(Element) == 8, uint64_t, uint32_t>;
 
@@ -156,8 +166,22 @@ void load(Warp& warp, const Instruction& instruction, Mask mask) {
   alignas(32) Lane columns[Count][lanes];
   find_addresses(warp, instruction.operands[Count], access.wide_base, instruction.immediate, size,
                  mask, addresses);
+  if constexpr (sizeof(Element) == 4 && Count == 4) {
+    // What feeds a product's inner loop skips the copy into rows.
+    const bool plain = access.space == Space::shared && !access.unordered && mask == all_lanes;
+    if (const uint8_t* start =
+            plain ? warp.block->shared.read_together(addresses, lanes, size, warp.first_thread)
+                  : nullptr) {
+      transpose(warp, instruction.operands, [&](unsigned lane) { return start + addresses[lane]; });
+      return count_shared(*warp.block, addresses, size, mask);
+    }
+  }
   if (mask != all_lanes) std::memset(rows, 0, sizeof rows);
   gather<size>(warp, access, addresses, mask, reinterpret_cast<uint8_t*>(rows));
+  if constexpr (sizeof(Element) == 4 && Count == 4) {
+    if (mask == all_lanes)
+      return transpose(warp, instruction.operands, [&](unsigned lane) { return rows[lane]; });
+  }
   const Lane sign = sizeof(Element) < 4 ? Lane{access.detail} << (8 * sizeof(Element) - 1) : 0;
   for (unsigned lane = 0; lane < lanes; ++lane) {
     for (unsigned i = 0; i < Count; ++i) columns[i][lane] = (rows[lane][i] ^ sign) - sign;
@@ -223,107 +247,6 @@ void atomic(Warp& warp, const Instruction& instruction, Mask mask) {
   }
 }
 
-// The bytes are copied at once, but nothing may touch them until the thread has waited.
-template <unsigned Size>
-void copy_async(Warp& warp, const Instruction& instruction, Mask mask) {
-  Block& block = *warp.block;
-  alignas(32) uint64_t targets[lanes], sources[lanes];
-  const uint32_t* lengths = warp.at(instruction.operands[2]);
-  Mask reading = 0;
-  for (unsigned lane = 0; lane < lanes; ++lane) reading |= Mask{lengths[lane] != 0} << lane;
-  reading &= mask;
-  find_addresses(warp, instruction.operands[0], access_of(instruction).wide_base,
-                 static_cast<int32_t>(instruction.immediate), Size, mask, targets);
-  find_addresses(warp, instruction.operands[1], true, instruction.immediate >> 32, Size, reading,
-                 sources);
-  Warp::Copy& copy = warp.copies.emplace_back();
-  copy.mask = mask;
-  copy.size = Size;
-  FOR_LANES(lane, mask) {
-    const unsigned thread = warp.first_thread + lane, length = lengths[lane];
-    if (length > Size) fail_thread(thread, "cp.async of %u bytes reads %u", Size, length);
-    uint8_t* to = block.shared.write<Size>(targets[lane], thread, true);
-    if (length == Size) {
-      std::memcpy(to, block.global.read(sources[lane], Size, thread, true), Size);
-    } else {
-      std::memset(to, 0, Size);
-      if (length) std::memcpy(to, block.global.read(sources[lane], length, thread, true), length);
-    }
-    copy.addresses[lane] = targets[lane];
-    copy.groups[lane] = warp.committed[lane];
-  }
-  count_global(block, sources, Size, reading);
-  count_shared(block, targets, Size, mask);
-}
-
-void commit_group(Warp& warp, const Instruction&, Mask mask) {
-  FOR_LANES(lane, mask) { ++warp.committed[lane]; }
-}
-
-void wait_group(Warp& warp, const Instruction& instruction, Mask mask) {
-  for (Warp::Copy& copy : warp.copies) {
-    FOR_LANES(lane, mask & copy.mask) {
-      if (warp.committed[lane] - copy.groups[lane] <= instruction.immediate) continue;
-      warp.block->shared.land(copy.addresses[lane], copy.size, warp.first_thread + lane);
-      copy.mask &= ~(1U << lane);
-    }
-  }
-  std::erase_if(warp.copies, [](const Warp::Copy& copy) { return copy.mask == 0; });
-}
-
-// Each group of eight lanes names the rows of one 8 by 8 matrix of 16-bit numbers. Lane 4r + c
-// receives columns 2c and 2c + 1 of row r.
-void load_matrices(Warp& warp, const Instruction& instruction, Mask mask) {
-  if (mask != all_lanes) fail_thread(warp.first_thread, "ldmatrix needs all 32 lanes");
-  const Access access = access_of(instruction);
-  const unsigned count = instruction.outputs;
-  const Mask naming = all_lanes >> (lanes - 8 * count);
-  alignas(32) uint64_t addresses[lanes];
-  find_addresses(warp, instruction.operands[count], access.wide_base, instruction.immediate, 16,
-                 naming, addresses);
-  for (unsigned matrix = 0; matrix < count; ++matrix) {
-    alignas(32) uint16_t rows[8][8];
-    for (unsigned row = 0; row < 8; ++row) {
-      const unsigned lane = 8 * matrix + row;
-      if (access.space == Space::generic) addresses[lane] -= window(Space::shared);
-      const unsigned reader = warp.first_thread + lane + SharedMemory::whole_warp;
-      std::memcpy(rows[row], warp.block->shared.read<16>(addresses[lane], reader), 16);
-    }
-    auto* to = warp.at<uint16_t>(instruction.operands[matrix]);
-    if (!access.detail) {
-      std::memcpy(to, rows, sizeof rows);
-      continue;
-    }
-    for (unsigned column = 0; column < 8; ++column) {
-      for (unsigned row = 0; row < 8; ++row) to[8 * column + row] = rows[row][column];
-    }
-  }
-  count_shared(*warp.block, addresses, 16, naming);
-}
-
-Space take_space(Decoder& decoder) {
-  constexpr Space spaces[] = {Space::generic, Space::global, Space::global,    Space::shared,
-                              Space::shared,  Space::local,  Space::parameter, Space::parameter};
-  return spaces[1 + decoder.take_any({"global", "const", "shared", "shared::cta", "local", "param",
-                                      "param::entry"})];
-}
-
-// Takes the space and the hints, which change nothing here.
-Access take_access(Decoder& decoder, Value base) {
-  decoder.take("nc");
-  decoder.take_any({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
-  decoder.take_any({"L1::evict_first", "L1::evict_last", "L1::evict_normal", "L1::no_allocate"});
-  decoder.take_any({"L2::64B", "L2::128B", "L2::256B"});
-  const bool unordered = decoder.take_any({"volatile", "relaxed"}) >= 0;
-  decoder.take_any({"cta", "gpu", "sys"});
-  return {take_space(decoder), decoder.is_wide(base), unordered, 0};
-}
-
-void set_access(Instruction& instruction, Access access, int64_t offset) {
-  instruction.mode = std::bit_cast<uint32_t>(access);
-  instruction.immediate = offset;
-}
-
 void decode_transfer(Decoder& decoder, bool loads) {
   const Type type = decoder.take_type();
   const unsigned count = 1 << (decoder.take_any({"v2", "v4"}) + 1);
@@ -369,45 +292,6 @@ void decode_atomic(Decoder& decoder, bool returns) {
   if (returns) decoder.assign(result, type);
 }
 
-void decode_copy(Decoder& decoder) {
-  if (!decoder.take("async")) decoder.refuse();
-  if (const int step = decoder.take_any({"commit_group", "wait_all", "wait_group"}); step >= 0) {
-    if (step != 2) decoder.emit(commit_group, {}, {});
-    if (step != 0) decoder.emit(wait_group, {}, {});
-    if (step == 2) decoder.last().immediate = static_cast<int64_t>(decoder.operand(0).bits);
-    return;
-  }
-  const uint64_t size = decoder.operand(2).bits;
-  if (!decoder.take("global") || (size != 16 && (decoder.take("cg") || (size != 4 && size != 8)))) {
-    decoder.refuse();
-  }
-  int64_t to_offset = 0, from_offset = 0;
-  const Value to = decoder.base(0, to_offset), from = decoder.base(1, from_offset);
-  const Access access = take_access(decoder, to);
-  if (access.space != Space::shared || !decoder.is_wide(from)) decoder.refuse();
-  const Value length = decoder.source(decoder.operand_count() > 3 ? 3 : 2, b32);
-  const Handler handler = size == 16 ? copy_async<16> : size == 8 ? copy_async<8> : copy_async<4>;
-  set_access(decoder.emit(handler, {}, {to, from, length}), access,
-             from_offset << 32 | static_cast<uint32_t>(to_offset));
-}
-
-void decode_matrix_load(Decoder& decoder) {
-  const int logarithm = decoder.take_any({"x1", "x2", "x4"});
-  if (logarithm < 0 || !decoder.take("sync") || !decoder.take("aligned") || !decoder.take("m8n8") ||
-      !decoder.take("b16")) {
-    decoder.refuse();
-  }
-  int64_t offset = 0;
-  const Value base = decoder.base(1, offset);
-  const Access access{take_space(decoder), decoder.is_wide(base), false, decoder.take("trans")};
-  if (access.space != Space::shared && access.space != Space::generic) decoder.refuse();
-  std::vector<Value> values(size_t{1} << logarithm);
-  for (Value& value : values) value = decoder.temporary(false);
-  set_access(decoder.emit(load_matrices, values, {base}, Flow::whole_warp), access, offset);
-  const Operand* targets = decoder.elements(0, values.size());
-  for (size_t i = 0; i < values.size(); ++i) decoder.assign(targets[i], values[i], b32);
-}
-
 void decode_address_conversion(Decoder& decoder) {
   const bool from_generic = decoder.take("to");
   const uint64_t base = window(take_space(decoder));
@@ -426,10 +310,6 @@ bool decode_access(Decoder& decoder) {
     decode_transfer(decoder, name != "st");
   } else if (name == "atom" || name == "red") {
     decode_atomic(decoder, name == "atom");
-  } else if (name == "cp") {
-    decode_copy(decoder);
-  } else if (name == "ldmatrix") {
-    decode_matrix_load(decoder);
   } else if (name == "cvta") {
     decode_address_conversion(decoder);
   } else {

@@ -101,8 +101,9 @@ void Decoder::decode(const Statement& statement) {
   }
   guard_ = no_value;
   if (!statement.guard.name.empty()) guard_ = source({.name = statement.guard.name}, predicate);
-  const bool known = decode_access(*this) || decode_collective(*this) || decode_matrix(*this) ||
-                     decode_conversion(*this) || decode_floating(*this) || decode_integer(*this);
+  const bool known = decode_access(*this) || decode_staging(*this) || decode_collective(*this) ||
+                     decode_matrix(*this) || decode_conversion(*this) || decode_floating(*this) ||
+                     decode_integer(*this);
   if (!known || !modifiers_.empty()) refuse();
 }
 
@@ -159,6 +160,11 @@ Value Decoder::add_value(bool wide, bool temporary) {
 }
 
 Value Decoder::temporary(bool wide) { return add_value(wide, true); }
+
+Value Decoder::carry() {
+  if (carry_ == no_value) carry_ = add_value(false, false);
+  return carry_;
+}
 
 Value Decoder::constant(uint64_t bits, bool wide) {
   const auto [entry, added] = constants_[wide].try_emplace(bits);

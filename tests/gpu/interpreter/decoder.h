@@ -46,6 +46,8 @@ class Decoder {
   Value extended(Value value, Type type);
   Value constant(uint64_t bits, bool wide = false);
   Value temporary(bool wide);
+  // The flag that add.cc sets and addc reads: zero or one.
+  Value carry();
   bool is_wide(Value value) const { return wide_[value]; }
   // The register of an address, to which `offset` must be added.
   Value base(size_t index, int64_t& offset);
@@ -75,7 +77,7 @@ class Decoder {
   const Statement* statement_ = nullptr;
   std::string_view name_;
   std::vector<std::string_view> modifiers_;
-  Value guard_ = no_value;
+  Value guard_ = no_value, carry_ = no_value;
 };
 
 // Each returns false, having taken nothing, if the statement is of another family.
@@ -85,6 +87,7 @@ bool decode_conversion(Decoder& decoder);
 bool decode_floating(Decoder& decoder);
 bool decode_integer(Decoder& decoder);
 bool decode_matrix(Decoder& decoder);
+bool decode_staging(Decoder& decoder);
 
 // Converts between floating-point formats. The value is not a pair.
 Value convert_float(Decoder& decoder, Value value, Type to, Type from,

@@ -28,6 +28,23 @@ std::vector<PageShadow*>& spare_shadows() {
   return *spare;
 }
 
+template <unsigned Size>
+bool claim(uint32_t* states, uint8_t* flags, uint32_t state) {
+  uint32_t any = 0;
+  for (unsigned i = 0; i < Size; ++i) any |= states[i];
+  if (any) return false;
+  std::fill_n(states, Size, state);
+  std::memset(flags, Region::defined | Region::stored_by_kernel, Size);
+  return true;
+}
+
+// The usual write, to bytes that the launch has not touched.
+bool claim(uint32_t* states, uint8_t* flags, unsigned size, uint32_t state) {
+  return size == 16  ? claim<16>(states, flags, state)
+         : size == 8 ? claim<8>(states, flags, state)
+                     : size == 4 && claim<4>(states, flags, state);
+}
+
 uint32_t next_attempt() {
   static uint32_t attempts = 0;
   return ++attempts;
@@ -182,6 +199,9 @@ uint8_t* GlobalMemory::write(uint64_t address, unsigned size, unsigned thread, b
   uint32_t* states = shadow.states + offset % Region::page_size;
   const uint32_t self = interval_start_ + thread;
   interval_used_ = true;
+  if (ordered && claim(states, flags, size, self << identity_shift | written_by_block | written)) {
+    return region_->host + offset;
+  }
   for (unsigned i = 0; i < size; ++i) {
     flags[i] = Region::defined | Region::stored_by_kernel;
     if (!ordered) continue;

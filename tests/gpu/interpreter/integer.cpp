@@ -176,6 +176,25 @@ void decode_comparison(Decoder& decoder, Type type) {
   assign_comparison(decoder, decoder.apply(ordered(name, type), {a, b}));
 }
 
+template <class T>
+void decode_with_carry(Decoder& decoder, Type type, bool reads, bool sets) {
+  const bool adds = decoder.name().starts_with("add");
+  if (!adds && !decoder.name().starts_with("sub")) decoder.refuse();
+  const Value a = decoder.source(1, type), b = decoder.source(2, type);
+  const Value carry = reads ? decoder.carry() : decoder.constant(0);
+  const Value result =
+      decoder.apply(adds ? lanewise([](T x, T y, uint32_t c) { return x + y + c; })
+                         : lanewise([](T x, T y, uint32_t c) { return x - y - c; }),
+                    {a, b, carry});
+  if (sets) {
+    // A sum has wrapped if it is below its first operand, and a difference if it is above.
+    const Operation wrapped =
+        lanewise([](T x, T y, uint32_t c) -> uint32_t { return c ? x <= y : x < y; });
+    decoder.emit(wrapped.handler, {decoder.carry()}, {adds ? result : a, adds ? a : result, carry});
+  }
+  decoder.assign(result, type);
+}
+
 Operation funnel_shift(Decoder& decoder) {
   const int direction = decoder.take_any({"l", "r"});
   if (direction < 0) return {};
@@ -275,7 +294,11 @@ bool decode_integer(Decoder& decoder) {
   const std::string_view name = decoder.name();
   const Type type = decoder.take_type();
   if (type.is_float() && name != "mov" && name != "selp") decoder.refuse();
-  if (name == "mov") {
+  const bool reads_carry = name == "addc" || name == "subc", sets_carry = decoder.take("cc");
+  if (reads_carry || sets_carry) {
+    (type.wide() ? decode_with_carry<uint64_t>
+                 : decode_with_carry<uint32_t>)(decoder, type, reads_carry, sets_carry);
+  } else if (name == "mov") {
     decode_move(decoder, type);
   } else if (name == "mul" || name == "mad") {
     decode_product(decoder, type);

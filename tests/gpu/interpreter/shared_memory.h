@@ -8,6 +8,9 @@ namespace ptx {
 
 // One block's shared memory, with a state for each byte that says who may touch it before the next
 // barrier. The size of an access is a template argument, so that its states are one vector.
+//
+// Most reads are of bytes that nothing writes before the next barrier. So reads of an open granule,
+// whose bytes are all settled, are only logged, and reach the states if a write to it follows.
 class SharedMemory {
  public:
   // Added to a thread's number when its whole warp receives what it reads.
@@ -19,10 +22,17 @@ class SharedMemory {
   void barrier();
   void warp_barrier(unsigned warp);
 
+  // Logs aligned reads by `count` threads from `first`, at the first of 32 addresses, and returns
+  // the start of shared memory. Returns null if they must each go through `read`.
+  const uint8_t* read_together(const uint64_t* addresses, unsigned count, unsigned size,
+                               unsigned first);
+
   template <unsigned Size>
   const uint8_t* read(uint64_t address, unsigned thread) {
     if (address + Size > size_ || address > size_) out_of_bounds(address, Size, thread);
     uint16_t* states = states_.data() + address;
+    if (granules_[address / granule_bytes] == logged) replay_log();
+    granules_[address / granule_bytes] = closed;
     if (!all_equal<Size>(states, read_by_many)) {
       const uint16_t state = states[0];
       if (all_equal<Size>(states, state)) {
@@ -39,6 +49,8 @@ class SharedMemory {
   uint8_t* write(uint64_t address, unsigned thread, bool asynchronous = false) {
     if (address + Size > size_ || address > size_) out_of_bounds(address, Size, thread);
     uint16_t* states = states_.data() + address;
+    if (granules_[address / granule_bytes] == logged) replay_log();
+    granules_[address / granule_bytes] = closed;
     if (!all_equal<Size>(states, settled) && !all_equal<Size>(states, unwritten)) {
       check_write(address, Size, thread);
     }
@@ -62,10 +74,21 @@ class SharedMemory {
     read_before_warp_barrier = 0x6000,
     written_by_thread = 0x7000,
     written_before_warp_barrier = 0x8000,
+    // As the last, and read since within that warp.
+    passed_to_thread = 0x9000,
+    passed_to_warp = 0xa000,
     kind_bits = 0xf000,
     thread_bits = 0x03ff,
   };
 
+  static constexpr unsigned granule_bytes = 16;
+  enum Granule : uint8_t { closed, open, logged };
+  struct Reads {
+    unsigned count, size, first;
+    uint32_t addresses[32];
+  };
+
+  void replay_log();
   template <unsigned Size>
   static bool all_equal(const uint16_t* states, uint16_t state) {
     if constexpr (Size < 4) {
@@ -105,6 +128,9 @@ class SharedMemory {
   bool check_unwritten_;
   std::vector<uint8_t> bytes_;
   std::vector<uint16_t> states_;
+  std::vector<Granule> granules_;
+  std::vector<Reads> log_;
+  size_t logged_ = 0;
 };
 
 }  // namespace ptx

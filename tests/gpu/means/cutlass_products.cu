@@ -1,0 +1,34 @@
+// CUTLASS's own kernels, with arguments that a test can pass. Each computes C = A B in 128 by 128
+// tiles with 128 threads; A and C are row-major, and C is float.
+#include <cutlass/gemm/device/gemm.h>
+
+using cutlass::gemm::GemmShape;
+using cutlass::layout::ColumnMajor;
+using cutlass::layout::RowMajor;
+
+template <class Element, class LayoutB>
+__device__ void multiply(Element* a, Element* b, float* c, int rows, int columns, int depth) {
+  constexpr int step = 32 / sizeof(Element);
+  using Kernel = typename cutlass::gemm::device::Gemm<
+      Element, RowMajor, Element, LayoutB, float, RowMajor, float, cutlass::arch::OpClassTensorOp,
+      cutlass::arch::Sm80, GemmShape<128, 128, 2 * step>, GemmShape<64, 64, 2 * step>,
+      GemmShape<16, 8, step>, cutlass::epilogue::thread::LinearCombination<float, 4, float, float>,
+      cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<>, 3>::GemmKernel;
+  extern __shared__ __align__(16) char shared[];
+  const typename Kernel::Params parameters(
+      {rows, columns, depth}, {static_cast<int>(gridDim.x), static_cast<int>(gridDim.y), 1},
+      {a, RowMajor(depth)}, {b, LayoutB::packed({depth, columns})}, {c, RowMajor(columns)},
+      {c, RowMajor(columns)}, {1.0F, 0.0F});
+  Kernel()(parameters, *reinterpret_cast<typename Kernel::SharedStorage*>(shared));
+}
+
+#define PRODUCT(name, Element, LayoutB)                                                        \
+  extern "C" __global__ void name(Element* a, Element* b, float* c, int m, int n, int depth) { \
+    multiply<Element, LayoutB>(a, b, c, m, n, depth);                                          \
+  }
+
+PRODUCT(float16_columns, cutlass::half_t, ColumnMajor)
+PRODUCT(float16_rows, cutlass::half_t, RowMajor)
+PRODUCT(bfloat16_columns, cutlass::bfloat16_t, ColumnMajor)
+PRODUCT(float32_columns, float, ColumnMajor)
+PRODUCT(float32_rows, float, RowMajor)
