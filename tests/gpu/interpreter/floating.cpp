@@ -15,7 +15,7 @@ using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 // A card has one NaN of 32 bits, and code that rounds by adding to the bits can trip on it.
 template <class T>
 T canonical(T a) {
-  if constexpr (sizeof(T) == 4) return a != a ? std::bit_cast<float>(0x7fffffff) : a;
+  if constexpr (sizeof(T) == 4) return std::isnan(a) ? std::bit_cast<float>(0x7fffffff) : a;
   return a;
 }
 
@@ -24,7 +24,7 @@ template <bool Least, class T>
 T extreme(T a, T b) {
   const auto x = std::bit_cast<BitsOf<T>>(a), y = std::bit_cast<BitsOf<T>>(b);
   const T tie = std::bit_cast<T>(Least ? x | y : x & y);
-  const T other = (Least ? a < b : a > b) | (b != b) ? a : b;
+  const T other = (Least ? a < b : a > b) | std::isnan(b) ? a : b;
   return canonical(a == b ? tie : other);
 }
 
@@ -76,7 +76,7 @@ Operation classification() {
     const Class found = size == 0               ? zero
                         : size < Limits::min()  ? subnormal
                         : size <= Limits::max() ? normal
-                        : size == size          ? infinite
+                        : std::isinf(size)      ? infinite
                                                 : not_number;
     return (found & classes) != 0;
   });

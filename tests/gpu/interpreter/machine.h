@@ -105,9 +105,11 @@ struct Warp {
 };
 
 // Runs the statement that follows for each lane in a mask.
+// NOLINTBEGIN(bugprone-macro-parentheses): `lane` is being declared.
 #define FOR_LANES(lane, mask)                                                       \
   for (Mask rest = (mask), lane = 0; rest && (lane = std::countr_zero(rest), true); \
        rest &= rest - 1)
+// NOLINTEND(bugprone-macro-parentheses)
 
 inline Mask true_lanes(const uint32_t* predicate) {
   Mask mask = 0;

@@ -8,7 +8,7 @@ import torch
 import warp_probes
 from driver_api import HEADER, DriverError, Kernel
 
-pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("revived")]
+pytestmark = [pytest.mark.standin, pytest.mark.caching, pytest.mark.usefixtures("revived")]
 
 SHARED = """mov.u32 r14, tile; mad.lo.u32 r1, thread, 16, r14;
 xor.b32 r2, thread, 32; mad.lo.u32 r2, r2, 16, r14;"""

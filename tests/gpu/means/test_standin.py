@@ -16,7 +16,7 @@ import standin_control
 import torch
 from driver_api import HEADER, DriverError, Kernel, call, current_stream
 
-pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("revived")]
+pytestmark = [pytest.mark.standin, pytest.mark.caching, pytest.mark.usefixtures("revived")]
 
 INCREMENT = HEADER + probe.entry(
     "kernel", "ld.global.u32 r1, [in]; add.u32 r1, r1, 1; st.global.u32 [out], r1;"
