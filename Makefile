@@ -1,7 +1,12 @@
 # Every target installs what it needs first: system packages, then Python's, into $(VENV).
 #
 #   make demo        compile a pretrained ResNet-50 and label a picture     ARGS="photo.jpg"
+#   make demo-gpu    the same on cuda:0: on the card if there is one, and else on the interpreter
 #   make test        run the C++ and Python tests                           ARGS="-k conv"
+#   make test-gpu    run the CUDA target's tests on a card                  ARGS="--slow"
+#   make test-standin    run them with no card, as `make test` does         ARGS="--slow"
+#   make bench-gpu   time models on a card, beside eager and Inductor       ARGS="resnet50"
+#   make gpu-kit     pack those two for a machine with no network, in build/gpu-kit
 #   make test-all    also run the long sweeps, and each instruction set with no compiler on PATH
 #   make bench       time the workloads beside the peers                    ARGS="resnet50 bert"
 #   make bench-start time vitrify-run's first answer, beside ONNX Runtime's ARGS="bert"
@@ -32,11 +37,12 @@ OLD_TORCH := build/old-torch
 SYSTEM := build/system-packages
 # The compiler's tests lend other rows of the processor table to the host, which here shows nothing.
 TEST_ARM = GTEST_FILTER='-*/like_*' ctest --test-dir build/arm --parallel $(JOBS) \
-             --output-on-failure --no-tests=error --tests-regex '^(target|jit|kernels|compiler)$$'
+             --output-on-failure --no-tests=error --tests-regex '^(cpu|compiler)$$'
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
                          -name '*.[ch]pp' -o -name '*.[ch]' | sort)
 
 .PHONY: wheel test-wheel test-torch
+.PHONY: standin demo-gpu test-gpu test-standin bench-gpu gpu-kit
 .PHONY: test-sanitized test-emulated fuzz
 .PHONY: build extension test test-all demo bench bench-start operations lint format setup clean
 # Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
@@ -49,17 +55,28 @@ build: build/configured
 extension: build/configured
 	@cmake --build build --parallel $(JOBS) --target _core
 
-test: $(EXTRA)/test build
+standin: build/configured
+	@cmake --build build --parallel $(JOBS) --target standin
+
+test: $(EXTRA)/test build standin
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest $(ARGS)
+	$(if $(findstring tests/,$(ARGS)),,scripts/test-standin.sh $(BIN)/python $(ARGS))
+
+test-standin: $(EXTRA)/test $(EXTRA)/oracles extension standin
+	scripts/test-standin.sh $(BIN)/python $(ARGS)
+
+test-gpu: $(EXTRA)/test extension
+	$(BIN)/python -m pytest -o testpaths=tests/gpu $(ARGS)
 
 # The C++ tests take each instruction set by themselves.
-test-all: $(EXTRA)/test $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ray $(OLD_LIBRARIES)/installed \
-          build wheel test-torch test-sanitized build/arm/built
+test-all: $(EXTRA)/test $(EXTRA)/oracles $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ray $(OLD_LIBRARIES)/installed \
+          build standin wheel test-torch test-sanitized build/arm/built
 	@scripts/install-system-packages.sh $(PYTHON) cluster
 	$(TEST_ARM)
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest --slow $(ARGS)
+	scripts/test-standin.sh $(BIN)/python --slow $(ARGS)
 	scripts/test-each-isa.sh $(BIN)/python $(ARGS)
 
 wheel: $(EXTRA)/wheel
@@ -85,6 +102,22 @@ fuzz: build/sanitized/configured
 
 demo: $(EXTRA)/demo extension
 	@$(BIN)/python examples/demo.py $(ARGS)
+
+demo-gpu: $(EXTRA)/demo extension
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+	  $(BIN)/python examples/demo.py --device cuda:0 $(ARGS); \
+	else \
+	  $(MAKE) --no-print-directory standin && \
+	  echo "There is no GPU, so the kernels run on the PTX interpreter, and nothing is timed." && \
+	  LD_PRELOAD=$(abspath build/standin/libcuda.so.1) $(BIN)/python tests/gpu/on_standin.py \
+	    examples/demo.py --device cuda:0 --untimed $(ARGS); \
+	fi
+
+bench-gpu: $(EXTRA)/workloads extension
+	@$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+gpu-kit: $(EXTRA)/build
+	scripts/build-gpu-kit.sh $(BIN)
 
 bench: $(EXTRA)/workloads $(EXTRA)/peers extension
 	@$(BIN)/python -m benchmarks $(ARGS)
@@ -115,7 +148,7 @@ format: $(EXTRA)/lint
 setup: $(EXTRA)/build $(EXTRA)/test $(EXTRA)/lint
 
 clean:
-	rm -rf build build-wheel dist python/vitrify/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-kit build-wheel dist python/vitrify/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(SYSTEM): scripts/install-system-packages.sh
 	@$< $(PYTHON)
@@ -140,7 +173,7 @@ $(OLD_LIBRARIES)/installed: tests/python/models/old-libraries.txt | $(EXTRA)/tes
 # The tests import the source tree, so only the package's metadata is installed.
 $(OLD_TORCH)/installed: pyproject.toml | $(EXTRA)/build
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'torch==2.12.*' hypothesis ml-dtypes pytest \
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'torch==2.11.*' hypothesis ml-dtypes pytest \
 	  --config-setting wheel.cmake=false --config-setting wheel.exclude=vitrify/ .
 	@touch $@
 
@@ -158,7 +191,7 @@ build/arm/configured: cmake/aarch64.cmake scripts/fetch-arm-libraries.sh $(SYSTE
 # No such file is made, so Ninja is always asked.
 build/arm/built: build/arm/configured
 	@cmake --build $(@D) --parallel $(JOBS) \
-	  --target target_test jit_test kernels_test compiler_test vitrify-run
+	  --target cpu_test compiler_test vitrify-run
 
 # After the first time, Ninja runs CMake again whenever that is needed.
 build/configured: scripts/configure.sh $(SYSTEM) $(EXTRA)/build

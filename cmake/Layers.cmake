@@ -20,7 +20,7 @@ function(vitrify_layer name)
   file(MAKE_DIRECTORY ${root})
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/src/${name} ${root}/${name} SYMBOLIC)
 
-  file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
   add_library(vitrify_${name} STATIC ${sources})
   target_include_directories(vitrify_${name} PUBLIC ${root})
   target_link_libraries(vitrify_${name} PUBLIC ${LAYER_USES} PRIVATE ${LAYER_PRIVATE})

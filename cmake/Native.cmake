@@ -21,10 +21,10 @@ target_link_options(vitrify PRIVATE ${private_libraries} LINKER:--version-script
 
 # It has its own copy of the core, so that one file is all that a container needs.
 find_package(CLI11 REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS src/run/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/tools/*.cpp)
 add_executable(vitrify-run ${sources})
 target_link_libraries(vitrify-run PRIVATE CLI11::CLI11)
-set_source_files_properties(src/run/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(src/tools/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 foreach(target vitrify vitrify-run)
   target_link_libraries(${target} PRIVATE vitrify_deploy)

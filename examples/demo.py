@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -20,6 +21,8 @@ DEFAULT_PICTURE = Path(__file__).with_name("coffee.jpg")
 LABELS_SHOWN = 5
 TIMED_CALLS = 20
 TOLERANCE = 1e-4
+TF32_TOLERANCE = 1e-2
+"""On a GPU, PyTorch by default rounds what convolutions multiply to 11 bits, and so does Vitrify."""
 
 console = Console(highlight=False, markup=False)
 
@@ -55,14 +58,17 @@ def top_labels(logits: Tensor) -> list[str]:
 
 def seconds(model: Callable[[Tensor], Tensor], x: Tensor) -> float:
     start = time.perf_counter()
-    model(x)
+    model(x).cpu()
     return time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", nargs="?", type=Path, default=DEFAULT_PICTURE)
-    path = parser.parse_args().picture
+    parser.add_argument("--device", type=torch.device, default="cpu", help="such as cuda:0")
+    parser.add_argument("--untimed", action="store_true", help="only label the picture")
+    arguments = parser.parse_args()
+    path, device = arguments.picture, arguments.device
     try:
         picture = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
     except OSError as error:
@@ -70,20 +76,22 @@ def main() -> None:
 
     model = load_model()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    x = transform(picture)[None]
+    model, x = model.to(device), transform(picture)[None].to(device)
+    place = (
+        torch.cuda.get_device_name(device) if x.is_cuda else f"{torch.get_num_threads()} threads"
+    )
 
-    console.print("Compiling")
+    console.print(f"Compiling for {device} ({place})")
     with torch.no_grad():
-        expected = model(x)
+        expected = model(x).cpu()
         start = time.perf_counter()
-        compiled = torch.compile(
-            model, backend="vitrify", options={"require_full_compilation": True}
-        )
-        actual = compiled(x)
+        options: dict[str, Any] = {"require_full_compilation": True, "gpu": "vitrify"}
+        compiled = torch.compile(model, backend="vitrify", options=options)
+        actual = compiled(x).cpu()
         first_call = time.perf_counter() - start
         # The two take turns, so that a busy moment slows both.
-        pairs = [(seconds(compiled, x), seconds(model, x)) for _ in range(TIMED_CALLS)]
-    ours, eager = (statistics.median(times) for times in zip(*pairs, strict=True))
+        calls = 0 if arguments.untimed else TIMED_CALLS
+        pairs = [(seconds(compiled, x), seconds(model, x)) for _ in range(calls)]
     relative_error = float((actual - expected).norm() / expected.norm())
 
     table = Table("Vitrify", "eager PyTorch", title=path.name)
@@ -91,11 +99,14 @@ def main() -> None:
         table.add_row(*row)
     console.print(table)
     console.print(f"Relative error  {relative_error:.1e}")
-    console.print(f"First call      {first_call:.1f} s, compilation included")
-    console.print(f"Later calls     {ours * 1e3:.1f} ms, against {eager * 1e3:.1f} ms in eager")
-    console.print(f"Speed-up        {eager / ours:.2f}x on {torch.get_num_threads()} threads")
-    if not relative_error <= TOLERANCE:
-        raise SystemExit(f"The answer differs from eager PyTorch's by more than {TOLERANCE:.0e}.")
+    if pairs:
+        ours, eager = (statistics.median(times) for times in zip(*pairs, strict=True))
+        console.print(f"First call      {first_call:.1f} s, compilation included")
+        console.print(f"Later calls     {ours * 1e3:.1f} ms, against {eager * 1e3:.1f} ms in eager")
+        console.print(f"Speed-up        {eager / ours:.2f}x on {place}")
+    tolerance = TF32_TOLERANCE if x.is_cuda else TOLERANCE
+    if not relative_error <= tolerance:
+        raise SystemExit(f"The answer differs from eager PyTorch's by more than {tolerance:.0e}.")
 
 
 if __name__ == "__main__":

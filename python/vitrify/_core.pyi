@@ -99,19 +99,19 @@ class CompileReport:
     def generating_seconds(self) -> float: ...
 
 class StepDescription:
-    """As src/compiler/blueprint.h describes it, like `Blueprint`."""
+    """As src/compiler/description.h describes it, like `PlanDescription`."""
 
     algorithm: str
     precision: str
     result: str
     provenance: list[int]
     lead: list[int]
-    refusals: list[str]
+    remarks: list[str]
     flops: int
     bytes: int
     weight_bytes: int
 
-class Blueprint:
+class PlanDescription:
     def describe(self, sizes: Sequence[int], /) -> list[StepDescription]: ...
     def ir(self, kernel: int, /) -> str: ...
     def llvm_ir(self, kernel: int, /) -> str: ...
@@ -124,7 +124,7 @@ class Compiled:
 class Runner:
     """Calls a compiled graph on PyTorch's tensors.
 
-    `allocate(shape, strides, dtype)` makes an output. `conform(tensor, shape, strides, dtype)`
+    `allocate(shape, strides, dtype)` makes an output. `conform(tensor, shape, strides, dtype, gpu)`
     replaces an input that lies otherwise than the graph declares. `watch(tensor)` hears of each
     weight from which something was prepared.
     """
@@ -140,6 +140,68 @@ class Runner:
         watch: Callable[[Any], None],
     ) -> None: ...
     def run(self, *sizes_then_inputs: Any) -> list[Any]: ...
+
+class DeviceError(RuntimeError):
+    """A GPU, or its driver, is missing, too old or has failed. Running in PyTorch is no cure."""
+
+class CudaTarget:
+    """As src/cuda/arch.h describes it."""
+
+    multiprocessors: int
+    shared_bytes: int
+
+    def __init__(
+        self,
+        multiprocessors: int,
+        shared_bytes: int,
+        tf32_matmul: bool = False,
+        tf32_convolution: bool = True,
+        ordinal: int | None = None,
+    ) -> None: ...
+
+class CardFacts:
+    name: str
+    capability: int
+    target: CudaTarget
+    obstacle: str
+    """Why Vitrify cannot use it, or nothing."""
+
+class CudaRunner:
+    """Calls a graph on PyTorch's tensors, on one GPU. The inputs at `on_host` are on the CPU.
+
+    `host` is a `compiling.cuda.Host`. `specialize(precision, leads)` gives the code for what
+    `host.precision()` says, and for weights that lie as `with_unaligned_inputs` has it.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        ordinal: int,
+        on_host: Sequence[int],
+        dtypes: dict[DType, Any],
+        host: object,
+        specialize: Callable[[int, Mapping[int, int]], Compiled],
+    ) -> None: ...
+    def run(self, *sizes_then_inputs: Any) -> list[Any]: ...
+
+class StorageHooks:
+    """As src/bindings/storage.cpp describes it."""
+
+    def __init__(
+        self, storage_of: Callable[[Any], int], hook_offset: int, check_offset: int
+    ) -> None: ...
+    def is_unwritten(self, tensor: Any, /) -> bool: ...
+    def mark_unwritten(self, tensor: Any, /) -> None: ...
+
+def find_cards() -> list[CardFacts]: ...
+def driver_version() -> int: ...
+def open_card(ordinal: int, /) -> CudaTarget: ...
+def with_unaligned_inputs(graph: Graph, leads: Mapping[int, int], /) -> Graph: ...
+def note_write() -> None:
+    """Has every `CudaRunner` ask anew for the generation of each weight."""
+
+def isolate_buffers(isolates: bool, /) -> None:
+    """Gives each temporary on a GPU an allocation of its own, for a checker of bounds."""
 
 class Scheme:
     """A row of the table in src/passes/schemes.cpp."""
@@ -192,8 +254,9 @@ def compile(
     tuning_threads: int,
     allow_bfloat16: bool,
     observer: Callable[[str, str], None] | None,
+    card: CudaTarget | None = None,
 ) -> Compiled:
-    """Generates code for this processor."""
+    """Generates code for this processor, or for `card`."""
 
 def host_isa() -> str: ...
 def optional_passes() -> list[str]: ...
@@ -205,7 +268,7 @@ def is_held_in_memory(file: int, /) -> bool: ...
 def time_steps(function: Callable[[], object]) -> list[tuple[str, int, int, float]]: ...
 def time_runs(
     function: Callable[[], object],
-) -> list[tuple[Blueprint, list[int], list[tuple[int, float, float]]]]:
+) -> list[tuple[PlanDescription, list[int], list[tuple[int, float, float]]]]:
     """Each run of a program in this thread: its sizes, and each launch's kernel, start and length.
 
     Times are in seconds, on the clock of `time.monotonic`.

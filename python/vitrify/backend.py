@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from vitrify import _core, records
+from vitrify import _core, handover, records
 from vitrify.compiling import gradients, nodes, recurrent, strides, weights
 from vitrify.compiling.overlaps import Overlaps
 from vitrify.compiling.pipeline import compile_capture
@@ -47,10 +47,9 @@ def backend(
     if reporter.options.calibration:
         # Dynamo compares the options of models, which it cannot do if they hold tensors.
         frames.replace_option("calibration", reporter.options.calibration)
-    if device := _accelerator(module, inputs):
-        reason = f"it runs on {device}, and Vitrify generates code for CPUs"
-        reporter.decline(reason, heir="PyTorch's Inductor")
-        function = dynamo.compile_with_inductor(module, inputs, mode)
+    device = handover.accelerator(module, inputs)
+    if not handover.is_ours(device, reporter.options):
+        function = handover.to_inductor(module, inputs, str(device), reporter)
     else:
         function = _compile_or_decline(module, inputs, reporter)
     if reporter.record.declined and not reporter.record.operations:
@@ -73,6 +72,8 @@ def _compile_or_decline(
         raise dynamo.OutOfMemory(f"compiling ran out of memory: {fault}") from fault
     except Declined as declined:
         reporter.decline(f"{declined}; for inference, call the model under torch.no_grad()")
+    except _core.DeviceError as obstacle:
+        reporter.decline(str(obstacle), cause=obstacle)
     except Fault as fault:
         reporter.log.note(traceback.format_exc())
         reporter.decline(str(fault), cause=fault, location=fault.location)
@@ -142,13 +143,6 @@ def _compile(
 
 def _refuse_training(*_: object) -> NoReturn:
     raise Declined("it turns gradients on, or records them in an input")
-
-
-def _accelerator(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
-    """The kind of device, other than the CPU, on which some of the graph runs."""
-    values = [*inputs, *(node.meta.get("example_value") for node in module.graph.nodes)]
-    devices = {value.device.type for value in values if isinstance(value, Tensor)}
-    return min(devices - {"cpu", "meta"}, default=None)
 
 
 def _location(module: fx.GraphModule) -> str:

@@ -16,8 +16,10 @@ mounting = threading.RLock()
 """Held while `vitrify.compile` changes a module's attributes."""
 offloading = threading.Lock()
 """Held while a weight moves to a file."""
+weights = threading.RLock()
+"""Held while a weight that was written to gets its next generation."""
 
-_OUTERMOST_FIRST = (settling, dynamo.COMPILE_LOCK, mounting, offloading)
+_OUTERMOST_FIRST = (settling, dynamo.COMPILE_LOCK, mounting, offloading, weights)
 
 
 class _Guards:

@@ -14,7 +14,9 @@ from vitrify.quantizing import schemes
 from vitrify.quantizing.calibration import Calibration
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-"""The modes of `torch.compile`. The last two set `max_autotune`, and the others change nothing."""
+"""The modes of `torch.compile`. The last two set `max_autotune`. The others matter only to Inductor."""
+
+GPU_COMPILERS = ("inductor", "vitrify")
 
 _SYNONYMS = {"truncate_long_and_double": "truncate_double"}
 
@@ -29,6 +31,15 @@ def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise OptionError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def _one_of(kind: str, known: Collection[str]) -> Callable[[str, object], object]:
+    def read(_name: str, value: object) -> object:
+        if not isinstance(value, str) or value not in known:
+            raise _unknown(kind, value, known)
+        return value
+
+    return read
 
 
 def _count(name: str, value: object) -> int:
@@ -129,6 +140,8 @@ def _debug_from_environment() -> bool | Path:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    gpu: str = "inductor"
+    mode: str | None = None
     freeze: bool = True
     offload_weights: bool | Path = False
     extra_weight_memory: int | None = None
@@ -151,12 +164,18 @@ class Options:
         """Whether `autoquant` chooses for some layers."""
         return any(scheme == schemes.AUTOMATIC for _, scheme in self.quantization or ())
 
+    def changed(self) -> set[str]:
+        """The names of those that differ from their defaults."""
+        return {name for name, value in vars(Options()).items() if getattr(self, name) != value}
+
     def leaves_to_torch(self, operation: str) -> bool:
         """Whether `torch_executed_ops` lists an operation, with or without its overload."""
         return not self.torch_executed_ops.isdisjoint((operation, operation.rpartition(".")[0]))
 
 
 _READERS: dict[str, Callable[[str, object], object]] = {
+    "gpu": _one_of("compiler for GPUs", GPU_COMPILERS),
+    "mode": _one_of("mode", MODES),
     "freeze": _flag,
     "offload_weights": _flag_or_folder,
     "extra_weight_memory": _bytes,
@@ -196,10 +215,10 @@ def parse(
     options: Mapping[str, object] | None = None, mode: str | None = None, others: Iterable[str] = ()
 ) -> Options:
     """Raises `OptionError` for a name or a value that is not valid. It may suggest `others` too."""
-    if mode is not None and mode not in MODES:
-        raise _unknown("mode", mode, MODES)
-    values: dict[str, Any] = {"max_autotune": True} if "autotune" in (mode or "") else {}
-    for given, value in (options or {}).items():
+    options = {**(options or {}), **({} if mode is None else {"mode": mode})}
+    is_tuned = "autotune" in str(options.get("mode"))
+    values: dict[str, Any] = {"max_autotune": True} if is_tuned else {}
+    for given, value in options.items():
         name = _SYNONYMS.get(given, given)
         if name not in _READERS:
             raise _unknown("option", given, [*_READERS, *_SYNONYMS, *others])

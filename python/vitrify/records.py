@@ -42,6 +42,7 @@ class SegmentRecord:
     """Under `quantization` or `sparsify`. The first call with each model's weights settles them."""
     sqnr: float | None = None
     """What `autoquant` measured on the segment's outputs, in decibels."""
+    device: str = "cpu"
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-OLDEST = (2, 12)
+OLDEST = (2, 11)
 NEWEST = (2, 16)
 
 

@@ -125,6 +125,13 @@ void add_normalization(Table& table) {
   table.add("rms_norm _fused_rms_norm", rms_norm);
   table.add("native_group_norm", group_norm);
   table.add("_native_batch_norm_legit_no_training _batch_norm_no_update", frozen_batch_norm);
+  table.add("cudnn_batch_norm",
+            [](Wide x, Parameter weight, Parameter bias, Parameter mean, Parameter variance,
+               bool training, Ignored /*momentum*/, double eps) {
+              if (!training) return frozen_batch_norm(x, weight, bias, mean, variance, {}, eps);
+              support_only(!mean, "it updates the running statistics");
+              return measured_batch_norm(x, weight, bias, eps)[0];
+            });
   table.add("_native_batch_norm_legit_functional", updating_batch_norm);
   table.add("_native_batch_norm_legit.no_stats",
             [](Wide x, Parameter weight, Parameter bias, bool training, Ignored /*momentum*/,

@@ -72,6 +72,27 @@ Tensor attention(Wide query, Wide key, Wide value, double dropout, bool causal, 
                       operands);
 }
 
+// The operations that only CUDA's traces hold. Their other results are for gradients.
+
+Tensor flash_attention(Wide query, Wide key, Wide value, double dropout, bool causal,
+                       Ignored /*debug_mask*/, optional<double> scale) {
+  // Where the numbers differ, its diagonal ends at the last key. The others' starts at the first.
+  support_only(!causal || query.size(2) == key.size(2), "a causal mask is aligned to the last key");
+  return attention(query, key, value, dropout, causal, std::nullopt, scale);
+}
+
+Tensor efficient_attention(Wide query, Wide key, Wide value, optional<Wide> bias,
+                           Ignored /*log_sum_exp*/, double dropout, bool causal,
+                           optional<double> scale) {
+  return attention(query, key, value, dropout, causal, bias, scale);
+}
+
+Tensor cudnn_attention(Wide query, Wide key, Wide value, optional<Wide> bias,
+                       Ignored /*log_sum_exp*/, double dropout, bool causal, Ignored /*debug_mask*/,
+                       optional<double> scale) {
+  return attention(query, key, value, dropout, causal, bias, scale);
+}
+
 }  // namespace
 
 void add_products(Table& table) {
@@ -94,6 +115,9 @@ void add_products(Table& table) {
     return matmul(x, weights.transpose(0, 1).to(x.dtype())) * scales;
   });
   table.add("_scaled_dot_product_flash_attention_for_cpu", attention);
+  table.add("_scaled_dot_product_flash_attention", flash_attention);
+  table.add("_scaled_dot_product_efficient_attention", efficient_attention);
+  table.add("_scaled_dot_product_cudnn_attention", cudnn_attention);
 }
 
 }  // namespace vitrify::aten

@@ -15,6 +15,7 @@ enum class ErrorKind {
   DivisionByZero,  ///< An integer was divided by zero.
   BadFile,         ///< A file is damaged, foreign, newer, or past a limit.
   System,          ///< The operating system refused, as for a missing file or a full disk.
+  Device,          ///< A GPU, or its driver, is missing, too old or has failed.
   Interrupted,     ///< The caller asked for the work to end.
   Internal,        ///< A fault in Vitrify.
 };
@@ -33,9 +34,12 @@ class Error : public std::runtime_error {
   int number_;
 };
 
+/// Out of line, since formatting takes most of a small file's time to compile.
+[[noreturn]] void fail_with(ErrorKind kind, fmt::string_view format, fmt::format_args args);
+
 template <typename... Args>
 [[noreturn]] void fail(ErrorKind kind, fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(kind, fmt::format(format, std::forward<Args>(args)...));
+  fail_with(kind, format, fmt::make_format_args(args...));
 }
 
 /// Refuses malformed input.

@@ -1,6 +1,8 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
-                OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(NOT nanobind_ROOT)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                  OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
@@ -16,6 +18,6 @@ set_property(TARGET _core APPEND PROPERTY LINK_DEPENDS ${exports})
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION vitrify)
 else()
-  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY
-                                         ${PROJECT_SOURCE_DIR}/python/vitrify)
+  set(VITRIFY_EXTENSION_FOLDER ${PROJECT_SOURCE_DIR}/python/vitrify CACHE PATH "Where _core goes")
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${VITRIFY_EXTENSION_FOLDER})
 endif()

@@ -12,6 +12,8 @@ void bind_graph(nb::module_& module);
 void bind_compiler(nb::module_& module);
 void bind_quantization(nb::module_& module);
 void bind_runner(nb::module_& module);
+void bind_cuda(nb::module_& module);
+void bind_storage(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_reports(nb::module_& module);
 

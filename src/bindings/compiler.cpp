@@ -5,9 +5,9 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/disk_cache.h"
 #include "bindings.h"
 #include "compiler/compile.h"
-#include "jit/disk_cache.h"
 
 namespace vitrify::bindings {
 
@@ -31,34 +31,34 @@ void bind_compiler(nb::module_& module) {
       "compile",
       [](const Graph& graph, bool freeze, std::optional<int64_t> extra_weight_memory,
          std::vector<std::string> disabled_passes, int tuning_threads, bool allow_bfloat16,
-         decltype(CompileOptions::observer) observer) {
+         decltype(CompileOptions::observer) observer, const std::optional<cuda::Target>& card) {
         const CompileOptions options{.freeze = freeze,
                                      .extra_weight_memory = extra_weight_memory,
                                      .disabled_passes = std::move(disabled_passes),
                                      .observer = std::move(observer),
                                      .tuning_threads = tuning_threads,
                                      .allow_bfloat16 = allow_bfloat16};
-        const Target target = host_target();
+        const cpu::Target target = cpu::host_target();
         // The observer takes the lock again for as long as it runs.
         const nb::gil_scoped_release unlocked;
-        return compile(graph, target, options);
+        return card ? compile(graph, *card, options) : compile(graph, target, options);
       },
       nb::arg("graph"), nb::arg("freeze"), nb::arg("extra_weight_memory").none(),
       nb::arg("disabled_passes"), nb::arg("tuning_threads"), nb::arg("allow_bfloat16"),
-      nb::arg("observer").none());
+      nb::arg("observer").none(), nb::arg("card") = nb::none());
 
   module.def("optional_passes", [] {
     const auto names = optional_passes();
     return std::vector(names.begin(), names.end());
   });
-  module.def("host_isa", [] { return host_target().isa.name; });
+  module.def("host_isa", [] { return cpu::host_target().isa.name; });
 
-  module.def("cache_capacity", &jit::disk_cache::capacity);
+  module.def("cache_capacity", &disk_cache::capacity);
   module.def("cache_usage", [] {
-    const jit::disk_cache::Usage usage = jit::disk_cache::usage();
+    const disk_cache::Usage usage = disk_cache::usage();
     return std::pair(usage.entries, usage.bytes);
   });
-  module.def("clear_cache", &jit::disk_cache::clear);
+  module.def("clear_cache", &disk_cache::clear);
 }
 
 }  // namespace vitrify::bindings

@@ -47,6 +47,7 @@ void bind_errors(nb::module_& module) {
       {ErrorKind::IndexRange, define(module, "IndexOutOfRange", also(PyExc_IndexError))},
       {ErrorKind::DivisionByZero, define(module, "DivisionByZero", also(PyExc_ZeroDivisionError))},
       {ErrorKind::BadFile, define(module, "BadFile", also(PyExc_ValueError))},
+      {ErrorKind::Device, define(module, "DeviceError", PyExc_RuntimeError)},
       {ErrorKind::Interrupted, PyExc_KeyboardInterrupt},
       {ErrorKind::Internal, define(module, "InternalError", base)},
   };

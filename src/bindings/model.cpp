@@ -9,8 +9,8 @@
 
 #include "base/error.h"
 #include "bindings.h"
+#include "cpu/device/parallel.h"
 #include "deploy/finish.h"
-#include "runtime/parallel.h"
 
 namespace vitrify::bindings {
 namespace {
@@ -71,7 +71,7 @@ void make_archive(Archive* self, const Graph& graph, Names symbols, Names inputs
                              allow_bfloat16},
                 .structure = std::move(structure)};
   for (const auto& [name, view] : tensors) draft.tensors.emplace(name, Array::borrow(view));
-  new (self) Archive(deploy::finish(std::move(draft), runtime::available_threads()));
+  new (self) Archive(deploy::finish(std::move(draft), cpu::available_threads()));
 }
 
 void bind_archive(nb::module_& module) {

@@ -9,6 +9,8 @@ NB_MODULE(_core, module) {
   bind_compiler(module);
   bind_quantization(module);
   bind_runner(module);
+  bind_cuda(module);
+  bind_storage(module);
   bind_model(module);
   bind_reports(module);
 }

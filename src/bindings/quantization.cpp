@@ -6,9 +6,9 @@
 
 #include <algorithm>
 
+#include "base/disk_cache.h"
 #include "bindings.h"
 #include "compiler/tuner.h"
-#include "jit/disk_cache.h"
 #include "passes/fold_scales.h"
 #include "passes/quantize.h"
 #include "passes/round_to_bfloat16.h"
@@ -45,7 +45,7 @@ struct Quantizer {
 
   std::vector<double> time(int family, const std::vector<NamedChoice>& named, int threads,
                            bool allow_bfloat16) const {
-    const Target target = host_target();
+    const cpu::Target target = cpu::host_target();
     const Graph alone = passes::isolate_family(layers, family);
     const passes::Layers members = passes::find_layers(alone);
     std::vector<Graph> graphs;
@@ -97,9 +97,9 @@ void bind_quantization(nb::module_& module) {
       .def("check_pruning", [](Ref self) { return passes::check_pruning(self.graph, self.layers); })
       .def("time", &Quantizer::time, nb::call_guard<nb::gil_scoped_release>());
 
-  module.def("recall", [](const std::string& key) { return jit::disk_cache::find(digest(key)); });
+  module.def("recall", [](const std::string& key) { return disk_cache::find(digest(key)); });
   module.def("remember", [](const std::string& key, const std::string& text) {
-    jit::disk_cache::insert(digest(key), text);
+    disk_cache::insert(digest(key), text);
   });
 }
 

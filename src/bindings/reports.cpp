@@ -9,16 +9,16 @@
 #include <list>
 #include <utility>
 
+#include "base/disk_cache.h"
 #include "bindings.h"
-#include "compiler/peaks.h"
-#include "jit/disk_cache.h"
-#include "jit/version.h"
+#include "codegen/version.h"
+#include "cpu/peaks.h"
 
 namespace vitrify::bindings {
 namespace {
 
 struct TimedRun {
-  std::shared_ptr<const Blueprint> blueprint;
+  std::shared_ptr<const PlanDescription> description;
   Integers sizes;
   std::vector<runtime::StepTime> times;
 };
@@ -38,7 +38,7 @@ nb::list time_steps(const nb::callable& function) {
   nb::list steps;
   for (const TimedRun& run : call_timed(function)) {
     for (const runtime::StepTime& step : run.times) {
-      steps.append(nb::make_tuple(*step.kernel, step.tasks, step.multiply_adds, step.seconds));
+      steps.append(nb::make_tuple(step.kernel, step.tasks, step.multiply_adds, step.seconds));
     }
   }
   return steps;
@@ -51,17 +51,17 @@ nb::list time_runs(const nb::callable& function) {
     for (const runtime::StepTime& step : run.times) {
       steps.append(nb::make_tuple(step.number, step.start, step.seconds));
     }
-    runs.append(nb::make_tuple(run.blueprint, run.sizes, steps));
+    runs.append(nb::make_tuple(run.description, run.sizes, steps));
   }
   return runs;
 }
 
 }  // namespace
 
-std::vector<runtime::StepTime>* begin_timed_run(const std::shared_ptr<const Blueprint>& blueprint,
-                                                const Integers& sizes) {
+std::vector<runtime::StepTime>* begin_timed_run(
+    const std::shared_ptr<const PlanDescription>& description, const Integers& sizes) {
   if (timed_runs == nullptr) return nullptr;
-  return &timed_runs->emplace_back(TimedRun{blueprint, sizes}).times;
+  return &timed_runs->emplace_back(TimedRun{description, sizes}).times;
 }
 
 void bind_reports(nb::module_& module) {
@@ -71,31 +71,36 @@ void bind_reports(nb::module_& module) {
       .def_ro("result", &StepDescription::result)
       .def_ro("provenance", &StepDescription::provenance)
       .def_ro("lead", &StepDescription::lead)
-      .def_ro("refusals", &StepDescription::refusals)
+      .def_ro("remarks", &StepDescription::remarks)
       .def_ro("flops", &StepDescription::flops)
       .def_ro("bytes", &StepDescription::bytes)
       .def_ro("weight_bytes", &StepDescription::weight_bytes);
 
-  nb::class_<Blueprint>(module, "Blueprint")
-      .def("describe", [](const Blueprint& blueprint,
-                          const Integers& sizes) { return blueprint.describe(sizes); })
-      .def("ir", &Blueprint::ir)
-      .def("llvm_ir", &Blueprint::llvm_ir)
-      .def("assembly", &Blueprint::assembly);
+  nb::class_<PlanDescription>(module, "PlanDescription")
+      .def("describe", [](const PlanDescription& description,
+                          const Integers& sizes) { return description.describe(sizes); })
+      .def("ir", &PlanDescription::ir)
+      .def("llvm_ir",
+           [](const PlanDescription& plan, int kernel) { return plan.generate(kernel).llvm_ir(); })
+      .def("assembly", [](const PlanDescription& plan, int kernel) {
+        return plan.generate(kernel).assembly();
+      });
 
   module.def("time_steps", &time_steps);
   module.def("time_runs", &time_runs);
 
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   module.def(
-      "measure_peak_flops", [](int threads) { return measure_peak_flops(host_target(), threads); },
-      unlocked);
+      "measure_peak_flops",
+      [](int threads) { return cpu::measure_peak_flops(cpu::host_target(), threads); }, unlocked);
   module.def(
       "measure_bandwidth",
-      [](int threads, int64_t bytes) { return measure_bandwidth(host_target(), threads, bytes); },
+      [](int threads, int64_t bytes) {
+        return cpu::measure_bandwidth(cpu::host_target(), threads, bytes);
+      },
       unlocked);
-  module.def("cache_folder", &jit::disk_cache::location);
-  module.def("llvm_version", &jit::llvm_version);
+  module.def("cache_folder", &disk_cache::location);
+  module.def("llvm_version", &codegen::llvm_version);
 }
 
 }  // namespace vitrify::bindings

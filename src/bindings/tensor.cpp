@@ -9,6 +9,7 @@ namespace {
 struct Names {
   nb::handle data_ptr = PyUnicode_InternFromString("data_ptr");
   nb::handle dtype = PyUnicode_InternFromString("dtype");
+  nb::handle get_device = PyUnicode_InternFromString("get_device");
   nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
   nb::handle is_inference = PyUnicode_InternFromString("is_inference");
   nb::handle is_neg = PyUnicode_InternFromString("is_neg");
@@ -56,8 +57,10 @@ uint64_t version_of(nb::handle tensor) {
 }
 
 bool has_layout(nb::handle tensor, const Layout& layout, std::span<const int64_t> sizes) {
-  if (!nb::getattr(tensor, names().dtype).is(layout.dtype) ||
-      !nb::cast<bool>(tensor.attr(names().is_cpu)) ||
+  const bool is_there = layout.device < 0
+                            ? nb::cast<bool>(tensor.attr(names().is_cpu))
+                            : nb::cast<int>(tensor.attr(names().get_device)()) == layout.device;
+  if (!nb::getattr(tensor, names().dtype).is(layout.dtype) || !is_there ||
       nb::cast<bool>(tensor.attr(names().is_neg)())) {
     return false;
   }

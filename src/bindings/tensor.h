@@ -13,6 +13,7 @@ struct Layout {
   nb::object dtype;  ///< A `torch.dtype`.
   Shape shape;
   Shape strides;
+  int device = -1;  ///< The number of its GPU, if it is on one.
 
   bool is_constant() const;
   bool is_empty(std::span<const int64_t> sizes) const;

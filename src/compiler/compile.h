@@ -9,10 +9,11 @@
 #include <string_view>
 #include <vector>
 
-#include "compiler/blueprint.h"
+#include "compiler/description.h"
+#include "cpu/isa.h"
+#include "cuda/arch.h"
 #include "graph/graph.h"
 #include "runtime/program.h"
-#include "target/target.h"
 
 namespace vitrify {
 
@@ -49,13 +50,15 @@ struct CompileReport {
 struct Compiled {
   std::shared_ptr<const runtime::Program> program;
   CompileReport report;
-  std::shared_ptr<const Blueprint> blueprint;
+  std::shared_ptr<const PlanDescription> description;
 };
 
 /// The passes that can be turned off without changing the answers.
 std::span<const std::string_view> optional_passes();
 
 /// Turns a graph into machine code for `target`.
-Compiled compile(const Graph& graph, const Target& target, const CompileOptions& options = {});
+Compiled compile(const Graph& graph, const cpu::Target& target, const CompileOptions& options = {});
+Compiled compile(const Graph& graph, const cuda::Target& target,
+                 const CompileOptions& options = {});
 
 }  // namespace vitrify

@@ -9,17 +9,17 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/disk_cache.h"
 #include "base/fork.h"
+#include "base/interruption.h"
 #include "base/text.h"
+#include "codegen/version.h"
+#include "cpu/device/launch.h"
+#include "cpu/device/memory.h"
+#include "cpu/emit/generate.h"
+#include "cpu/schedule/schedule.h"
+#include "cpu/select/convolution.h"
 #include "graph/print.h"
-#include "jit/disk_cache.h"
-#include "jit/version.h"
-#include "kernels/generate.h"
-#include "plan/convolution.h"
-#include "plan/schedule.h"
-#include "runtime/interruption.h"
-#include "runtime/launch.h"
-#include "runtime/memory.h"
 
 namespace vitrify {
 namespace {
@@ -53,7 +53,7 @@ const std::string& host_processor() {
 }
 
 /// Zeros are valid indices, and as quick to multiply as any numbers.
-struct Zeros : runtime::Block {
+struct Zeros : cpu::Block {
   explicit Zeros(size_t bytes) : Block(bytes + 1) { touch(); }
   ~Zeros() { runtime::forget_weights(data(), size()); }
   Zeros(const Zeros&) = delete;
@@ -64,9 +64,9 @@ struct Zeros : runtime::Block {
 
 using runtime::span_in_bytes;
 
-int64_t span_in_bytes(const Graph& graph, const plan::Buffer& buffer) {
-  if (buffer.kind == plan::Buffer::Kind::Arena) return graph.estimate(buffer.bytes);
-  if (buffer.kind == plan::Buffer::Kind::Output) {
+int64_t span_in_bytes(const Graph& graph, const Buffer& buffer) {
+  if (buffer.kind == Buffer::Kind::Arena) return graph.estimate(buffer.bytes);
+  if (buffer.kind == Buffer::Kind::Output) {
     const Output& output = graph.outputs()[buffer.position];
     return span_in_bytes(graph, output.value, output.strides);
   }
@@ -75,7 +75,8 @@ int64_t span_in_bytes(const Graph& graph, const plan::Buffer& buffer) {
 }
 
 /// A graph of one convolution, on a channels-last input of the typical size.
-Graph alone(const Graph& graph, Value convolution, const Target& target, std::optional<int> form) {
+Graph alone(const Graph& graph, Value convolution, const cpu::Target& target,
+            std::optional<int> form) {
   const Node& node = graph[convolution];
   const auto channels_last = [](const Shape& shape) {
     return Shape{product(std::span(shape).last(3)), 1, shape[1] * shape[3], shape[1]};
@@ -88,7 +89,7 @@ Graph alone(const Graph& graph, Value convolution, const Target& target, std::op
   const Value weights =
       layer.add_input(filters, row_major_strides(filters.shape), /*is_weight=*/true);
   const Value result =
-      plan::convolve(layer, target, *node.as<op::Convolution>(), input, weights, form);
+      cpu::convolve(layer, target, *node.as<op::Convolution>(), input, weights, form);
   layer.add_output(result, channels_last(layer.shape(result)));
   return layer;
 }
@@ -105,11 +106,11 @@ std::vector<double> Tuner::times(const std::string& subject,
                                  const std::function<Trial()>& prepare) {
   const Digest key = digest(
       fmt::format("timings {} with LLVM {} on {} with {}, caches of {} and {}, {} threads\n{}",
-                  timings_version, jit::llvm_version(), host_processor(), target_.isa.name,
+                  timings_version, codegen::llvm_version(), host_processor(), target_.isa.name,
                   target_.l1_bytes, target_.l2_bytes, threads_, subject));
   std::vector<double>& seconds = known_[key];
   if (!seconds.empty()) return seconds;
-  std::istringstream stored(jit::disk_cache::find(key).value_or(""));
+  std::istringstream stored(disk_cache::find(key).value_or(""));
   for (double entry = 0; stored >> entry;) seconds.push_back(entry);
   if (!seconds.empty()) return seconds;
 
@@ -118,7 +119,7 @@ std::vector<double> Tuner::times(const std::string& subject,
   seconds.assign(trial.alternatives.size(), std::numeric_limits<double>::max());
   for (int round = 0; round < rounds; ++round) {
     for (size_t i = 0; i < seconds.size(); ++i) {
-      runtime::allow_interruption();
+      allow_interruption();
       // Not `memset`, which bypasses the caches at this size.
       for (size_t line = 0; line < sweep_bytes; line += cache_line_bytes)
         sweep.data()[line] ^= std::byte{1};
@@ -130,8 +131,7 @@ std::vector<double> Tuner::times(const std::string& subject,
     }
   }
   timed_ += static_cast<int>(seconds.size());
-  jit::disk_cache::insert(key,
-                          join(seconds, " ", [](double each) { return fmt::format("{}", each); }));
+  disk_cache::insert(key, join(seconds, " ", [](double each) { return fmt::format("{}", each); }));
   return seconds;
 }
 
@@ -153,7 +153,8 @@ std::vector<double> Tuner::time_graphs(const std::vector<Graph>& graphs) {
       }
       trial.alternatives.emplace_back(
           [=, this, count = graph.inputs().size(), program = compile(graph, target_).program] {
-            program->run({{}, std::span(inputs).first(count), outputs, threads_});
+            cpu::Device device(threads_);
+            program->run(device, {{}, std::span(inputs).first(count), outputs});
           });
     }
     return trial;
@@ -167,46 +168,50 @@ std::vector<double> Tuner::time_convolution(const Graph& graph, Value convolutio
   return time_graphs(layers);
 }
 
-void Tuner::tune(const Graph& graph, plan::Plan& plan) {
+void Tuner::tune(const Graph& graph, cpu::Plan& plan) {
   const Integers& sizes = graph.hints();
-  for (plan::Step& step : plan.steps) {
-    for (plan::PlannedRegion& region : step.regions) tune(*region.graph, region.plan);
-    if (graph.estimate(step.kernel.multiply_adds()) < least_tuned_work) continue;
-    const std::vector<plan::Kernel> kernels = plan::schedules_to_try(step.kernel, target_, sizes);
+  for (cpu::Step& step : plan.steps) {
+    if (!step.is_kernel()) {
+      for (auto& region : step.regions()) tune(*region.graph, region.plan);
+      continue;
+    }
+    if (graph.estimate(summarize(step.kernel()).multiply_adds) < least_tuned_work) continue;
+    const std::vector<cpu::ScheduledKernel> kernels =
+        cpu::schedules_to_try(step.kernel(), target_, sizes);
     if (kernels.size() < 2) continue;
 
     const auto prepare = [&] {
       Trial trial;
       std::vector<void*> slots;
       for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
-        const plan::Buffer& buffer = plan.buffers[step.buffers[slot]];
+        const Buffer& buffer = plan.buffers[step.buffers[slot]];
         const bool is_weight =
-            buffer.kind == plan::Buffer::Kind::Input && graph.inputs()[buffer.position].is_weight;
+            buffer.kind == Buffer::Kind::Input && graph.inputs()[buffer.position].is_weight;
         std::deque<Zeros>& blocks = is_weight ? trial.weights : trial.activations;
         slots.push_back(blocks.emplace_back(span_in_bytes(graph, buffer)).data() +
                         step.origins[slot]);
       }
-      for (const plan::Kernel& kernel : kernels) {
-        runtime::allow_interruption();
+      for (const cpu::ScheduledKernel& kernel : kernels) {
+        allow_interruption();
         const ForkGuard guard;  // LLVM has locks of its own.
-        kernels::Generated generated = kernels::generate(kernel, target_);
-        const int64_t scratch = runtime::scratch_spacing(graph.estimate(generated.scratch_bytes));
+        cpu::Generated generated = cpu::generate(kernel, target_);
+        const int64_t scratch = cpu::scratch_spacing(graph.estimate(generated.scratch_bytes));
         const int64_t tasks = graph.estimate(kernel.task_count());
-        trial.alternatives.emplace_back([=, this,
-                                         code = jit::load(std::move(generated.module)).code] {
-          const runtime::Launch launch{code->function, slots.data(), tasks};
-          runtime::run_launches({&launch, 1}, sizes.data(),
-                                {runtime::working_memory(scratch * threads_), scratch}, threads_);
-        });
+        trial.alternatives.emplace_back(
+            [=, this, code = cpu::load(std::move(generated.module)).code] {
+              const cpu::Launch launch{code->function, slots.data(), tasks};
+              cpu::run_launches({&launch, 1}, sizes.data(),
+                                {cpu::working_memory(scratch * threads_), scratch}, threads_);
+            });
       }
       return trial;
     };
     const std::string subject =
-        join(kernels, "", [](const plan::Kernel& kernel) { return to_string(kernel); });
+        join(kernels, "", [](const cpu::ScheduledKernel& kernel) { return to_string(kernel); });
     std::vector<double> seconds =
         times(to_string(Shape(sizes.begin(), sizes.end())) + subject, prepare);
     seconds.front() *= 1 - least_gain;
-    step.kernel = kernels.at(std::ranges::min_element(seconds) - seconds.begin());
+    step.kernel() = kernels.at(std::ranges::min_element(seconds) - seconds.begin());
   }
 }
 

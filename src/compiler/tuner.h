@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "compiler/compile.h"
-#include "plan/plan.h"
+#include "cpu/schedule/kernel.h"
 
 namespace vitrify {
 
@@ -11,7 +11,7 @@ namespace vitrify {
 /// model. Every timing is kept on disk, so the same choices are made the next time.
 class Tuner {
  public:
-  Tuner(const Target& target, int threads) : target_(target), threads_(threads) {}
+  Tuner(const cpu::Target& target, int threads) : target_(target), threads_(threads) {}
 
   /// The seconds that each graph takes. They have no symbols, and agree in the inputs and the
   /// outputs that they have in common.
@@ -22,7 +22,7 @@ class Tuner {
                                        const std::vector<int>& forms);
 
   /// Gives each heavy kernel of `plan` the fastest of a few schedules.
-  void tune(const Graph& graph, plan::Plan& plan);
+  void tune(const Graph& graph, cpu::Plan& plan);
 
   /// How many alternatives were really timed.
   int timed() const { return timed_; }
@@ -31,7 +31,7 @@ class Tuner {
   struct Trial;
   std::vector<double> times(const std::string& subject, const std::function<Trial()>& prepare);
 
-  Target target_;
+  cpu::Target target_;
   int threads_;
   int timed_ = 0;
   std::map<Digest, std::vector<double>> known_;

@@ -5,14 +5,15 @@
 
 #include "base/error.h"
 #include "compiler/compile.h"
+#include "cpu/device/device.h"
+#include "cpu/device/memory.h"
 #include "deploy/bit_planes.h"
 #include "graph/analysis.h"
 #include "graph/print.h"
 #include "graph/regions.h"
 #include "graph/rewrite.h"
 #include "graph/views.h"
-#include "plan/regions.h"
-#include "runtime/memory.h"
+#include "passes/regions.h"
 
 namespace vitrify::deploy {
 namespace {
@@ -48,12 +49,12 @@ std::map<Value, int> find_codes(const Graph& graph) {
 }
 
 /// Hoists the work on those weights from which codes are computed, as far as the decoding.
-plan::Hoisted hoist_encoding(const Graph& source, bool is_region) {
+passes::Hoisted hoist_encoding(const Graph& source, bool is_region) {
   const auto within_region = [](const Graph& region) { return hoist_encoding(region, true); };
-  const Graph graph = plan::has_regions(source)
-                          ? plan::optimize_regions(source, /*freeze=*/true, within_region)
+  const Graph graph = passes::has_regions(source)
+                          ? passes::optimize_regions(source, /*freeze=*/true, within_region)
                           : source;
-  PerValue<bool> chosen = plan::find_preparable(graph, is_region);
+  PerValue<bool> chosen = passes::find_preparable(graph, is_region);
   const auto decodes = [&](Value value) { return graph[value].is<op::Decode, op::Spread>(); };
   Values computed;
   for (const auto& [value, bits] : find_codes(graph)) {
@@ -69,28 +70,28 @@ plan::Hoisted hoist_encoding(const Graph& source, bool is_region) {
     }
     chosen[value] = chosen[value] && is_affected[value] && !decodes(value);
   }
-  return plan::hoist(graph, chosen);
+  return passes::hoist(graph, chosen);
 }
 
-Graph with_packed_result(const Graph& recipe, int bits) {
+Graph with_packed_result(const Graph& transform, int bits) {
   Graph packed;
   std::map<Value, Value> inputs;
-  for (const Input& input : recipe.inputs()) {
-    inputs[input.value] = packed.add_input(recipe[input.value].type, input.strides);
+  for (const Input& input : transform.inputs()) {
+    inputs[input.value] = packed.add_input(transform[input.value].type, input.strides);
   }
-  const Value codes = copy_nodes(packed, recipe, output_values(recipe), inputs).front();
+  const Value codes = copy_nodes(packed, transform, output_values(transform), inputs).front();
   packed.add_output(pack_planes(packed, codes, bits), {1});
   return packed;
 }
 
 /// Such as "fc.weight:0", after the largest source.
-std::string name_result(const Graph& recipe, const std::vector<std::string>& sources,
+std::string name_result(const Graph& transform, const std::vector<std::string>& sources,
                         std::set<std::string>& taken) {
   const auto size = [&](const Input& in) {
-    return recipe.estimate(product(recipe.shape(in.value)));
+    return transform.estimate(product(transform.shape(in.value)));
   };
   const auto largest =
-      std::ranges::max_element(recipe.inputs(), {}, size) - recipe.inputs().begin();
+      std::ranges::max_element(transform.inputs(), {}, size) - transform.inputs().begin();
   for (int number = 0;; ++number) {
     std::string name = fmt::format("{}:{}", sources[largest], number);
     if (taken.insert(name).second) return name;
@@ -100,8 +101,8 @@ std::string name_result(const Graph& recipe, const std::vector<std::string>& sou
 }  // namespace
 
 void split_off_encoders(file::Archive& archive) {
-  const auto [rest, recipes] = hoist_encoding(archive.graph, /*is_region=*/false);
-  if (recipes.empty()) return;
+  const auto [rest, transforms] = hoist_encoding(archive.graph, /*is_region=*/false);
+  if (transforms.empty()) return;
   const std::map<Value, int> codes = find_codes(rest);
   std::set<std::string> taken(archive.inputs.begin(), archive.inputs.end());
   std::map<std::string, size_t> encoder_of;
@@ -111,17 +112,17 @@ void split_off_encoders(file::Archive& archive) {
   for (const Input& input : std::span(rest.inputs()).first(archive.inputs.size())) {
     inputs[input.value] = graph.add_input(rest[input.value].type, input.strides, input.is_weight);
   }
-  for (const plan::Recipe& recipe : recipes) {
+  for (const passes::WeightTransform& transform : transforms) {
     const Value old = rest.inputs()[archive.inputs.size()].value;
     const int bits = codes.contains(old) ? codes.at(old) : all_bits;
     const bool is_packed = bits < 8 && rest.dtype(old) == DType::U8;
-    const Graph encoder = is_packed ? with_packed_result(recipe.graph, bits) : recipe.graph;
+    const Graph encoder = is_packed ? with_packed_result(transform.graph, bits) : transform.graph;
     const Type& type = encoder[encoder.outputs().front().value].type;
     const Value stored = graph.add_input(type, row_major_strides(type.shape), /*is_weight=*/true);
     inputs[old] = is_packed ? unpack_planes(graph, stored, bits, rest.shape(old)) : stored;
 
     file::Encoder::Use use;
-    for (const int source : recipe.sources) use.sources.push_back(archive.inputs[source]);
+    for (const int source : transform.sources) use.sources.push_back(archive.inputs[source]);
     use.result = archive.inputs.emplace_back(name_result(encoder, use.sources, taken));
     const auto [known, is_new] = encoder_of.emplace(to_string(encoder), archive.encoders.size());
     if (is_new) archive.encoders.push_back({encoder, {}});
@@ -148,14 +149,15 @@ Arrays encode(const std::vector<file::Encoder>& encoders, const Arrays& changed,
                 "'{}' is encoded together with '{}', which must be given too", *cause, source);
         inputs.push_back({(is_changed(source) ? changed : stored).at(source).bytes.data()});
       }
-      if (!program) program = compile(graph, host_target(), options).program;
-      const auto write = [&](void* data) { program->run({{}, inputs, {&data, 1}, threads}); };
+      if (!program) program = compile(graph, cpu::host_target(), options).program;
+      cpu::Device device(threads);
+      const auto write = [&](void* data) { program->run(device, {{}, inputs, {&data, 1}}); };
       results[result] = {type.dtype, shape,
                          file::Bytes::fill(file::count_bytes(type.dtype, shape), write)};
     }
   }
   // Encoding a large weight can take far more than any call will.
-  runtime::free_working_memory();
+  cpu::free_working_memory();
   return results;
 }
 

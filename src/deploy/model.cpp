@@ -8,19 +8,21 @@
 
 #include "base/error.h"
 #include "base/fork.h"
+#include "base/interruption.h"
 #include "base/text.h"
+#include "cpu/device/device.h"
+#include "cpu/device/memory.h"
+#include "cpu/device/parallel.h"
 #include "deploy/encoding.h"
 #include "deploy/staging.h"
 #include "graph/print.h"
-#include "runtime/interruption.h"
-#include "runtime/parallel.h"
 
 namespace vitrify::deploy {
 namespace {
 
 int or_available(int threads) {
   require(threads >= 0, "the number of threads is {}", threads);
-  return threads > 0 ? threads : runtime::available_threads();
+  return threads > 0 ? threads : cpu::available_threads();
 }
 
 Compiled compile(const file::Archive& archive, int threads) {
@@ -34,7 +36,7 @@ Compiled compile(const file::Archive& archive, int threads) {
   for (const std::string& pass : settings.disabled_passes) {
     if (std::ranges::count(optional_passes(), pass) > 0) options.disabled_passes.push_back(pass);
   }
-  return compile(archive.graph, host_target(), options);
+  return compile(archive.graph, cpu::host_target(), options);
 }
 
 void require_memory(const file::View& view, std::string_view kind, const std::string& name) {
@@ -47,7 +49,7 @@ void require_memory(const file::View& view, std::string_view kind, const std::st
 /// One set of weights. A call holds on to it, so a refit need not wait for calls.
 struct Weights {
   Arrays tensors;
-  runtime::WeightSet prepared;
+  runtime::PreparedWeights prepared;
   /// The main executable's inputs, but for those that each call supplies.
   std::vector<const void*> addresses;
 };
@@ -89,7 +91,7 @@ struct Model::Parts {
         given.push_back(position);
       } else if (!archive.graph.inputs()[position].is_weight) {
         const size_t bytes = archive.tensors.at(name).bytes.size();
-        state.emplace(name, std::make_unique<runtime::Block>(bytes));
+        state.emplace(name, std::make_unique<cpu::Block>(bytes));
       }
     }
     install({}, std::exchange(archive.tensors, {}), threads);
@@ -105,19 +107,20 @@ struct Model::Parts {
                                : stored != next.tensors.end() ? stored->second.bytes.data()
                                                               : nullptr);
     }
-    const std::vector<runtime::Preparation>& preparations = compiled.program->preparations();
+    const std::vector<runtime::PreparedWeight>& preparations = compiled.program->preparations();
+    cpu::Device device(threads);
     next.prepared.resize(preparations.size());
     const auto is_changed = [&](int source) { return changed.contains(archive.inputs[source]); };
     for (size_t i = 0; i < preparations.size(); ++i) {
       if (std::ranges::any_of(preparations[i].sources, is_changed)) {
-        runtime::allow_interruption();
-        next.prepared[i] = preparations[i].make(next.addresses, threads);
+        allow_interruption();
+        next.prepared[i] = preparations[i].make(device, next.addresses);
       }
       next.addresses.push_back(next.prepared[i]->data());
     }
     // Preparing a large weight can take far more than any call will, and few sources are read
     // again.
-    runtime::free_working_memory();
+    cpu::free_working_memory();
     const auto installed = std::make_shared<const Weights>(std::move(next));
     {
       const StateUpdate update(using_state);
@@ -148,7 +151,7 @@ struct Model::Parts {
   Signature signature;
   Compiled compiled;
   std::vector<size_t> given;  ///< The position in the graph of each of a call's inputs.
-  std::map<std::string, std::unique_ptr<runtime::Block>> state;
+  std::map<std::string, std::unique_ptr<cpu::Block>> state;
   CurrentWeights weights;
   AbandonableMutex refitting;  ///< Taken before `using_state`.
   AbandonableMutex using_state;
@@ -215,7 +218,8 @@ void Model::run(std::span<const file::View> inputs, std::span<const file::View> 
   for (const Output& output : parts_->archive.graph.outputs()) {
     results.push_back(output.overwrites ? nullptr : *next++);
   }
-  parts_->compiled.program->main().run(sizes, addresses, results, or_available(threads), times);
+  cpu::Device device(or_available(threads), times);
+  parts_->compiled.program->main().run(device, sizes, addresses, results);
   staging.leave();
 }
 

@@ -35,8 +35,7 @@ std::vector<void*> Staging::enter() {
     // One of the spans is its own.
     if (!view.is_dense() ||
         (tensor.use != Use::Read && std::ranges::count_if(spans, overlaps) > 1)) {
-      copies_.push_back(
-          std::make_unique<runtime::Block>(file::count_bytes(view.dtype, view.shape)));
+      copies_.push_back(std::make_unique<cpu::Block>(file::count_bytes(view.dtype, view.shape)));
       tensor.copy = copies_.back()->data();
       if (tensor.use != Use::Write) copy_elements(view, {view.dtype, view.shape, {}, tensor.copy});
     }

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/device/memory.h"
 #include "file/array.h"
-#include "runtime/memory.h"
 
 namespace vitrify::deploy {
 
@@ -30,7 +30,7 @@ class Staging {
   };
 
   std::vector<Tensor> tensors_;
-  std::vector<std::unique_ptr<runtime::Block>> copies_;
+  std::vector<std::unique_ptr<cpu::Block>> copies_;
 };
 
 }  // namespace vitrify::deploy

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "file/checksum.h"
 #include "file/graph_reader.h"
 #include "file/graph_writer.h"
 #include "file/limits.h"
-#include "file/seal.h"
 #include "graph/print.h"
 
 namespace vitrify::file {
@@ -192,8 +192,10 @@ Archive unflatten(Safetensors contents) {
   return within([] { return "its program is not valid"; }, read);
 }
 
-Archive read_archive(const Bytes& bytes) { return unflatten(unseal(bytes)); }
+Archive read_archive(const Bytes& bytes) { return unflatten(read_checked(bytes)); }
 
-std::vector<Bytes> write_archive(const Archive& archive) { return seal(flatten(archive)); }
+std::vector<Bytes> write_archive(const Archive& archive) {
+  return write_checksummed(flatten(archive));
+}
 
 }  // namespace vitrify::file

@@ -50,7 +50,7 @@ struct Archive {
   std::string structure;
 };
 
-/// The contents of a file, but for its seal. Unflattening verifies them, and throws `BadFile`.
+/// The contents of a file, but for its checksums. Unflattening verifies them, and throws `BadFile`.
 Safetensors flatten(const Archive& archive);
 Archive unflatten(Safetensors contents);
 

@@ -51,6 +51,11 @@ Values ancestors(const Graph& graph, const Values& roots,
   return {found.begin(), found.end()};
 }
 
+bool may_raise(const Node& node) {
+  const bool divides = node.is(ElementOp::Div) || node.is(ElementOp::Rem);
+  return node.is<op::Gather, op::Scatter>() || (divides && !is_float(node.type.dtype));
+}
+
 PerValue<bool> find_frozen(const Graph& graph) {
   PerValue<bool> frozen(graph);
   for (const Value value : graph.values()) {

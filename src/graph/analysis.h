@@ -25,4 +25,7 @@ Values ancestors(const Graph& graph, const Values& roots,
 /// constants alone, and involve no symbol and no control flow.
 PerValue<bool> find_frozen(const Graph& graph);
 
+/// Whether a node reads an index from a tensor, or divides integers.
+bool may_raise(const Node& node);
+
 }  // namespace vitrify

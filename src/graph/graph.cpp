@@ -20,6 +20,7 @@ void require_tensor(const Graph& graph, Value value) {
 
 std::string_view name(const Operation& operation) {
   if (const auto* map = std::get_if<op::Map>(&operation)) return info(map->function).name;
+  if (const auto* own = std::get_if<op::Target>(&operation)) return own->definition->name();
   return std::visit([](const auto& held) { return held.name; }, operation);
 }
 

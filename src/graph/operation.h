@@ -10,7 +10,8 @@
 #include "base/dtype.h"
 #include "base/extent.h"
 #include "graph/elementwise.h"
-#include "graph/packing.h"
+#include "graph/formats.h"
+#include "graph/target_operation.h"
 
 namespace vitrify {
 
@@ -264,39 +265,17 @@ struct Item {
   VITRIFY_OPERATION(Item, "item", position);
 };
 
-// What the planner adds for one processor. These are never saved.
+// What the planner adds for one target. These are never saved.
 
 /// The operand, held in memory in row-major order.
-struct Dense {
-  VITRIFY_OPERATION(Dense, "dense", );
+struct Materialize {
+  VITRIFY_OPERATION(Materialize, "materialize", );
 };
 
-/// [batch..., M, K] times a right side cut into panels, [batch..., panels, K, width], giving the
-/// first `columns` columns. The panels may be of a narrower type, and are widened as they are read;
-/// or they have fewer rows, and any side panels follow, as `packing` says.
-struct PanelMatmul {
-  Extent columns;
-  Packing packing;
-  /// Whether the last batch axis counts groups of the depth, over which what follows will sum.
-  bool in_groups = false;
-  VITRIFY_OPERATION(PanelMatmul, "panel_matmul", columns, packing, in_groups);
-};
-
-/// Winograd's transform of a dense [batch, height, width, channels] that is padded to whole
-/// patches: [positions, `stride`], each row of which starts with [patches, channels].
-struct WinogradInput {
-  int form;
-  int positions;
-  Extent stride;
-  VITRIFY_OPERATION(WinogradInput, "winograd_input", form, positions, stride);
-};
-
-/// A 3 x 3 convolution of that input, transformed already or not, with transformed weights
-/// [panels, positions, channels, width]. The result's `shape` is [batch, height, width, filters].
-struct Winograd {
-  int form;
-  Shape shape;
-  VITRIFY_OPERATION(Winograd, "winograd", form, shape);
+/// An operation that one target defines, such as a product on weights in its own packing.
+struct Target {
+  TargetOperationPointer definition;
+  VITRIFY_OPERATION(Target, "target", definition);
 };
 
 #undef VITRIFY_OPERATION
@@ -308,7 +287,7 @@ using Operation =
                  op::Broadcast, op::Slice, op::Extend, op::Unfold, op::Pad, op::Concat, op::Gather,
                  op::Scatter, op::Sort, op::Decode, op::Spread, op::Reduce, op::Matmul,
                  op::Convolution, op::Attention, op::Parameter, op::Branch, op::Loop, op::Item,
-                 op::Dense, op::PanelMatmul, op::WinogradInput, op::Winograd>;
+                 op::Materialize, op::Target>;
 
 std::string_view name(const Operation& operation);
 

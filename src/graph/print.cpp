@@ -16,7 +16,7 @@ std::string print(const Extent& extent) { return extent.to_string(); }
 std::string print(const Scalar& scalar) { return scalar.to_string(); }
 std::string print(ElementOp function) { return std::string(info(function).name); }
 std::string print(Format format) { return std::string(info(format).name); }
-std::string print(const Packing& packing) { return "{" + to_string(packing) + "}"; }
+std::string print(const TargetOperationPointer& own) { return own->print_attributes(); }
 std::string print(Value value) { return fmt::format("%{}", value.index); }
 
 std::string print(std::optional<ElementOp> function) {

@@ -15,6 +15,31 @@ std::vector<Region> regions_of(const Node& node) {
   return {};
 }
 
+std::optional<Extent> trip_count(const Graph& graph, const Node& loop) {
+  const auto number = [](const Graph& owner, Value value) -> std::optional<Extent> {
+    const Node& node = owner[without_views(owner, value)];
+    if (const auto* size = node.as<op::Size>()) return size->value;
+    const auto* constant = node.as<op::Constant>();
+    if (constant == nullptr || node.type.dtype != DType::I64) return std::nullopt;
+    return constant->value.as_integer();
+  };
+  const Graph& body = *std::get<op::Loop>(loop.operation).body;
+  if (body.outputs().size() < 2) return std::nullopt;
+  const Node& starts = graph[loop.operands[0]];
+  const Node& goes_on = body[body.outputs()[0].value];
+  const Value next = body.outputs()[1].value;
+  if (!starts.is(ElementOp::Less) || !goes_on.is(ElementOp::Less) ||
+      !body[next].is(ElementOp::Add)) {
+    return std::nullopt;
+  }
+  std::optional<Extent> end = number(graph, starts.operands[1]);
+  const bool counts =
+      number(graph, loop.operands[1]) == 0 && number(graph, starts.operands[0]) == 0 &&
+      goes_on.operands[0] == next && number(body, goes_on.operands[1]) == end &&
+      body[next].operands[0] == body.inputs()[1].value && number(body, body[next].operands[1]) == 1;
+  return counts ? end : std::nullopt;
+}
+
 namespace build {
 namespace {
 

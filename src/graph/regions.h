@@ -7,6 +7,9 @@ namespace vitrify {
 /// The graphs within a branch or a loop. Other nodes have none.
 std::vector<Region> regions_of(const Node& node);
 
+/// How often a loop runs, if it counts from 0 up to a size. Its second carried value is the count.
+std::optional<Extent> trip_count(const Graph& graph, const Node& loop);
+
 }  // namespace vitrify
 
 /// Control flow is written in line, in the graph that it belongs to. The functions here then copy

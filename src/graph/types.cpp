@@ -222,19 +222,6 @@ class Rules {
     return batched_product(1, right.back());
   }
 
-  Type operator()(const op::PanelMatmul& matmul) {
-    const Packing& packing = matmul.packing;
-    count(packing.has_side() ? 3 : 2);
-    const Shape& panels = in_[1].shape;
-    require(in_[0].rank() >= 2 && in_[1].rank() == in_[0].rank() + 1, "the ranks do not match");
-    require(!packing.dot || packing.dot == in_[0].dtype, "the left side does not suit the dot");
-    in_[0].dtype = packing.sum_dtype(in_[0].dtype);
-    same_size(in_[0].shape.back() * packing.step_rows(),
-              panels[panels.size() - 2] * packing.step_depth());
-    same_size(ceil_div(matmul.columns, panels.back()), panels[panels.size() - 3]);
-    return batched_product(1, matmul.columns);
-  }
-
   Type operator()(const op::Convolution& convolution) {
     count(2, 3);
     same_dtype_and_rank(2);
@@ -309,20 +296,9 @@ class Rules {
     return results[item.position];
   }
 
-  Type operator()(const op::WinogradInput& input) {
-    count(1);
-    require(in_[0].rank() == 4, "the input must be a batch of images");
-    return {in_[0].dtype, {input.positions, input.stride}};
-  }
+  Type operator()(const op::Target& own) { return own.definition->infer_type(graph_, in_); }
 
-  Type operator()(const op::Winograd& winograd) {
-    count(2);
-    require(winograd.shape.size() == 4 && in_[1].rank() == 4, "the ranks do not match");
-    same_size(ceil_div(winograd.shape[3], in_[1].shape[3]), in_[1].shape[0]);
-    return {in_[0].dtype, winograd.shape};
-  }
-
-  Type operator()(const op::Dense& /*dense*/) {
+  Type operator()(const op::Materialize& /*materialize*/) {
     count(1);
     return in_[0];
   }

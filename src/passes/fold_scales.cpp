@@ -12,6 +12,13 @@
 namespace vitrify::passes {
 namespace {
 
+/// Whether a node converts between float32 and a 16-bit float.
+bool converts_half(const Graph& graph, const Node& node) {
+  if (!node.is(ElementOp::Cast)) return false;
+  const auto [narrow, wide] = std::minmax({node.type.dtype, graph.dtype(node.operands[0])});
+  return is_half(narrow) && wide == DType::F32;
+}
+
 /// A layer in the new graph, and the rearrangements through which a value shows it.
 struct Layer {
   Value value;
@@ -22,7 +29,9 @@ struct Layer {
 
 Layer layer_under(const Graph& graph, Value value) {
   Values views;
-  for (; is_rearrangement(graph[value]); value = graph[value].operands[0]) views.push_back(value);
+  for (; !graph[value].is<op::Matmul, op::Convolution>(); value = graph[value].operands[0]) {
+    if (is_rearrangement(graph[value])) views.push_back(value);
+  }
   const int last = graph.rank(value) - 1;
   const bool is_matmul = graph[value].is<op::Matmul>();
   return {value, views, is_matmul ? last : 1, is_matmul ? last : 0};
@@ -58,7 +67,9 @@ std::optional<Value> fold(Graph& graph, ElementOp function, Value result, Value 
   if (function == ElementOp::Mul || function == ElementOp::Div) {
     const Value spread =
         build::along_axis(graph, *vector, layer.weight_channel_axis, graph.rank(operands[1]));
-    operands[1] = build::map(graph, function, {operands[1], spread});
+    const DType stored = graph.dtype(as_stored(graph, operands[1]));
+    const Value scaled = build::map(graph, function, {operands[1], spread});
+    operands[1] = build::cast(graph, build::cast(graph, scaled, stored), node.type.dtype);
   } else if (operands.size() == 2) {
     operands.push_back(
         build::full(graph, graph.shape(*vector), Scalar::integer(node.type.dtype, 0)));
@@ -74,21 +85,28 @@ std::optional<Value> fold(Graph& graph, ElementOp function, Value result, Value 
 
 }  // namespace
 
-Graph fold_scales(const Graph& graph) {
+Graph fold_scales(const Graph& graph, bool into_halves) {
   const PerValue<Uses> uses = find_uses(graph);
   const PerValue<bool> frozen = find_frozen(graph);
   // Values that show a layer with frozen float weights, and are its only way out.
   PerValue<bool> open(graph);
+  // Those of them whose layer is in 16 bits. The rounding between it and the scale is dropped.
+  PerValue<bool> rounds(graph);
 
   return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
     const Node& node = graph[value];
     const bool single_use = uses[value].count() == 1;
     if (node.is<op::Matmul, op::Convolution>()) {
-      // Scaling weights that are stored narrow would have to store them wide.
+      // Scaling weights that are stored narrow would have to store them wide, or round them.
+      const bool may_round = into_halves && node.is<op::Convolution>() &&
+                             converts_half(graph, graph[without_views(graph, node.operands[1])]);
       open[value] = single_use && is_float(node.type.dtype) && frozen[node.operands[1]] &&
-                    frozen[node.operands.back()] && !is_stored_narrow(graph, node.operands[1]);
-    } else if (is_rearrangement(node)) {
+                    frozen[node.operands.back()] &&
+                    (may_round || !is_stored_narrow(graph, node.operands[1]));
+      rounds[value] = may_round;
+    } else if (is_rearrangement(node) || (converts_half(graph, node) && rounds[node.operands[0]])) {
       open[value] = single_use && open[node.operands[0]];
+      rounds[value] = rounds[node.operands[0]];
     }
 
     const bool commutes = node.is(ElementOp::Add) || node.is(ElementOp::Mul);
@@ -100,6 +118,7 @@ Graph fold_scales(const Graph& graph) {
       const std::optional<Value> folded =
           fold(rewriter.graph(), node.as<op::Map>()->function, rewriter(result), rewriter(factor));
       open[value] = single_use && folded;
+      rounds[value] = rounds[result];
       if (folded) return folded;
     }
     return std::nullopt;

@@ -12,7 +12,7 @@
 namespace vitrify::passes {
 namespace {
 
-/// Whether elementwise work follows, which rides in the layer's own kernel but not in a shared one.
+/// Whether elementwise work follows, which fuses into the layer's own kernel but not a shared one.
 bool has_epilogue(const Graph& graph, const PerValue<Uses>& uses, Value value) {
   return std::ranges::any_of(uses[value].nodes, [&](Value user) {
     // The cast that ends a 16-bit layer is cheap wherever it runs.

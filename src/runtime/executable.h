@@ -1,73 +1,78 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "jit/engine.h"
-#include "plan/arena.h"
+#include "graph/graph.h"
+#include "runtime/arena.h"
+#include "runtime/device.h"
 
 namespace vitrify::runtime {
 
-/// A kernel in machine code.
-struct Routine {
-  std::shared_ptr<const jit::Code> code;
-  Extent scratch_bytes;
-  std::shared_ptr<const std::string> text;  ///< The kernel, printed.
+class Executable;
+
+namespace command {
+
+struct Run {
+  std::shared_ptr<const CompiledKernel> kernel;
+  int number = 0;
+  /// Whether the contents of an input decide if it reports a fault, and not the sizes alone.
+  bool faults_by_data = true;
 };
 
-/// One step of one call, as it was timed.
-struct StepTime {
-  std::shared_ptr<const std::string> kernel;
-  int64_t tasks;
-  int64_t multiply_adds;
-  double seconds;
-  int number;    ///< Of the kernel, as `plan::for_each_kernel` visits them.
-  double start;  ///< In seconds, on the steady clock.
+/// Its slots are the condition, the inputs of both sides, and their outputs.
+struct Branch {
+  std::array<std::shared_ptr<const Executable>, 2> sides;
 };
 
-/// A plan with machine code for its kernels. Any number of threads may run it at once.
+/// Its slots are the inputs of the body, of which the first is the condition.
+struct Repeat {
+  std::shared_ptr<const Executable> body;
+  std::optional<Extent> trips;  ///< If they follow from the sizes, the condition is never read.
+};
+
+}  // namespace command
+
+struct Command {
+  std::variant<command::Run, command::Branch, command::Repeat> action;
+  std::vector<int> buffers;  ///< The buffer in each slot.
+  Integers origins;          ///< The byte of that buffer at which the slot points.
+};
+
+/// A graph as a list of commands. Any number of threads may run it at once.
 class Executable {
  public:
-  using Linker = std::function<Routine(const plan::Kernel&)>;
+  Executable(const Graph& graph, std::vector<Buffer> buffers, std::vector<Command> commands);
 
-  /// Its kernels are numbered from `first_number` on.
-  Executable(const Graph& graph, const plan::Plan& plan, const Linker& link, int first_number = 0);
-
-  /// Throws if the sizes fail a check, or a kernel reports a fault. Adds to `times`, if given.
-  void run(std::span<const int64_t> sizes, std::span<const void* const> inputs,
-           std::span<void* const> outputs, int threads,
-           std::vector<StepTime>* times = nullptr) const;
+  /// Throws if the sizes fail a check, or a kernel reports a fault.
+  void run(Device& device, std::span<const int64_t> sizes, std::span<const void* const> inputs,
+           std::span<void* const> outputs) const;
 
   int64_t arena_bytes(std::span<const int64_t> sizes) const;
 
  private:
-  struct Step {
-    Routine routine;
-    Extent tasks;
-    Extent multiply_adds;
-    std::vector<int> buffers;
-    std::vector<int64_t> origins;
-    int number;
-    std::vector<std::shared_ptr<const Executable>> regions;
-  };
   /// All that follows from the sizes. Calls mostly repeat them, so the last one is kept.
   struct Binding;
-  /// The steps of one call, with their addresses.
+  /// The commands of one call, with their addresses.
   class Frame;
 
   std::shared_ptr<const Binding> bind(std::span<const int64_t> sizes) const;
+  void check(std::span<const int64_t> sizes) const;
 
   std::vector<Symbol> symbols_;
   std::map<Extent, std::string> checks_;
   size_t inputs_;
   Shape output_bytes_;
-  std::vector<plan::Buffer> buffers_;
-  std::vector<plan::Lifetime> lifetimes_;
-  std::vector<Step> steps_;
+  std::vector<Buffer> buffers_;
+  std::vector<Command> commands_;
+  std::vector<Lifetime> lifetimes_;
   mutable std::atomic<std::shared_ptr<const Binding>> last_binding_;
 };
 

@@ -2,19 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 
 #include "base/error.h"
-#include "runtime/interruption.h"
-#include "runtime/parallel.h"
+#include "base/interruption.h"
 
 namespace vitrify::runtime {
-namespace {
-
-/// A fingerprint waits a microsecond or two for memory, so a large model's are shared out.
-constexpr size_t weights_per_task = 16;
-
-}  // namespace
 
 int64_t span_in_bytes(const Graph& graph, Value value, const Shape& strides) {
   const Shape shape = graph.shape(value);
@@ -24,31 +16,32 @@ int64_t span_in_bytes(const Graph& graph, Value value, const Shape& strides) {
   return graph.estimate(elements) * size_in_bytes(graph.dtype(value));
 }
 
-std::shared_ptr<const Block> Preparation::make(std::span<const void* const> inputs,
-                                               int threads) const {
+std::shared_ptr<const Memory> PreparedWeight::make(Device& device,
+                                                   std::span<const void* const> inputs) const {
   std::vector<const void*> addresses;
   for (const int source : sources) addresses.push_back(inputs[source]);
-  auto block = std::make_shared<Block>(bytes);
-  const std::array<void*, 1> output{block->data()};
-  executable->run({}, addresses, output, threads);
-  return block;
+  std::shared_ptr<Memory> memory = device.allocate(bytes);
+  const std::array<void*, 1> output{memory->data()};
+  executable->run(device, {}, addresses, output);
+  device.publish(*memory);
+  return memory;
 }
 
 Program::Program(const Graph& graph, std::shared_ptr<const Executable> main,
-                 std::vector<Preparation> preparations)
+                 std::vector<PreparedWeight> preparations)
     : main_(std::move(main)),
       preparations_(std::move(preparations)),
       source_bytes_(graph.inputs().size()) {
   std::string listing;
-  for (const Preparation& preparation : preparations_) {
-    listing += preparation.recipe.to_string();
+  for (const PreparedWeight& preparation : preparations_) {
+    listing += preparation.transform.to_string();
     for (const int source : preparation.sources) {
       listing += fmt::format("{} ", source);
       const Input& input = graph.inputs()[source];
       source_bytes_[source] = span_in_bytes(graph, input.value, input.strides);
     }
   }
-  recipes_ = digest(listing);
+  transforms_ = digest(listing);
 }
 
 std::vector<int> Program::sources() const {
@@ -59,47 +52,30 @@ std::vector<int> Program::sources() const {
   return positions;
 }
 
-std::vector<Program::State> Program::read_states(const Call& call) const {
-  std::vector<State> states(source_bytes_.size());
-  std::atomic<size_t> claimed = 0;
-  const bool is_worth_sharing = states.size() >= 4 * weights_per_task;
-  parallel(is_worth_sharing ? call.threads : 1, [&](int /*thread*/) {
-    for (size_t first = 0; (first = claimed.fetch_add(weights_per_task)) < states.size();) {
-      for (size_t i = first; i < std::min(first + weights_per_task, states.size()); ++i) {
-        if (source_bytes_[i] == 0) continue;
-        const Argument& input = call.inputs[i];
-        states[i] = {input.data, input.version, fingerprint(input.data, source_bytes_[i])};
-      }
-    }
-  });
-  return states;
-}
-
-WeightSet Program::prepare(std::span<const void* const> inputs, std::span<const State> states,
-                           int threads, std::vector<int>& prepared_from) const {
-  const size_t working_bytes = working_memory_bytes();
-  WeightSet weights;
-  for (const Preparation& preparation : preparations_) {
+PreparedWeights Program::prepare(Device& device, std::span<const void* const> inputs,
+                                 std::span<const Argument> states,
+                                 std::vector<int>& prepared_from) const {
+  PreparedWeights weights;
+  for (const PreparedWeight& preparation : preparations_) {
     allow_interruption();
-    WeightKey key{preparation.recipe, {}};
+    WeightKey key{preparation.transform, {}};
     uint64_t stamp = 0;
     for (const int source : preparation.sources) {
       key.sources.push_back(inputs[source]);
-      stamp = hash_bytes(&states[source], sizeof(State), stamp);
+      stamp = hash_bytes(&states[source], sizeof(Argument), stamp);
     }
     weights.push_back(find_or_prepare(key, stamp, [&] {
-      auto block = preparation.make(inputs, threads);
+      auto block = preparation.make(device, inputs);
       prepared_from.insert(prepared_from.end(), preparation.sources.begin(),
                            preparation.sources.end());
       return block;
     }));
   }
-  // Encoding a large weight can take far more than any call will.
-  if (working_memory_bytes() > working_bytes) free_working_memory();
+  device.finish_preparing();
   return weights;
 }
 
-std::vector<int> Program::run(const Call& call) const {
+std::vector<int> Program::run(Device& device, const Call& call) const {
   require(call.inputs.size() == source_bytes_.size(), "{} inputs were given, not {}",
           call.inputs.size(), source_bytes_.size());
   std::vector<const void*> inputs;
@@ -108,17 +84,28 @@ std::vector<int> Program::run(const Call& call) const {
 
   std::vector<int> prepared_from;
   try {
-    std::shared_ptr<const WeightSet> weights;
-    if (!preparations_.empty()) {
-      const std::vector<State> states = read_states(call);
-      const size_t bytes = states.size() * sizeof(State);
-      const Digest key{hash_bytes(states.data(), bytes, recipes_.high),
-                       hash_bytes(states.data(), bytes, recipes_.low)};
-      weights = find_or_collect(
-          key, [&] { return prepare(inputs, states, call.threads, prepared_from); });
-      for (const auto& block : *weights) inputs.push_back(block->data());
+    std::shared_ptr<const PreparedWeights> weights;
+    if (!device.keeps_weights()) {
+      PreparedWeights fresh;
+      for (const PreparedWeight& each : preparations_) fresh.push_back(each.make(device, inputs));
+      weights = std::make_shared<const PreparedWeights>(std::move(fresh));
+    } else if (!preparations_.empty()) {
+      std::vector<Argument> states(source_bytes_.size());
+      for (size_t i = 0; i < states.size(); ++i) {
+        if (source_bytes_[i] > 0) states[i] = call.inputs[i];
+      }
+      device.fingerprint(states, source_bytes_);
+      const size_t bytes = states.size() * sizeof(Argument);
+      const Digest key{hash_bytes(states.data(), bytes, transforms_.high),
+                       hash_bytes(states.data(), bytes, transforms_.low)};
+      weights =
+          find_or_collect(key, [&] { return prepare(device, inputs, states, prepared_from); });
     }
-    main_->run(call.sizes, inputs, call.outputs, call.threads, call.times);
+    for (size_t i = 0; i < preparations_.size(); ++i) {
+      device.acquire(*(*weights)[i]);
+      inputs.push_back((*weights)[i]->data());
+    }
+    main_->run(device, call.sizes, inputs, call.outputs);
   } catch (...) {
     // The caller will not hear of these, and so could never have them forgotten.
     for (const int source : prepared_from) forget_weights(inputs[source], 1);

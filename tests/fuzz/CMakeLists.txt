@@ -18,7 +18,7 @@ if(VITRIFY_SANITIZED)
   target_link_libraries(fuzzer PRIVATE fuzzer_main)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
   # The layers that a file's contents steer, and whose coverage therefore guides the search.
-  foreach(layer base graph passes plan kernels file deploy)
+  foreach(layer base graph passes fusion kernel cpu file deploy)
     target_compile_options(vitrify_${layer} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
 endif()

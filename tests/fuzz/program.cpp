@@ -4,14 +4,15 @@
 #include <cstdlib>
 
 #include "base/hash.h"
+#include "base/interruption.h"
+#include "cpu/device/memory.h"
 #include "deploy/model.h"
+#include "file/checksum.h"
 #include "file/json.h"
-#include "file/seal.h"
 #include "graph/analysis.h"
 #include "graph/regions.h"
 #include "graph/views.h"
 #include "readers.h"
-#include "runtime/interruption.h"
 
 namespace vitrify::fuzz {
 namespace {
@@ -56,13 +57,13 @@ bool is_small(const Graph& graph, const Integers& sizes) {
   return std::ranges::all_of(output_values(graph), is_few);
 }
 
-void plan_for(const Isa& isa, const file::Archive& archive) {
+void plan_for(const cpu::Isa& isa, const file::Archive& archive) {
   struct Planned {};
   const auto stop_before_code = [](std::string_view stage, const std::string& /*text*/) {
     if (stage == "prepare") throw Planned();
   };
   try {
-    compile(archive.graph, Target{isa},
+    compile(archive.graph, cpu::Target{isa},
             {.freeze = archive.settings.freeze,
              .extra_weight_memory = archive.settings.extra_weight_memory,
              .observer = stop_before_code,
@@ -76,9 +77,9 @@ struct Impatience {
   Impatience() {
     static int times_asked = 0;
     times_asked = 0;
-    runtime::set_interruption_check([] { return ++times_asked > 1; });
+    set_interruption_check([] { return ++times_asked > 1; });
   }
-  ~Impatience() { runtime::set_interruption_check(nullptr); }
+  ~Impatience() { set_interruption_check(nullptr); }
 };
 
 /// A loaded program, whose every buffer lies against a guard, and holds `fill` until it is written.
@@ -87,7 +88,7 @@ class GuardedModel {
   GuardedModel(file::Archive archive, Guard guard, int fill) : guard_(guard), fill_(fill) {
     for (auto& [name, array] : archive.tensors)
       array.bytes = guarded_copy(array.bytes.text(), guard);
-    const runtime::Lending lending(std::bind_front(&GuardedModel::lend, this));
+    const cpu::GuardPageAllocator allocator(std::bind_front(&GuardedModel::lend, this));
     model_.emplace(std::move(archive), /*threads=*/1);
   }
 
@@ -109,7 +110,7 @@ class GuardedModel {
     const std::vector<file::View> outputs = allocate(model_->signature().outputs());
     for (const file::View& input : inputs) fill(bytes_of(input), input.dtype, is_tame, random);
 
-    const runtime::Lending lending(std::bind_front(&GuardedModel::lend, this));
+    const cpu::GuardPageAllocator allocator(std::bind_front(&GuardedModel::lend, this));
     const Impatience impatience;
     model_->run(inputs, outputs, /*threads=*/1);
     std::string results;
@@ -199,7 +200,7 @@ std::string program_file(std::string_view text) {
     file::require_of_file(file::as_text(names[i]) != "__metadata__", "the name is taken");
     contents.arrays[file::as_text(names[i])] = make_tensor(types[i], random);
   }
-  return joined(file::seal(std::move(contents)));
+  return joined(file::write_checksummed(std::move(contents)));
 }
 
 Outcome exercise(std::string_view text, uint64_t choice) {
@@ -207,13 +208,13 @@ Outcome exercise(std::string_view text, uint64_t choice) {
       unless_refused([&] { return file::read_archive(file::Bytes::copy(program_file(text))); });
   if (!archive) return Outcome::Refused;
   Random random(choice);
-  const Isa& isa = known_isas()[choice / 2 % known_isas().size()];
+  const cpu::Isa& isa = cpu::known_isas()[choice / 2 % cpu::known_isas().size()];
   return unless_fair_error(Outcome::Read, [&] {
     if (choice % 2 == 0) {
       plan_for(isa, *archive);
       return Outcome::Read;
     }
-    setenv("VITRIFY_ISA", host_supports(isa) ? std::string(isa.name).c_str() : "", 1);
+    setenv("VITRIFY_ISA", cpu::host_supports(isa) ? std::string(isa.name).c_str() : "", 1);
     return compile_and_run(*archive, random);
   });
 }

@@ -10,7 +10,7 @@ namespace vitrify::fuzz {
 
 std::string program_text(const file::Archive& archive);
 
-/// The sealed file, with made-up tensors. Throws `BadFile` if it cannot tell which to make.
+/// The checksummed file, with made-up tensors. Throws `BadFile` if it cannot tell which to make.
 std::string program_file(std::string_view text);
 
 /// Loads and plans the program. `choice` picks the processor, the sizes and the data. If it is odd,

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "file/archive.h"
+#include "file/checksum.h"
 #include "file/npy.h"
-#include "file/seal.h"
 
 namespace vitrify::fuzz {
 namespace {
@@ -70,7 +70,8 @@ Outcome attempt_archive(std::string_view input) {
   if (is_archive(input)) return Outcome::Read;
   const auto contents =
       unless_refused([&] { return file::read_safetensors(file::Bytes::copy(input)); });
-  return contents && is_archive(joined(file::seal(*contents))) ? Outcome::Read : Outcome::Refused;
+  return contents && is_archive(joined(file::write_checksummed(*contents))) ? Outcome::Read
+                                                                            : Outcome::Refused;
 }
 
 }  // namespace vitrify::fuzz

@@ -1,13 +1,4 @@
 # The stand-in for CUDA's libraries, with the PTX interpreter inside it. It needs no CUDA toolkit.
-if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
-  cmake_minimum_required(VERSION 3.22)
-  project(standin LANGUAGES CXX)
-  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-  function(vitrify_warnings target)
-    target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
-  endfunction()
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS interpreter/*.cpp standin/*.cpp)
 add_library(standin SHARED ${sources})
 vitrify_warnings(standin)

@@ -9,12 +9,14 @@ import argparse
 import functools
 import hashlib
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ARCHITECTURES = ("sm_80", "sm_89", "sm_90", "sm_120")
@@ -78,12 +80,16 @@ def check(ptx: str, architectures: Sequence[str] = ARCHITECTURES) -> None:
 def check_folder(folder: Path | str, architectures: Sequence[str] = ARCHITECTURES) -> int:
     """Checks every .ptx file, reports all that fail, and returns how many there are."""
     paths = sorted(path for path in Path(folder).iterdir() if path.suffix == ".ptx")
-    failures = []
-    for path in paths:
+
+    def failure_of(path: Path) -> str:
         try:
             check(path.read_text(), architectures)
         except AssemblyError as error:
-            failures.append(f"{path} {error}")
+            return f"{path} {error}"
+        return ""
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        failures = list(filter(None, pool.map(failure_of, paths)))
     if failures:
         raise AssemblyError("\n\n".join(failures))
     return len(paths)

@@ -17,7 +17,6 @@ from torch import nn
 
 import vitrify
 from vitrify import _core
-from vitrify.internals import dynamo
 
 pytestmark = pytest.mark.filterwarnings("ignore::vitrify.FallbackWarning")
 
@@ -291,24 +290,3 @@ def test_a_warning_points_at_the_call_of_the_model():
     with pytest.warns(vitrify.FallbackWarning) as caught:
         compile_partly(lambda x: opaque(x))(torch.ones(2))
     assert caught.pop(vitrify.FallbackWarning).filename == __file__
-
-
-def test_a_graph_on_a_gpu_goes_to_inductor_with_one_notice(monkeypatch):
-    from torch._inductor import compile_fx
-    from torch._subclasses import FakeTensorMode
-
-    from vitrify.backend import backend
-
-    handed = []
-    monkeypatch.setattr(compile_fx, "compile_fx", lambda *args, **_: handed.append(args) or len)
-    monkeypatch.setattr(dynamo, "current_model", lambda: backend)
-    module = torch.fx.symbolic_trace(lambda x: x + 1)
-    with FakeTensorMode():
-        inputs = [torch.empty(3, device="cuda")]
-    with fallback_warnings() as messages:
-        assert [backend(module, inputs, mode="reduce-overhead") for _ in range(2)] == [len, len]
-    assert handed == [(module, inputs)] * 2
-    (message,) = messages
-    assert "Inductor, because it runs on cuda" in message
-    with pytest.raises(vitrify.CompilationError, match="it runs on cuda"):
-        backend(module, inputs, options={"require_full_compilation": True})

@@ -1,4 +1,4 @@
-"""Prints the processor, threads, versions and cache, for a bug report.
+"""Prints the processor, GPUs, threads, versions and cache, for a bug report.
 
 The exit status is 1 if a small function does not compile, or gives a wrong answer.
 """
@@ -8,6 +8,7 @@ import os
 import platform
 from collections.abc import Callable
 from importlib import metadata
+from typing import Any
 
 from vitrify import _core
 from vitrify.cli import cache
@@ -17,6 +18,8 @@ from vitrify.reports.roofline import processor
 _PACKAGES = ("vitrify", "torch", "numpy", "torchao", "transformers", "diffusers", "timm")
 _VARIABLES = (
     "VITRIFY_",
+    "CUDA_",
+    "PYTORCH_",
     "OMP_",
     "GOMP_",
     "KMP_",
@@ -36,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         "system": platform.platform,
         "processor": processor,
         "instruction set": _core.host_isa,
+        "GPUs": _gpus,
         "threads": _threads,
         "versions": _versions,
         "cache": cache.describe,
@@ -50,6 +54,22 @@ def run(arguments: argparse.Namespace) -> int:
             fact, status = f"FAILED with {type(error).__name__}: {error}", 1
         print(f"{name + ':':17}{printable(fact)}", flush=True)
     return status
+
+
+def _gpus() -> str:
+    try:
+        cards, version = _core.find_cards(), _core.driver_version()
+    except _core.DeviceError as obstacle:
+        return f"none can be used: {obstacle}"
+    described = (
+        card.obstacle
+        or f"cuda:{ordinal} ({card.name}, sm_{card.capability}, "
+        f"{card.target.multiprocessors} multiprocessors)"
+        for ordinal, card in enumerate(cards)
+    )
+    return (
+        f"{'; '.join(described)}; the driver is for CUDA {version // 1000}.{version % 1000 // 10}"
+    )
 
 
 def _threads() -> str:
@@ -82,9 +102,15 @@ def _self_test() -> str:
     def layer(x: torch.Tensor) -> torch.Tensor:
         return (x @ x).relu()
 
-    x, runs = torch.linspace(-1, 1, 64).view(8, 8), _core.completed_runs()
-    compiled = torch.compile(layer, backend="vitrify", options={"require_full_compilation": True})
-    torch.testing.assert_close(compiled(x), layer(x))
-    if _core.completed_runs() == runs:
-        raise RuntimeError("torch.compile ran the function in eager")
-    return "a compiled function gave eager's answer"
+    # Small integers, whose products are exact even in TF32.
+    x = (torch.arange(64.0) % 7 - 3).view(8, 8)
+    options: dict[str, Any] = {"require_full_compilation": True, "gpu": "vitrify"}
+    compiled = torch.compile(layer, backend="vitrify", options=options)
+    cards = _core.find_cards() if torch.cuda.is_available() and not torch.version.hip else []
+    usable = [f"cuda:{ordinal}" for ordinal, card in enumerate(cards) if not card.obstacle][:1]
+    for device in ("cpu", *usable):
+        runs = _core.completed_runs()
+        torch.testing.assert_close(compiled(x.to(device)).cpu(), layer(x))
+        if _core.completed_runs() == runs:
+            raise RuntimeError("torch.compile ran the function in eager")
+    return "a compiled function gave eager's answer" + "".join(f", on {d} too" for d in usable)

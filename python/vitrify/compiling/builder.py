@@ -63,7 +63,7 @@ def check_tensor(tensor: object) -> None:
         raise Unsupported("its result is not a tensor")
     if not internals.is_plain(tensor):
         raise Unsupported("a tensor is sparse, nested, or negated or conjugated lazily")
-    if tensor.device.type != "cpu":
+    if tensor.device.type not in ("cpu", "cuda"):
         raise Unsupported(f"a tensor is on the {tensor.device.type} device")
     core_dtype(tensor.dtype)
 
@@ -87,6 +87,7 @@ class Builder:
         options: Options,
         expansions: Mapping[Node, fx.Graph],
         admit: Callable[[Node], None] = lambda _: None,
+        is_on_gpu: bool = False,
     ) -> None:
         self.graph = _core.Graph()
         self.sizes = Sizes(self.graph)
@@ -98,6 +99,7 @@ class Builder:
         self._truncate_double = options.truncate_double
         self._expansions = expansions
         self._admit = admit
+        self._is_on_gpu = is_on_gpu
 
     def add_input(self, node: Node, is_weight: bool = False) -> None:
         self.values[node] = self.add_tensor(nodes.traced(node), is_weight)
@@ -168,7 +170,7 @@ class Builder:
         if internals.operation_name(node.target) in ASSERTIONS:
             return [] if node.args[0] is True else [self._truth_of(node.args[0])]
         if node.op == "get_attr" and nodes.is_tensor(node) and node not in self.values:
-            self.add_input(node, is_weight=True)
+            self.add_input(node, is_weight=not (self._is_on_gpu and nodes.traced(node).is_cpu))
             self.further_inputs[node] = self.values[node]
         elif node.target is internals.READ_NUMBER or nodes.is_size(node):
             self._add_arithmetic(node)

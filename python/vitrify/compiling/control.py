@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from vitrify import internals
 from vitrify._core import DType, Unsupported, Value
-from vitrify.compiling import nodes
+from vitrify.compiling import devices, nodes
 
 if TYPE_CHECKING:
     from vitrify.compiling.builder import Builder
@@ -87,12 +87,12 @@ def _loop(
 
 def return_numbers_as_tensors(call: Node) -> None:
     """Only tensors leave a segment, so each number that a call gives is read back from one."""
-    results = list(nodes.traced(call))
+    results, device = list(nodes.traced(call)), devices.of(call)
     for item in list(filter(nodes.is_item, call.users)):
         if (dtype := nodes.number_dtype(nodes.traced(item))) is None:
             continue
         position: Any = item.args[1]
-        results[position] = torch.empty((), dtype=dtype, device="cpu")
+        results[position] = torch.empty((), dtype=dtype, device=device)
         with call.graph.inserting_before(item):
             tensor = call.graph.call_function(operator.getitem, item.args)
         tensor.meta["val"] = results[position]

@@ -1,5 +1,6 @@
 """Calls without `no_grad`: forward runs compiled, and backward recomputes in PyTorch."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,7 +43,11 @@ class Recomputing:
         sharers = Counter(memories)
         self.aliased = [i for i, memory in enumerate(memories) if sharers[memory] > 1]
         self.eager = torch.compiler.disable(module.forward)
-        self.autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+        self.autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in {"cpu", *(outputs[i].device.type for i in self.differentiable)}
+            & {"cpu", "cuda"}
+        ]
         self.has_run_backward = False
 
     def wrap(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
@@ -90,7 +95,9 @@ class _Tie(torch.autograd.Function):
             inputs[position] = tensor
         wanted = [i for i, needed in enumerate(context.needs_input_grad[2:]) if needed]
         higher_order = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast("cpu", *graph.autocast):
+        with torch.enable_grad(), contextlib.ExitStack() as stack:
+            for setting in graph.autocasts:
+                stack.enter_context(torch.autocast(*setting))
             # Stand-ins stop the pass at the inputs, even if one was computed from another.
             for i in wanted:
                 inputs[i] = (

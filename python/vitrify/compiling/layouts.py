@@ -64,7 +64,8 @@ def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def is_writable_as(old: Tensor, new: Tensor) -> bool:
     """Whether each element of one traced tensor has a place of its own for that of another."""
-    return old.dtype == new.dtype and _are_equal(old.shape, new.shape) and not may_overlap(old)
+    is_alike = old.dtype == new.dtype and old.device == new.device
+    return is_alike and _are_equal(old.shape, new.shape) and not may_overlap(old)
 
 
 def lies_as(one: Tensor, other: Tensor) -> bool:
@@ -79,15 +80,17 @@ def is_all_of(view: Tensor, base: Tensor) -> bool:
 
 
 def conform(
-    tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, gpu: int = -1
 ) -> Tensor:
     """The same elements with exactly these strides, copied only if they must move.
 
     What follows a traced operation relies on its traced strides, and real kernels may differ.
     """
-    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+    is_there = tensor.is_cpu if gpu < 0 else tensor.is_cuda and tensor.get_device() == gpu
+    if tensor.shape != shape or tensor.dtype != dtype or not is_there:
+        place = "the CPU" if gpu < 0 else f"cuda:{gpu}"
         raise Misdescribed(
-            f"Vitrify traced a tensor as {dtype}{list(shape)} on the CPU, but it is "
+            f"Vitrify traced a tensor as {dtype}{list(shape)} on {place}, but it is "
             f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}. If a custom operation made "
             "it, check that operation's fake implementation."
         )
@@ -97,7 +100,11 @@ def conform(
         return tensor
     if all(size == 1 or a == b for size, a, b in zip(shape, actual, strides, strict=True)):
         return tensor.as_strided(shape, strides)
-    copy = internals.allocate(shape, strides, dtype)
+    return copy_as(tensor, strides)
+
+
+def copy_as(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
-    copy[distinct] = tensor[distinct]
+    copy[distinct] = tensor.detach()[distinct]
     return copy

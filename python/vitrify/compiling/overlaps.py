@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from vitrify import internals
 from vitrify.compiling import layouts, nodes
+from vitrify.internals import storage
 
 
 class Overlaps:
@@ -39,7 +40,7 @@ class Overlaps:
     def _find(self, inputs: Sequence[Any]) -> set[tuple[int, int, int, int]]:
         """Each pair whose spans meet, one of which is written, with their places."""
         spans = sorted(
-            (inputs[i].data_ptr(), layouts.reach(inputs[i]) if reach is None else reach, i)
+            (storage.address(inputs[i]), layouts.reach(inputs[i]) if reach is None else reach, i)
             for i, reach in self._reaches
         )
         found = set()

@@ -1,6 +1,7 @@
 """Orders a graph into compiled segments and the calls that PyTorch runs between them.
 
-Stages alternate: PyTorch runs the even ones, in the graph's order, and each odd one is a segment.
+Stages alternate: PyTorch runs the even ones, in the graph's order, and each odd one is a segment for
+each device.
 Every node goes in the first stage that its operands allow, which gives the fewest segments.
 """
 
@@ -9,10 +10,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import sympy
+import torch
 from torch.fx import Node
 
 from vitrify import internals
-from vitrify.compiling import control, nodes
+from vitrify.compiling import control, devices, nodes
 from vitrify.compiling.roles import Role, Roles
 
 
@@ -34,6 +36,7 @@ class Segment:
     inputs: list[Node]
     calls: list[Node]
     outputs: list[Node]
+    device: torch.device = devices.CPU
     updates: list[Update] = field(default_factory=list)
 
 
@@ -71,6 +74,13 @@ class _Schedule:
         self._floating = set(weights)
         """Nodes that depend on weights and sizes alone. Each segment that needs one computes it,
         so that the core sees the weights themselves and can prepare them."""
+        self._devices = {
+            node: devices.of(nodes.producer(node)) or devices.CPU
+            for node, role in roles.of.items()
+            if role in (Role.COMPILED, Role.VIEW)
+        }
+        self._portable: set[Node] = set()
+        """The floating nodes that involve only scalars on the CPU, which any device can compute."""
         self._symbol_stages: dict[sympy.Symbol, int] = {}
         self._assign_stages()
 
@@ -91,12 +101,28 @@ class _Schedule:
                 last_torch_stage = max(stage, last_torch_stage)
                 self._bind_symbols(node, stage)
             elif role is not Role.SIZE:
-                if sized < 0 and self._floating.issuperset(operands):
+                foreign = [operand for operand in operands if self._is_foreign(operand, node)]
+                if sized < 0 and self._floating.issuperset(operands) and not foreign:
                     self._floating.add(node)
+                    self._note_if_portable(node, operands)
+                # Another device's segment of the same stage may run later.
+                stage = max([stage, *(self._stages[operand] + 1 for operand in foreign)])
                 if role is Role.COMPILED:
                     stage |= 1
             self._stages[node] = stage
             last_stage = max(last_stage, stage)
+
+    def _is_foreign(self, operand: Node, reader: Node) -> bool:
+        """Whether another device than its reader's must compute it."""
+        device = self._devices.get(operand)
+        return (
+            device is not None and device != self._devices[reader] and operand not in self._portable
+        )
+
+    def _note_if_portable(self, node: Node, operands: list[Node]) -> None:
+        are_scalars = all(devices.is_host_scalar(nodes.traced(each)) for each in (node, *operands))
+        if are_scalars and self._portable.issuperset(self._devices.keys() & operands):
+            self._portable.add(node)
 
     def _operands(self, node: Node) -> Iterator[Node]:
         """The nodes whose values must exist first. Sizes come from the symbols instead."""
@@ -127,20 +153,22 @@ class _Schedule:
             if role is Role.TORCH and not nodes.is_item(node)
         ]
         busy = {
-            self._stages[node]
+            (self._stages[node], self._devices[node])
             for node, role in roles.of.items()
             if role is Role.COMPILED and node not in self._floating
         }
-        outputs: dict[int, dict[Node, None]] = defaultdict(dict)
+        outputs: dict[tuple[int, torch.device], dict[Node, None]] = defaultdict(dict)
         exported: set[Node] = set()
 
         def export(node: Node, needed_in: float) -> None:
             base = roles.base(node)
             if roles.of[base] is Role.COMPILED and base not in exported:
-                stage = self._stages[base]
+                stage, device = self._stages[base], self._devices[base]
                 if base in self._floating:
-                    stage = max((other for other in busy if other < needed_in), default=stage)
-                outputs[stage][base] = None
+                    stage = max(
+                        (at for at, on in busy if at < needed_in and on == device), default=stage
+                    )
+                outputs[stage, device][base] = None
                 exported.add(base)
 
         for call in torch_calls:
@@ -151,12 +179,12 @@ class _Schedule:
 
         # Later segments come first, since their inputs are the outputs of earlier ones.
         staged: list[tuple[int, Step]] = [(self._stages[call], call) for call in torch_calls]
-        for stage in sorted(busy | outputs.keys(), reverse=True):
-            if outputs[stage]:
-                segment = self._segment(stage, list(outputs[stage]))
-                for source in segment.inputs:
-                    export(source, stage)
-                staged.append((stage, segment))
+        while outputs:
+            stage, device = max(outputs, key=lambda place: (place[0], str(place[1])))
+            segment = self._segment(stage, list(outputs.pop((stage, device))))
+            for source in segment.inputs:
+                export(source, stage)
+            staged.append((stage, segment))
         return [step for _, step in sorted(staged, key=lambda pair: pair[0])]
 
     def _segment(self, stage: int, outputs: list[Node]) -> Segment:
@@ -166,7 +194,8 @@ class _Schedule:
             node = pending.pop()
             role = self._roles.of[node]
             is_here = self._stages[node] == stage or node in self._floating
-            if role is not Role.VIEW and not (role is Role.COMPILED and is_here):
+            is_ours = role is Role.VIEW or (role is Role.COMPILED and is_here)
+            if not is_ours or self._is_foreign(node, outputs[0]):
                 inputs.append(node)
                 continue
             if not nodes.is_item(node):
@@ -177,4 +206,4 @@ class _Schedule:
         inputs, calls, outputs = (
             sorted(part, key=self._order.__getitem__) for part in (inputs, calls, outputs)
         )
-        return Segment(inputs, calls, outputs)
+        return Segment(inputs, calls, outputs, self._devices[outputs[0]])

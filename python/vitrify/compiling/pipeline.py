@@ -7,7 +7,7 @@ from torch import fx
 from torch.fx import Node
 
 from vitrify import internals
-from vitrify.compiling import nodes, roles, updates, watching, weights
+from vitrify.compiling import devices, nodes, roles, updates, watching, weights
 from vitrify.compiling.partition import Segment, partition
 from vitrify.compiling.script import Script
 from vitrify.compiling.segments import compile_segment
@@ -26,6 +26,7 @@ def compile_capture(capture: aot.Capture, reporter: Reporter, repeatable: bool) 
     module, options, log = capture.module, reporter.options, reporter.log
     log.save("captured", lambda: module.print_readable(print_output=False, include_stride=True))
 
+    devices.move_indices(module.graph)
     (output,) = module.graph.find_nodes(op="output")
     weight_nodes = weights.find(capture)
     support = Support(options)

@@ -2,16 +2,17 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from vitrify import _core, internals
-from vitrify.compiling import layouts, offload
+from vitrify.compiling import cuda, devices, layouts, offload
 from vitrify.compiling.builder import TORCH_DTYPES
 from vitrify.debug import Log
+from vitrify.internals.cuda import tf32
 from vitrify.options import Options
 
 
@@ -32,23 +33,17 @@ _programs: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDic
 """Identical graphs share a program, for as long as any of them lives."""
 
 
-def load(graph: _core.Graph, options: Options, log: Log) -> Loaded:
-    digest = hashlib.sha256(str(graph).encode()).digest()
-    settings = (
-        options.freeze,
-        options.extra_weight_memory,
-        options.disabled_passes,
-        _core.threads_beside_pytorch(torch.get_num_threads()) if options.max_autotune else 0,
-        "bfloat16" in options.enabled_precisions,
-    )
-    key = digest, _core.host_isa(), *settings
-    observer = log.observer()
-    program = None if observer else _programs.get(key)
-    reused = program is not None
-    if program is None:
-        compiled = _core.compile(graph, *settings, observer)
-        program = _programs[key] = Program(compiled)
-
+def load(
+    graph: _core.Graph,
+    options: Options,
+    log: Log,
+    device: torch.device = devices.CPU,
+    on_host: Sequence[int] = (),
+) -> Loaded:
+    """On a GPU, the inputs at `on_host` are scalars on the CPU."""
+    if device != devices.CPU:
+        return _load_on_gpu(graph, options, log, device, on_host)
+    program, reused = _find_or_compile(graph, options, log, _core.host_isa())
     runner = _core.Runner(
         graph,
         program.compiled,
@@ -59,3 +54,49 @@ def load(graph: _core.Graph, options: Options, log: Log) -> Loaded:
         watch=offload.watcher(options.offload_weights),
     )
     return Loaded(runner.run, program, reused)
+
+
+def _load_on_gpu(
+    graph: _core.Graph, options: Options, log: Log, device: torch.device, on_host: Sequence[int]
+) -> Loaded:
+    """Dynamo guards neither cuDNN's TF32 flag nor where a weight starts, so each call does."""
+    held = []
+
+    def find(flags: int, leads: Mapping[int, int]) -> tuple[Program, bool]:
+        own = _core.with_unaligned_inputs(graph, leads) if leads else graph
+        found = _find_or_compile(own, options, log, (device, flags), cuda.target(device, flags))
+        held.append(found[0])
+        return found
+
+    first = tf32()
+    program, reused = find(first, {})
+
+    def specialize(flags: int, leads: Mapping[int, int]) -> _core.Compiled:
+        return (find(flags, leads)[0] if leads or flags != first else program).compiled
+
+    host = cuda.Host(device)
+    runner = _core.CudaRunner(graph, device.index, on_host, TORCH_DTYPES, host, specialize)
+    return Loaded(runner.run, program, reused)
+
+
+def _find_or_compile(
+    graph: _core.Graph,
+    options: Options,
+    log: Log,
+    target: Hashable,
+    card: _core.CudaTarget | None = None,
+) -> tuple[Program, bool]:
+    digest = hashlib.sha256(str(graph).encode()).digest()
+    settings = (
+        options.freeze,
+        options.extra_weight_memory,
+        options.disabled_passes,
+        _core.threads_beside_pytorch(torch.get_num_threads()) if options.max_autotune else 0,
+        "bfloat16" in options.enabled_precisions,
+    )
+    key = digest, target, *settings
+    observer = log.observer()
+    if not observer and (known := _programs.get(key)) is not None:
+        return known, True
+    program = _programs[key] = Program(_core.compile(graph, *settings, observer, card))
+    return program, False

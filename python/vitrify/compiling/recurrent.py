@@ -57,7 +57,11 @@ def _capture(
     bidirectional: bool,
     batch_first: bool,
 ) -> Any:
-    if (train and dropout) or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+    if (
+        (train and dropout)
+        or not (x.is_cpu or x.is_cuda)
+        or torch.is_autocast_enabled(x.device.type)
+    ):
         return NotImplemented
     state = [state] if isinstance(state, Tensor) else state
     x = x.transpose(0, 1) if batch_first else x

@@ -8,7 +8,7 @@ from torch import fx
 from torch.fx import Node
 
 from vitrify import internals
-from vitrify.compiling import control, layouts, nodes
+from vitrify.compiling import control, devices, layouts, nodes
 from vitrify.compiling.support import Support
 
 _BOOKKEEPING = frozenset(
@@ -89,10 +89,12 @@ def _role(node: Node, roles: Roles, support: Support) -> Role:
         # Tracing simplifies with what assertions promise, so theirs must come from real values.
         from_torch = any(roles.of[operand] is Role.TORCH for operand in node.all_input_nodes)
         return Role.TORCH if from_torch else Role.SIZE
-    if name in _BOOKKEEPING:
+    if name in _BOOKKEEPING or devices.is_transfer(node):
         return Role.TORCH
 
     reason = support.refusal(node)
+    if reason is None and devices.of(node) is None:
+        reason = "its tensors are on several devices"
     if reason is None and control.is_control(node):
         control.return_numbers_as_tensors(node)
         return Role.COMPILED

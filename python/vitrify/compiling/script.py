@@ -106,8 +106,10 @@ class Script:
         self._bind_symbols(node)
         # A result that is only returned keeps the strides that PyTorch gave it.
         is_read = any(user.op != "output" for user in node.users)
-        if is_read and isinstance(traced, Tensor) and traced.is_cpu and internals.is_plain(traced):
-            layout = f"{self._layout(traced)}, {traced.dtype}"
+        is_ours = isinstance(traced, Tensor) and (traced.is_cpu or traced.is_cuda)
+        if is_read and is_ours and internals.is_plain(traced):
+            gpu = f", {traced.device.index}" if traced.is_cuda else ""
+            layout = f"{self._layout(traced)}, {traced.dtype}{gpu}"
             self._lines.append(f"{variable} = conform({variable}, {layout})")
         for item in filter(nodes.is_item, node.users):
             self._define(item, f"{variable}[{item.args[1]}]")

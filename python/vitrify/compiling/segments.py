@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from vitrify import _core, internals
-from vitrify.compiling import layouts, nodes, programs
+from vitrify.compiling import devices, layouts, nodes, programs
 from vitrify.compiling.builder import Builder, Number
 from vitrify.compiling.partition import Segment
 from vitrify.debug import Log
@@ -73,7 +73,13 @@ def _beginning(segment: Segment, count: int) -> Segment:
         for node in results
         if not within.issuperset(node.users) and not layouts.may_overlap(nodes.traced(node))
     ]
-    return Segment(segment.inputs, calls, outputs)
+    return Segment(segment.inputs, calls, outputs, segment.device)
+
+
+def _is_elsewhere(source: Node | Number, segment: Segment) -> bool:
+    """Whether an input is a scalar on the CPU, which a GPU takes by value."""
+    device = nodes.traced(source).device if isinstance(source, Node) else devices.CPU
+    return bool(device != segment.device)
 
 
 def _compile(
@@ -83,9 +89,9 @@ def _compile(
     options: Options,
     log: Log,
 ) -> CompiledSegment:
-    builder = Builder(options, expansions)
+    builder = Builder(options, expansions, is_on_gpu=segment.device != devices.CPU)
     for node in segment.inputs:
-        builder.add_input(node, node in weight_nodes)
+        builder.add_input(node, node in weight_nodes and not _is_elsewhere(node, segment))
     starts = [builder.graph.size()]
     for node in segment.calls:
         builder.add_call(node)
@@ -104,6 +110,10 @@ def _compile(
             names = list(map(layer_names.traced, calls))
             run = QuantizedSegment(quantizer, names, len(sizes), weight_inputs, options, log)
             return CompiledSegment(run, sizes, further_inputs, run.program, run.record, starts)
-    loaded = programs.load(builder.graph, options, log)
-    record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
+    inputs = [*segment.inputs, *further_inputs]
+    on_host = [position for position, each in enumerate(inputs) if _is_elsewhere(each, segment)]
+    loaded = programs.load(builder.graph, options, log, segment.device, on_host)
+    record = SegmentRecord(
+        loaded.program.compiled.report, loaded.reused, device=str(segment.device)
+    )
     return CompiledSegment(loaded.run, sizes, further_inputs, loaded.program, record, starts)

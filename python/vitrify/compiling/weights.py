@@ -1,5 +1,6 @@
 """Which tensors count as weights, and how long what was prepared from them lives."""
 
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,12 +10,16 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from vitrify import _core, internals
+from vitrify import _core, internals, locks
 from vitrify.compiling import nodes
-from vitrify.internals import aot, dynamo
+from vitrify.internals import aot, dynamo, storage
 
 _watched: dict[int, tuple[int, int]] = {}
 """The address and size of each storage from which something was prepared, by its `id`."""
+
+_generations: dict[int, int] = {}
+"""For each of those on a GPU, a number that no other contents of any storage have had."""
+_numbers = itertools.count(1)
 
 
 def exclude_untracked_state(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -42,16 +47,31 @@ def find(capture: aot.Capture) -> set[Node]:
 
 def watch(tensor: Tensor) -> None:
     """Frees what was prepared from a tensor when its memory goes."""
-    storage = tensor.untyped_storage()
-    key, span = id(storage), (storage.data_ptr(), storage.nbytes())
+    memory = tensor.untyped_storage()
+    key, span = id(memory), (storage.start_of_storage(tensor), memory.nbytes())
     if key not in _watched:
-        weakref.finalize(storage, _release, key).atexit = False
+        weakref.finalize(memory, _release, key).atexit = False
     elif _watched[key] != span:
         _core.forget_weights(*_watched[key])
     _watched[key] = span
 
 
+def generation(tensor: Tensor) -> int:
+    """A number that changes whenever PyTorch may have written to a tensor's storage."""
+    key = id(tensor.untyped_storage())
+    with locks.weights:
+        if key not in _generations or not storage.is_unwritten(tensor):
+            watch(tensor)
+            _generations[key] = next(_numbers)
+            # Other calls must hear of this before the flag stops telling them.
+            _core.note_write()
+            if tensor.untyped_storage().resizable():  # Or else another owner may write to it.
+                storage.mark_unwritten(tensor)
+        return _generations[key]
+
+
 def _release(key: int) -> None:
+    _generations.pop(key, None)
     if (span := _watched.pop(key, None)) is not None:
         _core.forget_weights(*span)
 

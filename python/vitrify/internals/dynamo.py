@@ -26,6 +26,8 @@ THREADS_SHARE_THE_TRACING_FLAG = not hasattr(fx._symbolic_trace, "_is_fx_tracing
 is_exporting = contextvars.ContextVar("is_exporting", default=False)
 """Whether `vitrify.export` is tracing."""
 
+_is_in_inductor = contextvars.ContextVar("is_in_inductor", default=False)
+
 
 class OutOfMemory(ShortenTraceback, MemoryError):
     """Reaches the user from a backend as it is, where Dynamo would wrap a plain `MemoryError`."""
@@ -50,6 +52,8 @@ def current_model() -> object | None:
 
 
 def is_tracing_for_vitrify() -> bool:
+    if _is_in_inductor.get():
+        return False
     return is_exporting.get() or getattr(current_model(), "_compiler_name", None) == "vitrify"
 
 
@@ -69,11 +73,16 @@ def override_while_tracing(operation: Operation, kernel: Callable[..., Any]) -> 
 
 
 def compile_with_inductor(
-    module: fx.GraphModule, inputs: Sequence[Any], mode: str | None
+    module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, max_autotune: bool
 ) -> Callable[..., Any]:
-    compiled: Callable[..., Any] = torch._TorchCompileInductorWrapper(mode, None, None)(
-        module, inputs
-    )
+    settings: dict[str, Any] = {"max_autotune": True} if max_autotune else {}
+    token = _is_in_inductor.set(True)
+    try:
+        compiled: Callable[..., Any] = torch._TorchCompileInductorWrapper(mode, settings, None)(
+            module, inputs
+        )
+    finally:
+        _is_in_inductor.reset(token)
     return compiled
 
 

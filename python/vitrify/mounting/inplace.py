@@ -28,9 +28,9 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
         if value is not None and not isinstance(value, bool):
             raise OptionError(f"{name} must be True, False or None, not {value!r}")
     mode = options.pop("mode", None)
-    parsed = parse(options, mode, others=(*_SWITCHES, "mode"))
-    if parsed.max_autotune:
-        options["max_autotune"] = True
+    parsed = parse(options, mode, others=_SWITCHES)
+    if mode is not None:  # `torch.compile` takes a mode or options, and not both.
+        options["mode"] = mode
     if parsed.torch_executed_ops:  # Their names can be pickled.
         options["torch_executed_ops"] = parsed.torch_executed_ops
     if parsed.calibration is not None:  # All the parts must share one.

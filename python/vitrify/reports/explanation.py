@@ -91,9 +91,11 @@ class Explanation(Report):
     """By stage."""
 
     def blocks(self) -> Iterator[Block]:
+        devices = sorted({kernel.device for kernel in self.kernels})
+        place = f" on {' and '.join(devices)}" if set(devices) - {"cpu"} else ""
         yield (
             f"{self.name}: {percent(self.coverage)} of {counted(self.operations, 'operation')} "
-            f"compiled, into {counted(len(self.kernels), 'kernel')}; "
+            f"compiled, into {counted(len(self.kernels), 'kernel')}{place}; "
             f"{counted(len(self.fallbacks), 'fallback')}, "
             f"{counted(len(self.graph_breaks), 'graph break')}, "
             f"{counted(len(self.recompiles), 'recompile')}."

@@ -93,9 +93,11 @@ def profile(
         eager = _repeat(lambda: subject.call_eagerly().seconds, _TIMED_SECONDS, calls)
         hooked = _repeat(lambda: _time_modules(subject, names), _PROBED_SECONDS)
 
-        with setting(watching.watcher, Recorder(names)):
+        with setting(watching.watcher, recorder := Recorder(names)):
             subject.compile()
             actual = list(comparison.leaves(subject.call_compiled().result))
+        if any(visit.site.record.device != "cpu" for visit in recorder.visits):
+            raise OptionError("profile times work on the CPU; for a GPU, use torch.profiler")
         compiled = _repeat(lambda: _record(subject, names), _TIMED_SECONDS, calls)
         shares = _sample(subject)
     machine = roofline.measure(_core.threads_beside_pytorch(torch.get_num_threads()))

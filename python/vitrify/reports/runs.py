@@ -24,7 +24,7 @@ class Visit:
     site: Site
     part: str
     module: str
-    blueprint: _core.Blueprint
+    plan: _core.PlanDescription
     sizes: tuple[int, ...]
     start: float
     seconds: float
@@ -63,13 +63,13 @@ class Recorder:
                 self._is_running, end = False, time.monotonic()
 
         # A first call may try several programs, and ends with the one that it keeps.
-        for blueprint, sizes, launches in _core.time_runs(timed)[-1:]:
+        for plan, sizes, launches in _core.time_runs(timed)[-1:]:
             lag = self.own_seconds + start - entered
             visit = Visit(
                 site,
                 self._names.running_part(),
                 self._names.running_module(),
-                blueprint,
+                plan,
                 tuple(sizes),
                 start - lag,
                 end - start,
@@ -91,24 +91,25 @@ class Kernel:
     """The path of the module whose work it mostly does; empty for the model itself."""
     operations: list[str]
     """What was fused into it. A kernel that only moves data for another has none."""
+    device: str
     algorithm: str
     precision: str
     shape: str
     location: str
     not_fused: list[str]
     """Why it is not part of the kernel that computes its operand."""
-    _blueprint: _core.Blueprint = field(repr=False)
+    _plan: _core.PlanDescription = field(repr=False)
     _number: int = field(repr=False)
 
     def ir(self) -> str:
         """Its loops, schedule and body."""
-        return self._blueprint.ir(self._number)
+        return self._plan.ir(self._number)
 
     def llvm_ir(self) -> str:
-        return self._blueprint.llvm_ir(self._number)
+        return self._plan.llvm_ir(self._number)
 
     def assembly(self) -> str:
-        return self._blueprint.assembly(self._number)
+        return self._plan.assembly(self._number)
 
     @property
     def summary(self) -> str:
@@ -127,13 +128,13 @@ class Catalogue:
         self._kernels: dict[tuple[object, ...], list[Kernel]] = {}
 
     def steps(self, visit: Visit) -> list[_core.StepDescription]:
-        key = visit.blueprint, visit.sizes
+        key = visit.plan, visit.sizes
         if key not in self._steps:
-            self._steps[key] = visit.blueprint.describe(visit.sizes)
+            self._steps[key] = visit.plan.describe(visit.sizes)
         return self._steps[key]
 
     def kernels(self, visit: Visit) -> list[Kernel]:
-        key = visit.site, visit.blueprint, visit.part, visit.module
+        key = visit.site, visit.plan, visit.part, visit.module
         if key not in self._kernels:
             self._kernels[key] = list(self._describe(visit))
         return self._kernels[key]
@@ -154,12 +155,13 @@ class Catalogue:
                 visit.part,
                 common_ancestor(modules or [visit.module]),
                 [_plain_name(call.operation) for call in fused[number]],
+                site.record.device,
                 step.algorithm,
                 step.precision,
                 step.result,
                 nodes.location_in(owner[0].stack_trace) if owner else site.graph.location,
-                step.refusals,
-                visit.blueprint,
+                step.remarks,
+                visit.plan,
                 number,
             )
 
@@ -171,5 +173,7 @@ def _principal(calls: list[Call]) -> list[Call]:
 def _plain_name(operation: str) -> str:
     """ATen's name without what only tells its variants apart."""
     return re.sub(
-        r"^_?(native_)?|(_legit)?_no_training$|_with_indices$|_flash|_for_cpu$", "", operation
+        r"^_?(native_)?|(_legit)?_no_training$|_with_indices$|_flash|_efficient|^cudnn_|_cudnn|_for_cpu$",
+        "",
+        operation,
     )

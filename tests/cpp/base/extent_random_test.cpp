@@ -18,7 +18,7 @@ constexpr int points = 12;
 struct Sample {
   Extent extent;
   std::array<int64_t, points> values{};
-  std::string recipe;
+  std::string transform;
 };
 
 class World {
@@ -28,7 +28,7 @@ class World {
       Sample symbol{Extent::symbol(static_cast<int>(symbols_.size()), range)};
       for (int64_t& value : symbol.values)
         value = between(range.low, std::min<int64_t>(range.high, 6));
-      symbol.recipe = symbol.extent.to_string();
+      symbol.transform = symbol.extent.to_string();
       symbols_.push_back(symbol);
     }
     for (const Sample& bound : {symbols_[0], symbols_[1], constant(4), constant(6),
@@ -39,7 +39,7 @@ class World {
         const int64_t last = bound.values[p] - 1;
         variable.values[p] = between(0, 1) == 0 ? between(0, 1) * last : between(0, last);
       }
-      variable.recipe = variable.extent.to_string();
+      variable.transform = variable.extent.to_string();
       variables_.push_back(variable);
     }
     variables_[4].values = joined_loops().values;
@@ -114,8 +114,9 @@ class World {
         default: return max(x, y);
       }
     };
-    Sample result{
-        apply(a.extent, b.extent, floor_div), {}, "(" + a.recipe + operation + b.recipe + ")"};
+    Sample result{apply(a.extent, b.extent, floor_div),
+                  {},
+                  "(" + a.transform + operation + b.transform + ")"};
     for (int p = 0; p < points; ++p) {
       result.values[p] = apply(a.values[p], b.values[p], checked::floor_div);
     }
@@ -133,7 +134,7 @@ TEST(RandomExtents, KeepTheirValuesAndStayInTheirRanges) {
   for (int seed = 0; seed < seeds; ++seed) {
     World world(seed);
     const Sample sample = world.expression(4);
-    SCOPED_TRACE("seed " + std::to_string(seed) + ": " + sample.recipe);
+    SCOPED_TRACE("seed " + std::to_string(seed) + ": " + sample.transform);
     const Range range = sample.extent.range();
     for (int p = 0; p < points; ++p) {
       ASSERT_EQ(world.value_at(sample.extent, p), sample.values[p]) << sample.extent.to_string();
@@ -147,7 +148,7 @@ TEST(RandomExtents, KeepTheirValuesWhenALoopIsSplit) {
   for (int seed = 0; seed < seeds; ++seed) {
     World world(seed);
     const Sample sample = world.expression(3);
-    SCOPED_TRACE("seed " + std::to_string(seed) + ": " + sample.recipe);
+    SCOPED_TRACE("seed " + std::to_string(seed) + ": " + sample.transform);
     const Extent split = world.split(sample.extent);
     ASSERT_FALSE(split.depends_on(4));
     for (int p = 0; p < points; ++p) {
@@ -166,7 +167,7 @@ TEST(RandomExtents, ProofsHoldAtEveryPoint) {
     int64_t least = INT64_MAX;
     for (int p = 0; p < points; ++p) least = std::min(least, b.values[p] - a.values[p]);
     ASSERT_FALSE(provably_less_equal(a.extent + least + 1, b.extent))
-        << "seed " << seed << ": " << a.recipe << " and " << b.recipe;
+        << "seed " << seed << ": " << a.transform << " and " << b.transform;
     proofs += static_cast<int>(provably_less_equal(a.extent + least, b.extent));
   }
   EXPECT_GT(proofs, seeds / 20);

@@ -6,10 +6,10 @@
 #include <sstream>
 
 #include "../graph/sketch.h"
+#include "cpu/emit/generate.h"
+#include "cpu/schedule/schedule.h"
+#include "cpu/select/algorithms.h"
 #include "graph/encoded.h"
-#include "kernels/generate.h"
-#include "plan/algorithms.h"
-#include "plan/plan.h"
 
 namespace vitrify {
 namespace {
@@ -42,11 +42,11 @@ constexpr const char* any_spill = "\\(%rsp\\)|\\[sp";
 constexpr const char* vector_spill = "\\(%rsp\\)|q[0-9]+, \\[sp";
 
 /// The graph's last step is a product, whose hottest loop is whole tiles of `multiply`.
-void expect_tile(const Graph& graph, const Isa& isa, const char* multiply, int rows,
+void expect_tile(const Graph& graph, const cpu::Isa& isa, const char* multiply, int rows,
                  const char* spill = any_spill) {
-  const Target target{isa};
-  const plan::Plan plan = plan::make_plan(plan::choose_algorithms(graph, target), target);
-  const std::string text = kernels::generate(plan.steps.back().kernel, target).module.assembly();
+  const cpu::Target target{isa};
+  const cpu::Plan plan = cpu::make_plan(cpu::choose_algorithms(graph, target), target);
+  const std::string text = cpu::generate(plan.steps.back().kernel(), target).module.assembly();
   const std::vector<std::string> loops = innermost_loops(text);
   ASSERT_FALSE(loops.empty()) << text;
   const auto products = [&](const std::string& loop) { return matches(loop, multiply); };
@@ -65,7 +65,7 @@ TEST(Assembly, AFloatProductMultipliesWholeRegistersAndSpillsNone) {
                                                            {"avx2", "vfmadd.*%ymm"},
                                                            {"avx512", "vfmadd.*%zmm"},
                                                            {"neon", "fmla\tv[0-9]+\\.4s"}};
-  for (const Isa& isa : known_isas()) {
+  for (const cpu::Isa& isa : cpu::known_isas()) {
     Sketch g;
     g.output(g.relu(g.linear(g.input({64 * isa.tile_rows, 256}), 512)));
     expect_tile(g, isa, multiplies.at(isa.name.substr(0, isa.name.find('_'))), isa.tile_rows);
@@ -81,18 +81,19 @@ TEST(Assembly, AProductOfCodesUsesTheProcessorsDot) {
                                                      {"avx512_bf16", "vpdpbusd.*%zmm"},
                                                      {"neon", "fmla"},
                                                      {"neon_dot", "sdot\tv[0-9]+\\.4s"}};
-  for (const Isa& isa : known_isas()) {
+  for (const cpu::Isa& isa : cpu::known_isas()) {
     Sketch g;
     const auto codes = [&](const Shape& shape) {
       return build::decode(g, {Format::Int8, g.input(shape, DType::I8), g.input({})});
     };
     g.output(g.matmul(codes({96, 256}), codes({256, 512})));
-    expect_tile(g, isa, dots.at(isa.name), Target{isa}.tile_rows(isa.integer_dot), vector_spill);
+    expect_tile(g, isa, dots.at(isa.name), cpu::Target{isa}.tile_rows(isa.integer_dot),
+                vector_spill);
   }
 }
 
 TEST(Assembly, CodesOfFourBitsAreMultipliedAsBytesWithoutVnni) {
-  const Isa& isa = *std::ranges::find(known_isas(), "avx2", &Isa::name);
+  const cpu::Isa& isa = *std::ranges::find(cpu::known_isas(), "avx2", &cpu::Isa::name);
   Sketch g;
   const auto codes = [&](Format format, const Shape& shape) {
     return build::decode(g, {format, g.input(shape, info(format).dtype), g.input({})});
@@ -103,7 +104,7 @@ TEST(Assembly, CodesOfFourBitsAreMultipliedAsBytesWithoutVnni) {
 }
 
 TEST(Assembly, TheLongStepsOfASparsePanelSpillNothing) {
-  const Isa& isa = *std::ranges::find(known_isas(), "avx512_vnni", &Isa::name);
+  const cpu::Isa& isa = *std::ranges::find(cpu::known_isas(), "avx512_vnni", &cpu::Isa::name);
   Sketch g;
   const auto codes = [&](Value bytes) {
     return build::decode(g, {Format::Int8, bytes, g.input({})});
@@ -115,12 +116,12 @@ TEST(Assembly, TheLongStepsOfASparsePanelSpillNothing) {
 }
 
 TEST(Assembly, AProductOfFewColumnsMultipliesNoIdleVector) {
-  const Isa& isa = *std::ranges::find(known_isas(), "avx512", &Isa::name);
+  const cpu::Isa& isa = *std::ranges::find(cpu::known_isas(), "avx512", &cpu::Isa::name);
   const auto multiplies = [&](int columns) {
     Sketch g;
     g.output(g.linear(g.input({96, 64}), columns));
-    const plan::Plan plan = plan::make_plan(plan::choose_algorithms(g, {isa}), {isa});
-    return matches(kernels::generate(plan.steps.back().kernel, {isa}).module.assembly(), "vfmadd");
+    const cpu::Plan plan = cpu::make_plan(cpu::choose_algorithms(g, {isa}), {isa});
+    return matches(cpu::generate(plan.steps.back().kernel(), {isa}).module.assembly(), "vfmadd");
   };
   EXPECT_GT(multiplies(16), 0);
   EXPECT_EQ(multiplies(40), 3 * multiplies(16));
@@ -128,7 +129,7 @@ TEST(Assembly, AProductOfFewColumnsMultipliesNoIdleVector) {
 }
 
 TEST(Assembly, AProductOfBfloat16UsesItsDotWhereThereIsOne) {
-  for (const Isa& isa : known_isas()) {
+  for (const cpu::Isa& isa : cpu::known_isas()) {
     if (!isa.has_fma) continue;
     Sketch g;
     const auto half = [&](const Shape& shape) {

@@ -4,7 +4,8 @@
 
 #include "../graph/sketch.h"
 #include "base/error.h"
-#include "plan/algorithms.h"
+#include "cpu/device/device.h"
+#include "cpu/select/algorithms.h"
 #include "trial.h"
 
 namespace vitrify {
@@ -41,13 +42,13 @@ TEST_P(Kernels, MatmulAtOddSizes) {
 }
 
 TEST_P(Kernels, ALastPanelOfEachWidth) {
-  const Target& target = GetParam().target;
+  const cpu::Target& target = GetParam().target;
   for (int vectors = 1; vectors < target.isa.tile_vectors; ++vectors) {
     const int columns = target.panel_width(DType::F32) + vectors * target.loop_lanes() - 1;
     g.output(g.relu(g.linear(g.input({11, 4500}), columns)));
     g.output(g.convolve(g.input({1, 32, 20, 21}), {columns, 3, 1, 1}));
   }
-  ASSERT_GT(count(plan::choose_algorithms(g, target, std::nullopt), "winograd"), 0);
+  ASSERT_GT(count(cpu::choose_algorithms(g, target, std::nullopt), "winograd"), 0);
   check();
 }
 
@@ -61,7 +62,7 @@ TEST_P(Kernels, WinogradWithFewPatchesAndWithMany) {
   const Extent side = g.symbol(13, 1);
   g.output(g.relu(g.convolve(g.input({2, 35, side, 19}), {37, 3, 1, 1})));
   g.output(g.convolve(g.input({1, 32, 91, 97}), {32, 3, 1, 0}));
-  const Graph chosen = plan::choose_algorithms(g, GetParam().target, std::nullopt);
+  const Graph chosen = cpu::choose_algorithms(g, GetParam().target, std::nullopt);
   ASSERT_EQ(count(chosen, "winograd"), 2);
   ASSERT_EQ(count(chosen, "winograd_input"), 1);
   check({{13}, {1}, {6}});
@@ -73,7 +74,7 @@ TEST_P(Kernels, WinogradTakesInNearestUpsampling) {
   const Value doubled =
       g.reshape(build::broadcast(g, x, {2, 35, height, 2, 9, 2}), {2, 35, height * 2, 18});
   g.output(g.convolve(doubled, {37, 3, 1, 1}));
-  const Graph chosen = plan::choose_algorithms(g, GetParam().target, std::nullopt);
+  const Graph chosen = cpu::choose_algorithms(g, GetParam().target, std::nullopt);
   ASSERT_THAT(to_string(chosen), HasSubstr("float32[25, "));
   g.output(g.convolve(doubled, {37, 3, 1, 0}));
   check({{7}, {2}, {5}});
@@ -274,7 +275,7 @@ TEST(Compile, ALongChainOfShufflesStaysSmall) {
         EXPECT_LT(text.size(), 100000U);
       }
     };
-    EXPECT_TRUE(Trial(g).passes(*compile(g, host_target(), {.observer = is_small}).program));
+    EXPECT_TRUE(Trial(g).passes(*compile(g, cpu::host_target(), {.observer = is_small}).program));
   }
 }
 
@@ -285,7 +286,7 @@ TEST(Compile, ShufflesOfALargeTensorDoNotOverflow) {
     x = g.relu(g.transpose(g.reshape(x, i % 2 == 0 ? Shape{1792, 2288} : Shape{2002, 2048})));
   }
   g.output(x);
-  EXPECT_LE(compile(g, host_target()).report.steps, 8);
+  EXPECT_LE(compile(g, cpu::host_target()).report.steps, 8);
 }
 
 TEST(Compile, ALongChainOfDiamondsStaysSmall) {
@@ -293,7 +294,7 @@ TEST(Compile, ALongChainOfDiamondsStaysSmall) {
   Value x = g.input({5, 5});
   for (int i = 0; i < 300; ++i) x = g.map(ElementOp::Max, {x, g.transpose(x)});
   g.output(x);
-  EXPECT_TRUE(Trial(g).passes(*compile(g, host_target()).program));
+  EXPECT_TRUE(Trial(g).passes(*compile(g, cpu::host_target()).program));
 }
 
 Sketch two_layers() {
@@ -307,18 +308,19 @@ Sketch two_layers() {
 TEST(Compile, NoOptionChangesTheAnswers) {
   const Sketch g = two_layers();
   const Trial trial(g);
-  const Compiled unfrozen = compile(g, host_target(), {.freeze = false});
+  const Compiled unfrozen = compile(g, cpu::host_target(), {.freeze = false});
   EXPECT_EQ(unfrozen.report.prepared_weights, 0);
   EXPECT_TRUE(trial.passes(*unfrozen.program));
   for (const std::string_view pass : optional_passes()) {
-    const Compiled compiled = compile(g, host_target(), {.disabled_passes = {std::string(pass)}});
+    const Compiled compiled =
+        compile(g, cpu::host_target(), {.disabled_passes = {std::string(pass)}});
     EXPECT_GT(compiled.report.prepared_weights, 0);
     EXPECT_TRUE(trial.passes(*compiled.program)) << pass;
   }
 }
 
 TEST(Compile, AnUnknownPassNamesTheNearest) {
-  EXPECT_THAT([] { compile(two_layers(), host_target(), {.disabled_passes = {"simplfy"}}); },
+  EXPECT_THAT([] { compile(two_layers(), cpu::host_target(), {.disabled_passes = {"simplfy"}}); },
               ThrowsMessage<Error>(HasSubstr("'simplify'")));
 }
 
@@ -328,7 +330,7 @@ TEST(Compile, LayersThatAreAlikeShareTheirKernels) {
     Value x = g.input({9, 13});
     for (int i = 0; i < layers; ++i) x = g.relu(g.linear(x, 13));
     g.output(x);
-    return compile(g, host_target()).report;
+    return compile(g, cpu::host_target()).report;
   };
   const CompileReport few = report(3);
   const CompileReport many = report(12);
@@ -343,7 +345,7 @@ TEST(Compile, WorkOnDifferentPartsOfATensorSharesOneKernel) {
   Values parts;
   for (int i = 0; i < 40; ++i) parts.push_back(g.tanh(build::slice(g, x, 0, 39 - i, 1)));
   g.output(build::concat(g, parts, 1));
-  const Compiled compiled = compile(g, host_target());
+  const Compiled compiled = compile(g, cpu::host_target());
   EXPECT_EQ(compiled.report.kernels, 1);
   EXPECT_TRUE(Trial(g).passes(*compiled.program));
 }
@@ -353,7 +355,7 @@ TEST(Compile, AnIndexOutOfRangeRaisesAndReadsNothing) {
     Sketch g;
     g.output(
         g.add(op::Gather{{op::Gather::indexed}}, {g.input({length}), g.input({19}, DType::I64)}));
-    const Compiled compiled = compile(g, host_target());
+    const Compiled compiled = compile(g, cpu::host_target());
     const std::vector<float> table(length);
     std::vector<float> result(19);
     for (const int64_t wrong : {int64_t{-1}, length, INT64_MAX / 8}) {
@@ -361,7 +363,8 @@ TEST(Compile, AnIndexOutOfRangeRaisesAndReadsNothing) {
       indices.back() = wrong;
       const std::vector<runtime::Argument> inputs{{table.data()}, {indices.data()}};
       const std::vector<void*> outputs{result.data()};
-      EXPECT_THAT([&] { compiled.program->run({{}, inputs, outputs}); },
+      cpu::Device device;
+      EXPECT_THAT([&] { compiled.program->run(device, {{}, inputs, outputs}); },
                   ThrowsMessage<Error>(HasSubstr("out of range")));
     }
   }

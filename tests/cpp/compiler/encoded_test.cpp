@@ -7,9 +7,11 @@
 #include <random>
 
 #include "../graph/sketch.h"
+#include "cpu/device/device.h"
+#include "cpu/schedule/schedule.h"
+#include "cpu/select/algorithms.h"
+#include "passes/hoist.h"
 #include "passes/join_projections.h"
-#include "plan/algorithms.h"
-#include "plan/hoist.h"
 #include "trial.h"
 
 namespace vitrify {
@@ -86,12 +88,12 @@ struct CodedSketch : Sketch {
 };
 
 /// The first line of each product's kernel.
-std::vector<std::string> tiles_of(const Graph& graph, const Target& target) {
-  const Graph main = plan::hoist(plan::choose_algorithms(graph, target), false).graph;
+std::vector<std::string> tiles_of(const Graph& graph, const cpu::Target& target) {
+  const Graph main = passes::hoist(cpu::choose_algorithms(graph, target), false).graph;
   std::vector<std::string> lines;
-  for (const plan::Step& step : plan::make_plan(main, target, true).steps) {
-    const std::string text = to_string(step.kernel);
-    if (step.kernel.skeleton == plan::Skeleton::Tile)
+  for (const cpu::Step& step : cpu::make_plan(main, target, true).steps) {
+    const std::string text = to_string(step.kernel());
+    if (step.kernel().kernel_template() == cpu::KernelTemplate::Product)
       lines.push_back(text.substr(0, text.find('\n')));
   }
   EXPECT_FALSE(lines.empty()) << "a claim about each tile would hold of none";
@@ -247,9 +249,10 @@ TEST_P(Codes, ByCodesInGroups) {
 
 TEST_P(Codes, GroupsKeepTheirEpilogueWhereTheColumnsFillNoWholePanel) {
   add_product(7, 64, 67, Coding{.group = 32}, {});
-  const Target& target = GetParam().target;
-  const Graph main = plan::hoist(plan::choose_algorithms(g, target), false).graph;
-  EXPECT_EQ(plan::make_plan(main, target, true).steps.back().kernel.skeleton, plan::Skeleton::Tile);
+  const cpu::Target& target = GetParam().target;
+  const Graph main = passes::hoist(cpu::choose_algorithms(g, target), false).graph;
+  EXPECT_EQ(cpu::make_plan(main, target, true).steps.back().kernel().kernel_template(),
+            cpu::KernelTemplate::Product);
   check();
 }
 
@@ -338,8 +341,9 @@ TEST(Encode, GivesTheNearestCodeWithTiesToEven) {
     const Value encoded = build::encode(g, format.format, g.input({std::ssize(numbers)}));
     g.output(build::decode(g, {format.format, encoded, g.constant(1)}));
     std::vector<float> results(numbers.size());
-    compile(g, host_target())
-        .program->run({{},
+    compile(g, cpu::host_target())
+        .program->run(*std::make_unique<cpu::Device>(),
+                      {{},
                        std::vector<runtime::Argument>{{numbers.data()}},
                        std::vector<void*>{results.data()}});
     EXPECT_EQ(std::vector<double>(results.begin(), results.end()), expected) << format.name;

@@ -37,7 +37,7 @@ class Guards : public testing::TestWithParam<NamedTarget> {
     for (const Integers& each : sizes) {
       const auto results = [&](Guard guard, int fill) {
         const GuardedCall call(g, each, guard, fill);
-        const runtime::Lending lending = guard_internals(guard, fill);
+        const cpu::GuardPageAllocator allocator = guard_internals(guard, fill);
         fill_inputs(call);
         call.run(*compiled.program);
         Bytes all;
@@ -123,7 +123,7 @@ TEST_P(Guards, Sorts) {
 /// Runs with each internal buffer a few bytes shorter than it was asked for.
 void run_short(const Graph& graph, const runtime::Program& program) {
   const GuardedCall call(graph, {}, Guard::After);
-  const runtime::Lending lending(
+  const cpu::GuardPageAllocator allocator(
       [](size_t bytes) { return guarded_memory(bytes > 0 ? bytes - 4 : 0, Guard::After); });
   call.run(program);
 }
@@ -135,7 +135,7 @@ TEST(GuardsDeathTest, ReachTemporariesPreparedWeightsAndScratchMemory) {
   prepared.output(prepared.plus(prepared.input({5}), prepared.tanh(prepared.weight({5}))));
   scratch.output(scratch.add(op::Sort{0, 8}, {scratch.input({8})}));
   for (const Sketch& g : graphs) {
-    const Compiled compiled = compile(g, host_target(), {.disabled_passes = {"fuse"}});
+    const Compiled compiled = compile(g, cpu::host_target(), {.disabled_passes = {"fuse"}});
     EXPECT_TRUE(Trial(g).passes(*compiled.program));
     EXPECT_DEATH(run_short(g, *compiled.program), "");
   }

@@ -5,14 +5,16 @@
 #include <vector>
 
 #include "../guard_pages.h"
+#include "cpu/device/device.h"
+#include "cpu/device/memory.h"
 #include "runtime/program.h"
 
 namespace vitrify {
 
 /// While the result lives, the thread's calls have each temporary, each prepared weight and each
 /// kernel's scratch memory against a guard of its own.
-inline runtime::Lending guard_internals(Guard guard, int fill = 0xff) {
-  return runtime::Lending([=](size_t bytes) { return guarded_memory(bytes, guard, fill); });
+inline cpu::GuardPageAllocator guard_internals(Guard guard, int fill = 0xff) {
+  return cpu::GuardPageAllocator([=](size_t bytes) { return guarded_memory(bytes, guard, fill); });
 }
 
 /// The inputs and outputs of one call of a graph, each against a guard.
@@ -42,7 +44,8 @@ class GuardedCall {
     for (const std::span input : inputs) arguments.push_back({input.data()});
     std::vector<void*> results;
     for (const std::span output : outputs) results.push_back(output.data());
-    program.run({sizes_, arguments, results, threads});
+    cpu::Device device(threads);
+    program.run(device, {sizes_, arguments, results});
   }
 
   /// From the first byte of each tensor to its last.

@@ -50,10 +50,10 @@ bool same_bits(const std::vector<double>& a, const std::vector<double>& b) {
 
 std::vector<NamedTarget> runnable_targets() {
   std::vector<NamedTarget> targets;
-  const Isa host = host_target().isa;
-  for (Isa isa : known_isas()) {
+  const cpu::Isa host = cpu::host_target().isa;
+  for (cpu::Isa isa : cpu::known_isas()) {
     std::string name(isa.name);
-    if (!host_supports(isa)) {
+    if (!cpu::host_supports(isa)) {
       name = "like_" + name;
       isa.name = host.name;
       isa.architecture = host.architecture;
@@ -62,7 +62,7 @@ std::vector<NamedTarget> runnable_targets() {
       isa.has_fma = host.has_fma;
       isa.emulates_dots = true;
     }
-    targets.push_back({name, Target{isa}});
+    targets.push_back({name, cpu::Target{isa}});
   }
   return targets;
 }
@@ -121,12 +121,12 @@ std::vector<std::vector<double>> Trial::run(const runtime::Program& program, int
   }
 
   if (internal_guard) {
-    const runtime::Lending lending = guard_internals(*internal_guard);
+    const cpu::GuardPageAllocator allocator = guard_internals(*internal_guard);
     call.run(program, threads);
   } else {
     // A read of what no step wrote must not find the answer that an earlier run left.
     constexpr size_t poisoned = 4 << 20;
-    std::memset(runtime::working_memory(poisoned), 0xff, poisoned);
+    std::memset(cpu::working_memory(poisoned), 0xff, poisoned);
     call.run(program, threads);
   }
 

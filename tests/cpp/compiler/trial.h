@@ -10,7 +10,7 @@ namespace vitrify {
 
 struct NamedTarget {
   std::string name;
-  Target target;
+  cpu::Target target;
 
   friend std::ostream& operator<<(std::ostream& out, const NamedTarget& each) {
     return out << each.name;

@@ -7,6 +7,7 @@
 
 #include "../graph/sketch.h"
 #include "base/error.h"
+#include "cpu/device/device.h"
 #include "trial.h"
 
 namespace vitrify {
@@ -19,7 +20,7 @@ using testing::ThrowsMessage;
 constexpr int indexed = op::Gather::indexed;
 
 Compiled checked(const Graph& graph, const Trial::Edit& edit = {}) {
-  Compiled compiled = compile(graph, host_target());
+  Compiled compiled = compile(graph, cpu::host_target());
   EXPECT_TRUE(Trial(graph, graph.hints(), edit).passes(*compiled.program));
   return compiled;
 }
@@ -94,8 +95,9 @@ TEST(Updates, AnIndexOutOfRangeRaisesAndWritesNothing) {
   const std::array<runtime::Argument, 3> inputs{
       {{cache.data()}, {updates.data()}, {indices.data()}}};
   const std::array<void*, 1> outputs{};
-  const Compiled compiled = compile(g, host_target());
-  EXPECT_THAT([&] { compiled.program->run({{}, inputs, outputs}); },
+  const Compiled compiled = compile(g, cpu::host_target());
+  cpu::Device device;
+  EXPECT_THAT([&] { compiled.program->run(device, {{}, inputs, outputs}); },
               ThrowsMessage<Error>(HasSubstr("out of range")));
   EXPECT_THAT(cache, ElementsAre(1, 2, 7));
 }

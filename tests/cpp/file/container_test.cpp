@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "../base/scratch_folder.h"
-#include "file/seal.h"
+#include "file/checksum.h"
 #include "samples.h"
 
 namespace vitrify::file {
@@ -91,27 +91,28 @@ TEST(Safetensors, RefuseWhatIsMalformed) {
   }
 }
 
-TEST(Seal, NoticesAChangeToAnyByteAndAnyTruncation) {
-  const std::string text(joined(seal(sample())).text());
-  EXPECT_EQ(unseal(Bytes::copy(text)).arrays.size(), 4);
+TEST(Checksums, NoticesAChangeToAnyByteAndAnyTruncation) {
+  const std::string text(joined(write_checksummed(sample())).text());
+  EXPECT_EQ(read_checked(Bytes::copy(text)).arrays.size(), 4);
   for (size_t i = 0; i < text.size(); ++i) {
     for (const int bits : {0x01, 0x29, 0x80}) {
       std::string damaged = text;
       damaged[i] = static_cast<char>(damaged[i] ^ bits);
-      EXPECT_THAT([&] { unseal(Bytes::copy(damaged)); }, fails(ErrorKind::BadFile, "")) << i;
+      EXPECT_THAT([&] { read_checked(Bytes::copy(damaged)); }, fails(ErrorKind::BadFile, "")) << i;
     }
-    EXPECT_THAT([&] { unseal(Bytes::copy(text.substr(0, i))); },
+    EXPECT_THAT([&] { read_checked(Bytes::copy(text.substr(0, i))); },
                 fails(ErrorKind::BadFile, i == 0 ? "empty" : "truncated"));
   }
 }
 
-TEST(Seal, NamesWhatAForeignOrNewerFileIs) {
-  EXPECT_THAT([] { unseal(joined(write_safetensors(sample()))); },
+TEST(Checksums, NamesWhatAForeignOrNewerFileIs) {
+  EXPECT_THAT([] { read_checked(joined(write_safetensors(sample()))); },
               fails(ErrorKind::BadFile, "holds no program"));
-  EXPECT_THAT([] { unseal(Bytes::copy("PK\3\4 and so on")); }, fails(ErrorKind::BadFile, ".pt2"));
+  EXPECT_THAT([] { read_checked(Bytes::copy("PK\3\4 and so on")); },
+              fails(ErrorKind::BadFile, ".pt2"));
   const Bytes newer = container(
       R"({"__metadata__":{"format":"vitrify","format_version":"12"},"a":{"dtype":"F3"}})");
-  EXPECT_THAT([&] { unseal(newer); }, fails(ErrorKind::BadFile, "it is in format 12"));
+  EXPECT_THAT([&] { read_checked(newer); }, fails(ErrorKind::BadFile, "it is in format 12"));
 }
 
 class Files : public testing::Test {

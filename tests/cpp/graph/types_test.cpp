@@ -43,7 +43,7 @@ class Types : public testing::Test {
 TEST_F(Types, AnErrorNamesTheOperationAndItsOperands) {
   EXPECT_EQ(infer(op::Matmul{}, {in({2, 3}), in({4, n})}),
             "matmul(float32[2, 3], float32[4, s0]): matching sizes: 3 is not 4");
-  EXPECT_THAT(infer(op::Dense{}, {Value{99}}), HasSubstr("not yet defined"));
+  EXPECT_THAT(infer(op::Materialize{}, {Value{99}}), HasSubstr("not yet defined"));
 }
 
 TEST_F(Types, MapsNeitherBroadcastNorPromote) {
@@ -108,7 +108,6 @@ TEST_F(Types, SumsAndProducts) {
   EXPECT_THAT(infer(op::Decode{Format::Int4}, {in({6, 2}), in({6, 2})}), HasSubstr("not held as"));
   EXPECT_EQ(infer(op::Spread{}, {in({6, 2}), bytes}), "float32[12, 2]");
   EXPECT_THAT(infer(op::Map{ElementOp::BitCast, DType::F32}, {bytes}), HasSubstr("cannot give"));
-  EXPECT_EQ(infer(op::PanelMatmul{20}, {x, in({2, 2, 4, 16})}), "float32[2, s0, 20]");
   EXPECT_EQ(infer(op::Attention{one}, {x, in({2, 7, 4}), in({2, 7, 3}), in({2, n, 7})}),
             "float32[2, s0, 3]");
   const op::Convolution strided{{2}, {1}, {1}, {1}, 2};
@@ -119,7 +118,6 @@ TEST_F(Types, SumsAndProducts) {
   EXPECT_THAT(infer(op::Matmul{}, {x, in({3, 4, 5})}), HasSubstr("2 is not 3"));
   EXPECT_THAT(infer(op::Matmul{}, {x, in({2, 4, 5}), in({4})}), HasSubstr("4 is not 5"));
   EXPECT_THAT(infer(op::Matmul{}, {in({4}), in({4})}), HasSubstr("matrices"));
-  EXPECT_THAT(infer(op::PanelMatmul{40}, {x, in({2, 2, 4, 16})}), HasSubstr("3 is not 2"));
   EXPECT_THAT(infer(op::Attention{one}, {x, in({2, 7, 4}), in({2, 6, 3})}),
               HasSubstr("7 is not 6"));
   EXPECT_THAT(infer(strided, {in({1, 4, 9}), in({5, 2, 3})}), HasSubstr("groups"));

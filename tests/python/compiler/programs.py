@@ -1,5 +1,6 @@
 """Straight-line tensor programs: how they run, how they are judged, and how they shrink."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -124,13 +125,17 @@ class Program:
         head = f"def forward({', '.join(['self', *map(str, self.inputs)])}):"
         return "\n    ".join([head, *body, f"return [{', '.join(self.outputs)}]"])
 
-    def module(self):
+    def module(self, device="cpu"):
         scope = dict(COMPILED)
         exec(self.source(), scope)
         module = type("Random", (nn.Module,), {"forward": scope["forward"]})()
         for line in self.lines:
             if line.is_weight:
-                setattr(module, line.name, nn.Parameter(line.examples[0], requires_grad=False))
+                setattr(
+                    module,
+                    line.name,
+                    nn.Parameter(moved(line.examples[0], device), requires_grad=False),
+                )
         return module
 
     def pruned(self):
@@ -177,19 +182,33 @@ def tolerances(program, call):
     }
 
 
-def check(program):
+def moved(tensor, device):
+    """A copy on a device, with the same strides and the same place in its storage."""
+    if tensor.device == torch.device(device):
+        return copy.deepcopy(tensor)
+    memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device)
+    blank = torch.empty(0, dtype=tensor.dtype, device=device)
+    return blank.set_(
+        memory.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
+def check(program, device="cpu"):
     """Raises unless the whole program compiles, and gives and writes eager's values."""
     torch.compiler.reset()
-    options = {"require_full_compilation": True, **program.options}
-    compiled = torch.compile(program.module(), backend="vitrify", fullgraph=True, options=options)
+    options = {"require_full_compilation": True, "gpu": "vitrify", **program.options}
+    compiled = torch.compile(
+        program.module(device), backend="vitrify", fullgraph=True, options=options
+    )
     lines = {line.name: line for line in program.lines}
     for call in range(len(program.lines[0].examples)):
-        inputs = [copy.deepcopy(line.examples[call]) for line in program.inputs]
+        inputs = [moved(line.examples[call], device) for line in program.inputs]
         for line, tensor in zip(program.inputs, inputs, strict=True):
             for axis in filter(line.varies, range(line.rank)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.nullcontext() if device == "cpu" else torch.device(device):
             results = compiled(*inputs)
+        results, inputs = ([tensor.cpu() for tensor in each] for each in (results, inputs))
         writes = {line.overwrites: line.name for line in program.lines}
         left = [writes.get(line.name, line.name) for line in program.inputs]
         allowed = None
@@ -208,9 +227,9 @@ def check(program):
             )
 
 
-def failure_of(program):
+def failure_of(program, device="cpu"):
     try:
-        check(program)
+        check(program, device)
     except Exception as failure:
         return failure
     return None

@@ -39,10 +39,10 @@ def _has_arbitrary_contents(entry):
     return "empty" in entry.name or entry.name.startswith("resize")
 
 
-def choose_samples(entry, dtype, limit):
+def choose_samples(entry, dtype, limit, device="cpu"):
     """Up to `limit` samples that eager accepts, spread evenly over the entry's."""
     torch.default_generator.manual_seed(0)
-    samples = list(entry.sample_inputs("cpu", dtype))
+    samples = list(entry.sample_inputs(device, dtype))
     if len(samples) > limit:
         samples = [samples[(2 * i + 1) * len(samples) // (2 * limit)] for i in range(limit)]
     samples[1::2] = map(_with_gaps, samples[1::2])
@@ -68,12 +68,12 @@ def _raises(function, tensors):
 
 
 @functools.cache
-def check_entry(name, dtype, limit, dynamic=False):
+def check_entry(name, dtype, limit, dynamic=False, device="cpu"):
     """Asserts eager's results. Gives the reason if some of the work is left to PyTorch."""
     entry = ENTRIES[name]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples = choose_samples(entry, dtype, limit)
+        samples = choose_samples(entry, dtype, limit, device)
         if not samples:
             return "it has no samples"
         function, tensors = as_function(entry, samples)

@@ -1,0 +1,107 @@
+#include "call.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/error.h"
+
+namespace vitrify::bindings {
+namespace {
+
+std::atomic<int64_t> runs{0};
+
+void* memory_of(nb::handle tensor, const Layout& layout, std::span<const int64_t> sizes,
+                nb::handle address = {}) {
+  void* data = address ? pointer(nb::cast<uintptr_t>(address(tensor))) : data_of(tensor);
+  // Not an `Error`, after which the caller would try the same tensor in PyTorch.
+  if (!data && !layout.is_empty(sizes))
+    throw std::runtime_error("a tensor has elements but no memory");
+  return data;
+}
+
+}  // namespace
+
+Signature::Signature(const Graph& graph, const nb::dict& dtypes, nb::object allocate,
+                     nb::object conform, int device, const std::vector<int>& on_host)
+    : symbols_(graph.symbols().size()),
+      allocate_(std::move(allocate)),
+      conform_(std::move(conform)) {
+  const auto layout = [&](Value value, const Shape& strides) {
+    return Layout{dtypes[nb::cast(graph.dtype(value))], graph.shape(value), strides, device};
+  };
+  for (const Input& input : graph.inputs()) {
+    Slot slot{layout(input.value, input.strides), input.is_weight};
+    slot.check_once = input.is_weight && slot.layout.is_constant();
+    inputs_.push_back(std::move(slot));
+  }
+  for (const int position : on_host) inputs_.at(position).layout.device = -1;
+  for (const Output& output : graph.outputs()) {
+    outputs_.emplace_back(layout(output.value, output.strides), output.overwrites);
+    if (output.overwrites) inputs_[*output.overwrites].is_written = true;
+  }
+}
+
+Signature::Call Signature::begin(const nb::args& arguments, nb::handle address) {
+  require(arguments.size() == symbols_ + inputs_.size(),
+          "expected {} sizes and {} tensors, but got {} arguments", symbols_, inputs_.size(),
+          arguments.size());
+  Call call{Integers(symbols_), std::vector<nb::object>(inputs_.size()),
+            std::vector<runtime::Argument>(inputs_.size())};
+  for (size_t id = 0; id < symbols_; ++id) call.sizes[id] = nb::cast<int64_t>(arguments[id]);
+  for (size_t position = 0; position < inputs_.size(); ++position) {
+    Slot& slot = inputs_[position];
+    call.tensors[position] = nb::borrow(arguments[symbols_ + position]);
+    call.inputs[position] =
+        read(slot, call.tensors[position], call.sizes, slot.is_written ? nb::handle() : address);
+  }
+
+  call.outputs.reserve(outputs_.size());
+  for (const auto& [layout, overwrites] : outputs_) {
+    if (overwrites) {
+      call.outputs.push_back(nullptr);
+      call.results.append(arguments[symbols_ + *overwrites]);
+      continue;
+    }
+    const nb::object result = allocate_(to_tuple(layout.shape, call.sizes),
+                                        to_tuple(layout.strides, call.sizes), layout.dtype);
+    call.outputs.push_back(memory_of(result, layout, call.sizes));
+    call.results.append(result);
+  }
+  return call;
+}
+
+nb::list Signature::finish(const nb::args& arguments, const Call& call) const {
+  for (const auto& [layout, overwrites] : outputs_) {
+    if (!overwrites) continue;
+    const nb::handle given = arguments[symbols_ + *overwrites];
+    if (!given.is(call.tensors[*overwrites]))
+      given.attr("data").attr("copy_")(call.tensors[*overwrites]);
+  }
+  runs.fetch_add(1, std::memory_order_relaxed);
+  return call.results;
+}
+
+/// Replaces `tensor` by a copy if it does not lie as the program expects.
+runtime::Argument Signature::read(Slot& slot, nb::object& tensor, std::span<const int64_t> sizes,
+                                  nb::handle address) const {
+  const Layout& layout = slot.layout;
+  const void* data = memory_of(tensor, layout, sizes, address);
+  if (!data || data != slot.checked) {
+    if (!has_layout(tensor, layout, sizes)) {
+      tensor = conform_(tensor, to_tuple(layout.shape, sizes), to_tuple(layout.strides, sizes),
+                        layout.dtype, layout.device);
+      require(has_layout(tensor, layout, sizes), "a tensor is not laid out as it was traced");
+      data = memory_of(tensor, layout, sizes, address);
+    } else if (slot.check_once) {
+      slot.checked = data;
+    }
+  }
+  if (!slot.is_weight) return {data};
+  const uint64_t version = slot.had_version || has_version(tensor) ? version_of(tensor) : 0;
+  slot.had_version = version != 0;
+  return {data, version};
+}
+
+int64_t completed_runs() { return runs.load(); }
+
+}  // namespace vitrify::bindings

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "graph/graph.h"
+#include "runtime/device.h"
+#include "tensor.h"
+
+namespace vitrify::bindings {
+
+/// How a graph takes PyTorch's tensors and gives them, on any device.
+class Signature {
+ public:
+  /// `device` is as in `Layout`. The inputs at `on_host` are on the CPU all the same.
+  Signature(const Graph& graph, const nb::dict& dtypes, nb::object allocate, nb::object conform,
+            int device = -1, const std::vector<int>& on_host = {});
+
+  /// An input, and what the last call learned about it. Python's lock guards the latter.
+  struct Slot {
+    Layout layout;
+    bool is_weight;
+    bool is_written = false;
+    /// Dynamo's guards check most layouts already, so a model's hundreds of weights are checked
+    /// again only when they move.
+    bool check_once = false;
+    const void* checked = nullptr;
+    /// Asking a tensor for a version that it lacks throws, which is slow.
+    bool had_version = true;
+  };
+  const std::vector<Slot>& inputs() const { return inputs_; }
+
+  /// The tensors of one call, and their addresses.
+  struct Call {
+    Integers sizes;
+    /// The inputs. One that did not lie as the graph expects is a copy.
+    std::vector<nb::object> tensors;
+    std::vector<runtime::Argument> inputs;
+    nb::list results;
+    std::vector<void*> outputs;
+  };
+
+  /// Reads the sizes and the inputs, and allocates the outputs. `address`, if given, is asked for
+  /// that of each input which is only read.
+  Call begin(const nb::args& arguments, nb::handle address = {});
+  /// Writes back the inputs that were updated in copies, and gives the results.
+  nb::list finish(const nb::args& arguments, const Call& call) const;
+
+ private:
+  runtime::Argument read(Slot& slot, nb::object& tensor, std::span<const int64_t> sizes,
+                         nb::handle address) const;
+
+  size_t symbols_;
+  std::vector<Slot> inputs_;
+  std::vector<std::pair<Layout, std::optional<int>>> outputs_;
+  nb::object allocate_;
+  nb::object conform_;
+};
+
+/// How many calls have finished, in the whole process.
+int64_t completed_runs();
+
+}  // namespace vitrify::bindings

@@ -1,0 +1,100 @@
+#include "cpu/device/device.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+#include "base/buffer.h"
+#include "base/checked.h"
+#include "base/fault.h"
+#include "base/hash.h"
+#include "cpu/device/fingerprint.h"
+#include "cpu/device/memory.h"
+#include "cpu/device/parallel.h"
+
+namespace vitrify::cpu {
+namespace {
+
+/// A fingerprint waits a microsecond or two for memory, so a large model's are shared out.
+constexpr size_t weights_per_task = 16;
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace
+
+Device::Device(int threads, std::vector<runtime::StepTime>* times)
+    : threads_(std::max(threads, 1)), times_(times), working_bytes_(working_memory_bytes()) {}
+
+std::shared_ptr<runtime::Memory> Device::allocate(size_t bytes) {
+  return std::make_shared<Block>(bytes);
+}
+
+std::byte* Device::begin(std::span<const int64_t> sizes, int64_t arena_bytes,
+                         int64_t scratch_bytes) {
+  const int64_t spacing = scratch_spacing(scratch_bytes);
+  std::byte* arena =
+      working_memory(checked::add(arena_bytes, checked::multiply(spacing, threads_)));
+  sizes_ = sizes;
+  scratch_ = {arena + arena_bytes, spacing};
+  return arena;
+}
+
+void Device::will_fill(void* data, size_t bytes) { prefer_huge_pages(data, bytes); }
+
+void Device::launch(std::span<const runtime::Launch> launches) {
+  if (!isolates_buffers()) return run_together(launches, scratch_);
+  for (const runtime::Launch& each : launches) {
+    const int64_t bytes =
+        checked::round_up(each.kernel->scratch_bytes.evaluate(sizes_), cache_line_bytes);
+    const Block block(bytes * threads_);
+    run_together({&each, 1}, {block.data(), bytes});
+  }
+}
+
+void Device::run_together(std::span<const runtime::Launch> launches, Scratch scratch) const {
+  std::vector<Launch> own;
+  own.reserve(launches.size());
+  for (const runtime::Launch& each : launches) {
+    own.push_back({static_cast<const CompiledKernel*>(each.kernel)->code->function,
+                   each.slots.data(), each.tasks});
+  }
+  // All or one: OpenMP ends the threads that a smaller team leaves out.
+  const int threads = std::ranges::max(own, {}, &Launch::tasks).tasks < 2 ? 1 : threads_;
+  std::vector<double> seconds(times_ != nullptr ? own.size() : 0);
+  double start = times_ != nullptr ? now() : 0;
+  const uint32_t faults = run_launches(own, sizes_.data(), scratch, threads, seconds);
+  for (size_t i = 0; i < seconds.size(); start += seconds[i++]) {
+    const runtime::Launch& each = launches[i];
+    times_->push_back({each.kernel->text, each.tasks, each.kernel->multiply_adds.evaluate(sizes_),
+                       seconds[i], each.number, start});
+  }
+  throw_faults(faults);
+}
+
+bool Device::read(const void* condition) { return *static_cast<const uint8_t*>(condition) != 0; }
+
+bool Device::isolates_buffers() const { return GuardPageAllocator::is_on(); }
+
+void Device::fingerprint(std::span<runtime::Argument> weights, std::span<const int64_t> bytes) {
+  std::atomic<size_t> claimed = 0;
+  const bool is_worth_sharing = weights.size() >= 4 * weights_per_task;
+  parallel(is_worth_sharing ? threads_ : 1, [&](int /*thread*/) {
+    for (size_t first = 0; (first = claimed.fetch_add(weights_per_task)) < weights.size();) {
+      for (size_t i = first; i < std::min(first + weights_per_task, weights.size()); ++i) {
+        if (bytes[i] == 0) continue;
+        const uint64_t contents = cpu::fingerprint(weights[i].data, bytes[i]);
+        weights[i].version = hash_bytes(&contents, sizeof contents, weights[i].version);
+      }
+    }
+  });
+}
+
+void Device::finish_preparing() {
+  if (times_ != nullptr) times_->clear();
+  // Encoding a large weight can take far more than any call will.
+  if (working_memory_bytes() > working_bytes_) free_working_memory();
+}
+
+}  // namespace vitrify::cpu

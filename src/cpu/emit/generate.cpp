@@ -1,0 +1,33 @@
+#include "cpu/emit/generate.h"
+
+#include "cpu/emit/templates.h"
+
+namespace vitrify::cpu {
+
+Generated generate(const ScheduledKernel& kernel, const Target& target) {
+  Builder builder(target);
+  BodyEmitter emitter(builder, kernel, kernel.writes());
+  Extent scratch_bytes;
+  switch (kernel.kernel_template()) {
+    case KernelTemplate::Loops: scratch_bytes = emit_loops(emitter); break;
+    case KernelTemplate::Sort: scratch_bytes = emit_sort(emitter); break;
+    case KernelTemplate::Product: scratch_bytes = emit_product(emitter); break;
+    case KernelTemplate::Attention: scratch_bytes = emit_attention(emitter); break;
+    case KernelTemplate::WinogradInput: scratch_bytes = emit_winograd_input(emitter); break;
+    case KernelTemplate::Winograd: scratch_bytes = emit_winograd(emitter); break;
+  }
+  scratch_bytes = max(scratch_bytes, emit_consumers(emitter));
+  return {builder.finish(), scratch_bytes};
+}
+
+std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target) {
+  Generated generated = generate(kernel, target);
+  const Loaded loaded = load(std::move(generated.module));
+  auto compiled = std::make_shared<CompiledKernel>();
+  compiled->code = loaded.code;
+  compiled->scratch_bytes = generated.scratch_bytes;
+  compiled->is_new = loaded.origin == Origin::Compiled;
+  return compiled;
+}
+
+}  // namespace vitrify::cpu

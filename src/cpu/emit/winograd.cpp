@@ -1,0 +1,371 @@
+// Winograd convolution; plan/winograd.h has the vocabulary.
+//
+// The transformed input is [position, patch, channel]. Either an earlier kernel has left it in the
+// arena, or a task first transforms its own block of patches into scratch memory. Then:
+//
+//   for each panel
+//     for each position, and each tile of patches
+//       run the register tile over the channels, and leave the sums in scratch memory
+//     for each patch and each vector of filters
+//       transform the sums of all positions into pixels; run the body on each, and store
+
+#include <algorithm>
+
+#include "codegen/arithmetic.h"
+#include "cpu/emit/microkernel.h"
+#include "cpu/emit/templates.h"
+#include "cpu/select/winograd.h"
+
+namespace vitrify::cpu {
+namespace {
+
+using codegen::Pointer;
+using codegen::Value;
+using codegen::Values;
+
+/// The sum of `weights[i] * values[i]` over the `i` from `first` in steps of `step`, if it has
+/// terms.
+Value combination(std::span<const double> weights, const Values& values, size_t first,
+                  size_t step) {
+  std::vector<size_t> terms;
+  for (size_t i = first; i < weights.size(); i += step) {
+    if (weights[i] != 0) terms.push_back(i);
+  }
+  // Starting from a weight of one saves a multiplication.
+  std::ranges::stable_partition(terms, [&](size_t i) { return weights[i] == 1; });
+  Value sum;
+  for (const size_t i : terms) {
+    if (!sum) {
+      sum = weights[i] == 1 ? values[i] : values[i] * weights[i];
+    } else if (weights[i] == 1 || weights[i] == -1) {
+      sum = weights[i] == 1 ? sum + values[i] : sum - values[i];
+    } else {
+      sum = mul_add(values[i], weights[i], sum);
+    }
+  }
+  return sum;
+}
+
+/// A matrix, given by rows, times a vector.
+Values apply_matrix(std::span<const double> matrix, const Values& values) {
+  Values result;
+  for (size_t row = 0; row < matrix.size(); row += values.size()) {
+    result.push_back(combination(matrix.subspan(row, values.size()), values, 0, 1));
+  }
+  return result;
+}
+
+/// B^T times a vector. The rows for the points p and -p differ only in the sign of their odd
+/// columns, so they share their two halves.
+Values apply_input_matrix(const WinogradForm& form, const Values& values) {
+  if (form.doubles()) return apply_matrix(form.input, values);
+  const size_t side = values.size();
+  const auto row = [&](size_t i) { return form.input.subspan(i * side, side); };
+  Values result{combination(row(0), values, 0, 1)};
+  for (size_t i = 1; i + 1 < side; i += 2) {
+    const Value even = combination(row(i), values, 0, 2);
+    const Value odd = combination(row(i), values, 1, 2);
+    result.insert(result.end(), {even + odd, even - odd});
+  }
+  result.push_back(combination(row(side - 1), values, 0, 1));
+  return result;
+}
+
+/// A^T times a vector. Of the columns for p and -p, even rows take the sum and odd the difference.
+Values apply_output_matrix(const WinogradForm& form, const Values& values) {
+  if (form.doubles()) return apply_matrix(form.output, values);
+  const size_t side = values.size();
+  std::array<Values, 2> paired{values, values};
+  for (size_t i = 1; i + 1 < side; i += 2) {
+    paired[0][i] = values[i] + values[i + 1];
+    paired[1][i] = values[i] - values[i + 1];
+  }
+  Values result;
+  for (size_t i = 0; i < static_cast<size_t>(form.patch); ++i) {
+    const std::span<const double> row = form.output.subspan(i * side, side);
+    std::vector<double> weights(row.begin(), row.end());
+    for (size_t second = 2; second + 1 < side; second += 2) weights[second] = 0;
+    result.push_back(combination(weights, paired.at(i % 2), 0, 1));
+  }
+  return result;
+}
+
+using Matrix = Values (*)(const WinogradForm&, const Values&);
+
+/// M X M^T, for the side x side square that `read` gives. Hands each result to `write`.
+void transform(const WinogradForm& form, Matrix matrix, int side,
+               const std::function<Value(int, int)>& read,
+               const std::function<void(int, int, const Value&)>& write) {
+  std::vector<Values> rows;
+  for (int i = 0; i < side; ++i) {
+    Values row;
+    for (int j = 0; j < side; ++j) row.push_back(read(i, j));
+    rows.push_back(matrix(form, row));
+  }
+  for (int j = 0; j < std::ssize(rows.front()); ++j) {
+    Values column;
+    for (const Values& row : rows) column.push_back(row[j]);
+    for (int i = 0; const Value& value : matrix(form, column)) write(i++, j, value);
+  }
+}
+
+/// Where a patch lies.
+struct Corner {
+  Value image;
+  Value y;
+  Value x;
+};
+
+/// `loops` run over the images, rows and columns of the padded input, or of the result.
+Corner corner_of(BodyEmitter& emitter, const std::vector<ScheduledLoop>& loops,
+                 const Value& number) {
+  const WinogradForm& form = winograd_form(emitter.kernel().winograd());
+  const bool is_source = loops[0].role == role::source;
+  const int patch = is_source ? form.step : form.patch;
+  const int margin = is_source ? 2 : 0;
+  const Value down = emitter.index(ceil_div(loops[1].extent - margin, patch));
+  const Value across = emitter.index(ceil_div(loops[2].extent - margin, patch));
+  const Value line = unsigned_div(number, across);
+  const Value image = unsigned_div(line, down);
+  return {image, (line - image * down) * patch, (number - line * across) * patch};
+}
+
+/// Asks for the pixels that the patch to the right adds.
+void prefetch_next_patch(BodyEmitter& emitter, const std::vector<ScheduledLoop>& source) {
+  const WinogradForm& form = winograd_form(emitter.kernel().winograd());
+  const Access& images = emitter.kernel().operands[0];
+  for (int y = 0; y < form.reach(); ++y) {
+    for (int x = form.reach(); x < form.reach() + form.step; ++x) {
+      const Shift pixel{{source[1].variable, y}, {source[2].variable, x}};
+      emitter.builder().prefetch(emitter.advance(emitter.buffer(images), images.offset, pixel), 2);
+    }
+  }
+}
+
+/// Transforms `patches` of the first operand. Patch 0 of position 0 belongs at `to`.
+void transform_input(BodyEmitter& emitter, const Interval& patches, const Pointer& to,
+                     const Extent& stride) {
+  Builder& builder = emitter.builder();
+  const ScheduledKernel& kernel = emitter.kernel();
+  const WinogradForm& form = winograd_form(kernel.winograd());
+  const std::vector<ScheduledLoop> source = kernel.loops_with(role::source);
+  ScheduledLoop channels = kernel.loop(Role::Depth);
+  channels.vectorized = true;
+  channels.unroll = 1;
+  const Interval all{builder.index(0), emitter.index(channels.extent)};
+
+  builder.loop(patches.begin, patches.end, 1, [&](const Value& number) {
+    BodyEmitter patch = emitter;
+    const Corner corner = corner_of(patch, source, number);
+    patch = patch.with(source[0].variable, corner.image)
+                .with(source[1].variable, corner.y)
+                .with(source[2].variable, corner.x);
+    const Pointer row = to + number * all.end;
+    iterate(patch, channels, all, builder.target().loop_lanes(), {},
+            [&](BodyEmitter& inner, const std::vector<Shift>& /*one*/, const Values& none) {
+              const auto read = [&](int y, int x) {
+                const Shift pixel{{source[1].variable, y}, {source[2].variable, x}};
+                return splat(inner.load(kernel.operands[0], pixel), inner.lanes());
+              };
+              prefetch_next_patch(inner, source);
+              const Pointer first = row + inner.variable(channels.variable);
+              transform(form, apply_input_matrix, form.reach(), read,
+                        [&](int y, int x, const Value& value) {
+                          builder.store(inner.advance(first, stride * (y * form.side() + x)), value,
+                                        inner.active());
+                        });
+              return none;
+            });
+  });
+}
+
+class WinogradEmitter {
+ public:
+  explicit WinogradEmitter(BodyEmitter& emitter)
+      : builder_(emitter.builder()),
+        kernel_(emitter.kernel()),
+        form_(winograd_form(kernel_.winograd())),
+        width_(builder_.target().panel_width(DType::F32)),
+        tiles_(kernel_.loop(role::tiles)),
+        panels_(kernel_.loop(role::panels)),
+        depth_(kernel_.loop(Role::Depth)),
+        patches_(kernel_.loop(role::patch)),
+        intervals_(task_intervals(emitter)),
+        block_(intervals_.at(tiles_.variable)),
+        patches_in_hand_{deal_rows(emitter, patches_, block_.begin).begin,
+                         deal_rows(emitter, patches_, block_.end).begin},
+        block_patches_(tiles_.chunk * kernel_.tile.heights.front()),
+        transforms_input_(!kernel_.loops_with(role::source).empty()),
+        input_stride_(position_stride((transforms_input_ ? block_patches_ : patches_.extent) *
+                                      depth_.extent)),
+        sums_stride_(position_stride(block_patches_ * width_).constant_term()) {}
+
+  void run(BodyEmitter& emitter) {
+    input_ = emitter.advance(emitter.buffer(kernel_.operands[0]),
+                             kernel_.operands[0].offset.constant_term());
+    if (transforms_input_) {
+      input_ = builder_.scratch(DType::F32, sums_bytes()) +
+               patches_in_hand_.begin * -emitter.index(depth_.extent);
+      transform_input(emitter, patches_in_hand_, input_, input_stride_);
+    }
+    const Interval& panels = intervals_.at(panels_.variable);
+    const ScheduledLoop& positions = kernel_.loop(role::position);
+    builder_.loop(panels.begin, panels.end, 1, [&](const Value& panel) {
+      BodyEmitter inner = emitter.with(panels_.variable, panel);
+      builder_.loop(builder_.index(0), inner.index(positions.extent), 1,
+                    [&](const Value& position) {
+                      multiply_position(inner.with(positions.variable, position));
+                    });
+      finish(inner);
+    });
+  }
+
+  Extent scratch_bytes() const {
+    return sums_bytes() + (transforms_input_ ? input_stride_ * form_.positions() * 4 : 0);
+  }
+
+ private:
+  int64_t sums_bytes() const { return sums_stride_ * form_.positions() * 4; }
+
+  Value width_of(const BodyEmitter& emitter) const {
+    return sums_width(emitter, emitter.variable(panels_.variable), DType::F32);
+  }
+
+  /// The sums of position 0 for one patch.
+  Pointer sums_of(const BodyEmitter& emitter, const Value& patch) const {
+    return builder_.scratch(DType::F32, 0) + (patch - patches_in_hand_.begin) * width_of(emitter);
+  }
+
+  void multiply_position(BodyEmitter emitter) const {
+    const Value position = emitter.variable(kernel_.loop(role::position).variable);
+    const Value channels = emitter.index(depth_.extent);
+    const Access& weights = kernel_.operands[1];
+    const Extent panel_step = terms_with(weights.offset, {depth_.variable});
+    const Pointer current = emitter.advance(emitter.buffer(weights), weights.offset - panel_step);
+    const Pointer rows = input_ + position * emitter.index(input_stride_);
+    // The next position, or the next panel's first, follows this one in memory.
+    const Value piece = channels * width_;
+    const double share = static_cast<double>(width_) / static_cast<double>(tiles_.chunk);
+
+    builder_.loop(block_.begin, block_.end, 1, [&](const Value& tile) {
+      BodyEmitter inner = emitter;
+      prefetch_results(inner, position * tiles_.chunk + (tile - block_.begin));
+      const Interval patches = deal_rows(inner, patches_, tile);
+      const Pointer next =
+          current + (piece + unsigned_div(piece, tiles_.chunk) * (tile - block_.begin));
+      const Pointer next_rows =
+          select(tile + 1 < block_.end, rows + patches.end * channels,
+                 rows + emitter.index(input_stride_) + patches_in_hand_.begin * channels);
+      const Value panel = inner.variable(panels_.variable);
+      at_shape(inner, panel, patches, [&](BodyEmitter& branch, const TileShape& shape) {
+        Microkernel work{{},
+                         depth_.index(),
+                         {{current, panel_step}},
+                         {&depth_, 1},
+                         {builder_.index(0), channels},
+                         {{next, share}, {next_rows, static_cast<double>(shape.height)}}};
+        for (int i = 0; i < shape.height; ++i) {
+          work.rows.push_back(rows + codegen::min(patches.begin + i, patches.end - 1) * channels);
+        }
+        store_sums(sums_of(branch, patches.begin) + position * sums_stride_,
+                   multiply(branch, work, zero_sums(builder_, DType::F32, shape.size())));
+      });
+    });
+  }
+
+  /// Each of a panel's tiles, by its `turn`, asks for one line of one patch's results.
+  void prefetch_results(BodyEmitter emitter, const Value& turn) const {
+    const Value number = patches_in_hand_.begin + unsigned_div(turn, form_.patch);
+    builder_.when(number < patches_in_hand_.end, [&] {
+      const std::vector<ScheduledLoop> result = kernel_.loops_with(Role::Row);
+      const Corner corner = corner_of(emitter, result, number);
+      const BodyEmitter line = emitter.with(result[0].variable, corner.image)
+                                   .with(result[1].variable, corner.y + (turn & (form_.patch - 1)))
+                                   .with(result[2].variable, corner.x);
+      for (int x = 0; x < form_.patch; ++x) {
+        prefetch_epilogue(line, emitter.variable(panels_.variable), DType::F32,
+                          {{result[2].variable, x}});
+      }
+    });
+  }
+
+  void finish(BodyEmitter& emitter) const {
+    const std::vector<ScheduledLoop> result = kernel_.loops_with(Role::Row);
+    const int lanes = builder_.target().loop_lanes();
+    const Pointer pixels = builder_.local(DType::F32, width_ * form_.patch * form_.patch);
+    builder_.loop(patches_in_hand_.begin, patches_in_hand_.end, 1, [&](const Value& number) {
+      BodyEmitter patch = emitter;
+      const Corner corner = corner_of(patch, result, number);
+      builder_.loop(builder_.index(0), width_of(patch), lanes, [&](const Value& column) {
+        const Pointer sums = sums_of(patch, number) + column;
+        transform(
+            form_, apply_output_matrix, form_.side(),
+            [&](int y, int x) {
+              return builder_.load(sums + (y * form_.side() + x) * sums_stride_, lanes);
+            },
+            [&](int y, int x, const Value& value) {
+              builder_.store(pixels + column + (y * form_.patch + x) * width_, value);
+            });
+      });
+      store_patch(patch.with(result[0].variable, corner.image), result, corner, pixels);
+    });
+  }
+
+  void store_patch(BodyEmitter emitter, const std::vector<ScheduledLoop>& result,
+                   const Corner& corner, const Pointer& pixels) const {
+    const auto side = [&](const Value& first, const ScheduledLoop& loop) {
+      const Value whole = builder_.index(form_.patch);
+      return divide_exactly(loop.extent, form_.patch)
+                 ? whole
+                 : codegen::min(whole, emitter.index(loop.extent) - first);
+    };
+    const Value height = side(corner.y, result[1]);
+    const Value width = side(corner.x, result[2]);
+    finish_panel(emitter, emitter.variable(panels_.variable), DType::F32,
+                 [&](BodyEmitter& strip, const FinishRow& finish_row) {
+                   builder_.loop(builder_.index(0), height, 1, [&](const Value& y) {
+                     const BodyEmitter line = strip.with(result[1].variable, corner.y + y);
+                     builder_.loop(builder_.index(0), width, 1, [&](const Value& x) {
+                       finish_row(line.with(result[2].variable, corner.x + x),
+                                  pixels + (y * form_.patch + x) * width_);
+                     });
+                   });
+                 });
+  }
+
+  Builder& builder_;
+  const ScheduledKernel& kernel_;
+  const WinogradForm& form_;
+  int64_t width_;
+  const ScheduledLoop& tiles_;
+  const ScheduledLoop& panels_;
+  const ScheduledLoop& depth_;
+  const ScheduledLoop& patches_;
+  std::map<int, Interval> intervals_;
+  Interval block_;
+  Interval patches_in_hand_;
+  int64_t block_patches_;
+  bool transforms_input_;
+  Extent input_stride_;
+  int64_t sums_stride_;
+  Pointer input_;
+};
+
+}  // namespace
+
+Extent emit_winograd_input(BodyEmitter& emitter) {
+  const ScheduledKernel& kernel = emitter.kernel();
+  const ScheduledLoop& patches = kernel.loop(role::patch);
+  transform_input(emitter, task_intervals(emitter).at(patches.variable),
+                  emitter.buffer(kernel.stores[0].access),
+                  position_stride(patches.extent * kernel.loop(Role::Depth).extent));
+  return 0;
+}
+
+Extent emit_winograd(BodyEmitter& emitter) {
+  WinogradEmitter winograd(emitter);
+  winograd.run(emitter);
+  return winograd.scratch_bytes();
+}
+
+}  // namespace vitrify::cpu

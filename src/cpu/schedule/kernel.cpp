@@ -1,0 +1,129 @@
+#include "cpu/schedule/kernel.h"
+
+#include <array>
+#include <tuple>
+
+#include "cpu/select/winograd.h"
+#include "fusion/product.h"
+#include "kernel/print.h"
+
+namespace vitrify::cpu {
+namespace {
+
+using fusion::attributes_of;
+
+constexpr Packing plain_panels;
+
+Kernel unscheduled(const ScheduledKernel& kernel) { return {kernel, kernel.plain_loops()}; }
+
+std::string print(const ScheduledLoop& loop) {
+  constexpr std::array<std::string_view, 5> roles{"tiles", "panels", "source", "patch", "position"};
+  std::string text = to_string(loop, roles);
+  if (loop.chunk > 0) text += fmt::format(", chunks of {}", loop.chunk);
+  if (loop.vectorized) text += ", vectorized";
+  if (loop.transposed) text += ", transposed";
+  if (loop.prefetched) text += ", prefetched";
+  if (loop.unroll > 1) text += fmt::format(", unrolled by {}", loop.unroll);
+  return text;
+}
+
+}  // namespace
+
+KernelTemplate ScheduledKernel::kernel_template() const {
+  if (as<form::Loops>()) return KernelTemplate::Loops;
+  if (as<form::Attention>()) return KernelTemplate::Attention;
+  if (as<form::Sort>()) return KernelTemplate::Sort;
+  if (attributes_of<PanelMatmul>(as<op::Target>())) return KernelTemplate::Product;
+  return attributes_of<Winograd>(as<op::Target>()) ? KernelTemplate::Winograd
+                                                   : KernelTemplate::WinogradInput;
+}
+
+const Packing& ScheduledKernel::packing() const {
+  const auto* matmul = attributes_of<PanelMatmul>(as<op::Target>());
+  return matmul ? matmul->packing : plain_panels;
+}
+
+int ScheduledKernel::winograd() const {
+  if (const auto* whole = attributes_of<Winograd>(as<op::Target>())) return whole->form;
+  const auto* input = attributes_of<WinogradInput>(as<op::Target>());
+  return input ? input->form : -1;
+}
+
+Extent ScheduledKernel::task_count() const {
+  Extent count = 1;
+  for (const ScheduledLoop& each : loops) {
+    if (each.is_distributed()) count *= ceil_div(each.extent, each.chunk);
+  }
+  return count;
+}
+
+std::vector<Access> ScheduledKernel::writes() const {
+  std::vector<Access> all;
+  for (const Store& store : stores) all.push_back(store.access);
+  for (const ScheduledKernel& consumer : consumers) {
+    std::ranges::copy(consumer.writes(), std::back_inserter(all));
+  }
+  return all;
+}
+
+std::strong_ordering ScheduledKernel::operator<=>(const ScheduledKernel& other) const {
+  const auto parts = [](const ScheduledKernel& kernel) {
+    return std::tie(static_cast<const Nest&>(kernel), kernel.kept, kernel.tile, kernel.consumers,
+                    kernel.consumed, kernel.run);
+  };
+  return parts(*this) <=> parts(other);
+}
+
+Summary summarize(const ScheduledKernel& kernel) {
+  Summary summary = vitrify::summarize(unscheduled(kernel));
+  for (const ScheduledKernel& consumer : kernel.consumers) {
+    summary.stages.push_back(unscheduled(consumer));
+  }
+  if (!kernel.as<op::Target>()) return summary;
+  // The offsets of panels and of patches leave out what the template walks by itself.
+  std::ranges::fill(summary.operand_runs, 0);
+  if (kernel.kernel_template() == KernelTemplate::Product) {
+    summary.operand_runs[0] = kernel.packing().step_depth();
+    summary.multiply_adds *= kernel.packing().step_depth();
+    std::string right = to_string(kernel.packing());
+    if (right.empty()) right = name(kernel.operands[1].dtype);
+    if (right != summary.precision) summary.precision += " by " + right;
+  } else if (kernel.kernel_template() == KernelTemplate::Winograd) {
+    summary.algorithm =
+        fmt::format("Winograd F({0}x{0}, 3x3)", winograd_form(kernel.winograd()).patch);
+    summary.multiply_adds =
+        kernel.iterations({role::position, role::patch, Role::Column, Role::Depth});
+  } else {
+    summary.algorithm = "Winograd input transform";
+    summary.multiply_adds = 0;
+    summary.fills_buffers = true;
+  }
+  return summary;
+}
+
+std::string to_string(const ScheduledKernel& kernel) {
+  constexpr std::array templates{"loops",          "tile",     "attention",
+                                 "winograd input", "winograd", "sort"};
+  const auto number = [](int value) { return std::to_string(value); };
+  const TileSchedule& tile = kernel.tile;
+  std::string text = templates.at(static_cast<size_t>(kernel.kernel_template()));
+  if (!tile.heights.empty()) text += " of " + join(tile.heights, " or ", number) + " rows";
+  if (kernel.packing() != Packing()) text += ", " + to_string(kernel.packing());
+  if (tile.last_vectors > 0) text += fmt::format(", last panel of {} vectors", tile.last_vectors);
+  if (tile.panels_inside) text += ", panels inside";
+  if (tile.fetches_ahead) text += ", fetched ahead";
+  if (tile.decodes_panels) text += ", panels decoded once";
+  if (kernel.winograd() >= 0) text += fmt::format(", form {}", kernel.winograd());
+  text += print_form(kernel);
+  if (!kernel.kept.empty()) text += ", keeping %" + join(kernel.kept, " %", number);
+  text += '\n';
+  for (const ScheduledLoop& loop : kernel.loops) text += "  " + print(loop) + '\n';
+  text += print_body(kernel);
+  for (const ScheduledKernel& consumer : kernel.consumers) {
+    text += indent(fmt::format("then on each {} of b{}, {}", kernel.run,
+                               kernel.stores[kernel.consumed].access.slot, to_string(consumer)));
+  }
+  return text;
+}
+
+}  // namespace vitrify::cpu

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <compare>
+#include <string>
+#include <vector>
+
+#include "cpu/select/operations.h"
+#include "fusion/plan.h"
+#include "kernel/summary.h"
+
+namespace vitrify::cpu {
+
+/// The loop nest that a generator builds around a kernel's body.
+enum class KernelTemplate : uint8_t {
+  Loops,
+  Product,
+  Attention,
+  WinogradInput,  ///< It has no body, and fills the buffer of its one store.
+  Winograd,
+  Sort,
+};
+
+struct ScheduledLoop : Loop {
+  /// If not 0, the loop is cut into pieces of this length: into tasks if `is_distributed`, and
+  /// otherwise into partial results.
+  int64_t chunk = 0;
+  /// Iterations, or vectors of them, that are in flight together.
+  int unroll = 1;
+  bool vectorized = false;
+  /// Loads that run along this loop, across the vectors, are made in squares and transposed.
+  bool transposed = false;
+  /// Each iteration asks for the lines that the next will be the first to touch.
+  bool prefetched = false;
+
+  bool is_distributed() const {
+    return chunk > 0 && role != Role::Reduced && role != Role::Depth && role != Role::Key;
+  }
+  auto operator<=>(const ScheduledLoop&) const = default;
+};
+
+struct TileSchedule {
+  /// The numbers of rows for which a register tile is generated, descending.
+  std::vector<int> heights;
+  /// If not 0, the last panel is not full and has tiles of its own, with this many vectors.
+  int last_vectors = 0;
+  /// Whether a task takes each tile across its panels, rather than each panel down its tiles.
+  bool panels_inside = false;
+  /// Whether a panel that serves several tiles is first decoded, once, into scratch memory.
+  bool decodes_panels = false;
+  /// Whether a tile that has a panel to itself prefetches it, rather than leave that to the
+  /// processor.
+  bool fetches_ahead = false;
+
+  auto operator<=>(const TileSchedule&) const = default;
+};
+
+/// All that decides one kernel's code, and nothing else: two that are equal share it.
+struct ScheduledKernel : Nest<ScheduledLoop> {
+  /// Instructions that a row keeps in scratch memory between its passes, instead of redoing them.
+  std::vector<int> kept;
+  TileSchedule tile;
+  /// Kernels that each task then runs on what it has stored, in this kernel's slots. The first loop
+  /// of each counts the runs of `run` elements that the store `consumed` fills.
+  std::vector<ScheduledKernel> consumers;
+  int consumed = -1;
+  int64_t run = 0;
+
+  KernelTemplate kernel_template() const;
+  /// That of a product, whose depth loops count steps.
+  const Packing& packing() const;
+  /// The number of Winograd's form, or -1.
+  int winograd() const;
+
+  Extent task_count() const;
+  /// The type of the sums in a product's register tile.
+  DType tile_dtype() const { return packing().sum_dtype(operands[0].dtype); }
+  /// The stores, with those of the consumers.
+  std::vector<Access> writes() const;
+
+  std::strong_ordering operator<=>(const ScheduledKernel& other) const;
+  bool operator==(const ScheduledKernel& other) const { return (*this <=> other) == 0; }
+};
+
+using Plan = fusion::Plan<ScheduledKernel>;
+using Step = fusion::Step<ScheduledKernel>;
+
+Summary summarize(const ScheduledKernel& kernel);
+std::string to_string(const ScheduledKernel& kernel);
+
+}  // namespace vitrify::cpu

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "cpu/isa.h"
+#include "cpu/schedule/kernel.h"
+#include "graph/graph.h"
+
+/// A schedule says how a kernel's loops are vectorised, unrolled and cut into tasks. It is tuned
+/// for the symbols' hints and right for any size. It never depends on the number of threads.
+namespace vitrify::cpu {
+
+/// Work is cut into at least this many tasks where there is enough of it: one for each core of a
+/// large processor, and enough for a few cores to finish together.
+inline constexpr int64_t wanted_tasks = 64;
+
+/// Fuses, lays out and schedules a graph whose algorithms have been chosen. Without `fuses`, each
+/// operation but a view gets its own kernel.
+Plan make_plan(const Graph& graph, const Target& target, bool fuses = true);
+
+void schedule_loops(ScheduledKernel& kernel, const Target& target, const Integers& hints);
+void schedule_sort(ScheduledKernel& kernel, const Integers& hints);
+void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers& hints);
+void schedule_winograd_input(ScheduledKernel& kernel, const Integers& hints);
+void schedule_winograd(ScheduledKernel& kernel, const Target& target, const Integers& hints);
+void schedule_attention(ScheduledKernel& kernel, const Target& target);
+
+/// A scheduled kernel, followed by the same under each other schedule that may suit it.
+std::vector<ScheduledKernel> schedules_to_try(const ScheduledKernel& kernel, const Target& target,
+                                              const Integers& hints);
+
+/// The length of the pieces, if `total` is cut into as few equal pieces of at most `most` as it can
+/// be.
+inline int64_t even_piece(int64_t total, int64_t most) {
+  const int64_t pieces = std::max<int64_t>((total + most - 1) / most, 1);
+  return std::max<int64_t>((total + pieces - 1) / pieces, 1);
+}
+
+}  // namespace vitrify::cpu

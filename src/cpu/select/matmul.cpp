@@ -1,0 +1,139 @@
+#include "cpu/select/matmul.h"
+
+#include "cpu/select/integer_matmul.h"
+#include "cpu/select/operations.h"
+#include "cpu/select/panels.h"
+#include "graph/build.h"
+#include "graph/encoded.h"
+#include "graph/views.h"
+
+namespace vitrify::cpu {
+namespace {
+
+using enum ElementOp;
+
+/// Up to this depth, writing a product and reading it back takes longer than computing it.
+constexpr int64_t thin_depth = 16;
+/// With fewer rows or columns the result stays in the cache, or the weights are better streamed.
+constexpr int64_t least_thin_side = 64;
+
+Value multiply_packed(Graph& graph, const Target& target, const Packing& packing, Value left,
+                      Value right, std::optional<Value> side = std::nullopt) {
+  const int64_t multiple = std::max<int64_t>(packing.step_depth(), packing.group);
+  const int64_t width = target.panel_width(packing.sum_dtype(graph.dtype(left)));
+  Values operands = pack_right_side(graph, packing, right, multiple, width);
+  operands.insert(operands.begin(), packing.dot ? left : fill_left_side(graph, left, multiple));
+  if (side) operands.push_back(pack_panels(graph, *side, width));
+  const PanelMatmul matmul{target.tile_rows(packing.dot), graph.shape(right).back(), packing};
+  return graph.add(operation(matmul), operands);
+}
+
+/// A row of scales and a row of offsets for each group, which apply to codes in the format's unit.
+Value scales_and_offsets(Graph& graph, const Encoded& right, int64_t group) {
+  const int axis = graph.rank(right.codes) - 2;
+  const Value scales = one_per_group(graph, right.scales, axis, group);
+  Values rows{build::with_number(graph, Mul, scales, info(right.format).unit()),
+              offsets_from_code_zero(graph, right, group)};
+  Shape shape = build::common_shape(graph, rows);
+  shape[axis] = ceil_div(graph.shape(right.codes)[axis], group);
+  shape.back() = graph.shape(right.codes).back();
+  for (Value& row : rows) row = build::cut(graph, build::broadcast(graph, row, shape), axis, 1);
+  const Value both = build::merge(graph, build::concat(graph, rows, axis + 1), axis);
+  shape[axis] *= 2;
+  std::ranges::copy(std::span(graph[right.codes].type.shape).first(axis), shape.begin());
+  return build::broadcast(graph, both, shape);
+}
+
+/// Floats times codes, which the tile decodes.
+std::optional<Value> multiply_by_codes(Graph& graph, const Target& target, Value left,
+                                       const Encoded& right) {
+  const FormatInfo& format = info(right.format);
+  const int axis = graph.rank(right.codes) - 2;
+  if (graph.dtype(right.codes) != format.dtype) return std::nullopt;
+  Packing packing{.format = right.format, .group = group_along(graph, right, axis)};
+  if (packing.group == 0 && right.zero == 0 && !right.offsets) {
+    // Bytes are widened fastest as they are loaded.
+    if (right.format == Format::Int8) packing = {.sparse = graph[right.codes].is<op::Spread>()};
+    const Value scales =
+        build::with_number(graph, Mul, one_per_group(graph, right.scales, axis, 0), format.unit());
+    return build::map(graph, Mul,
+                      {multiply_packed(graph, target, packing, left, right.codes), scales});
+  }
+  if (packing.group % packing.step_depth() != 0) return std::nullopt;
+  const int64_t depth = graph.shape(right.codes)[axis].constant_term();
+  packing.group = group_to_use(packing.group, depth, packing.step_depth());
+  return multiply_packed(graph, target, packing, left, right.codes,
+                         scales_and_offsets(graph, right, packing.group));
+}
+
+/// Any way that suits how the two sides are stored.
+std::optional<Value> multiply_as_stored(Graph& graph, const Target& target, Value left,
+                                        Value right) {
+  if (const std::optional<Value> result = multiply_integers(graph, target, left, right)) {
+    return result;
+  }
+  if (const std::optional<Encoded> encoded = as_encoded(graph, right)) {
+    return multiply_by_codes(graph, target, left, *encoded);
+  }
+  if (const Value stored = as_stored(graph, right); graph[stored].is<op::Spread>()) {
+    if (graph.dtype(left) != DType::F32) return std::nullopt;
+    return multiply_packed(graph, target, {.sparse = true}, left, stored);
+  }
+  const std::optional<Value> half_left = for_bfloat16_dot(graph, target, left);
+  const std::optional<Value> half_right = for_bfloat16_dot(graph, target, right);
+  if (!half_left || !half_right) return std::nullopt;
+  return multiply_bfloat16(graph, target, fill_left_side(graph, *half_left, 2), *half_right);
+}
+
+}  // namespace
+
+Value multiply(Graph& graph, const Target& target, Value left, Value right) {
+  const bool has_known_depth = graph.shape(left).back().is_constant();
+  const std::optional<Value> result =
+      has_known_depth ? multiply_as_stored(graph, target, left, right) : std::nullopt;
+  return result ? *result : multiply_packed(graph, target, {}, left, right);
+}
+
+bool is_thin_addend(const Graph& graph, const PerValue<Uses>& uses, Value value) {
+  const Node& node = graph[value];
+  const int64_t depth = graph.shape(node.operands[0]).back().constant().value_or(0);
+  if (!is_float(node.type.dtype) || depth == 0 || depth > thin_depth ||
+      graph.estimate(node.type.shape.end()[-2]) < least_thin_side ||
+      graph.estimate(node.type.shape.back()) < least_thin_side) {
+    return false;
+  }
+  while (uses[value].count() == 1 && uses[value].outputs == 0) {
+    value = uses[value].nodes[0];
+    if (!graph[value].is<op::Reshape>()) return graph[value].is(Add);
+  }
+  return false;
+}
+
+Value multiply_term_by_term(Graph& graph, Value left, Value right) {
+  const int last = graph.rank(left) - 1;
+  left = graph.add(op::Materialize{}, {left});
+  right = graph.add(op::Materialize{}, {right});
+  const auto factors = [&](int64_t k) {
+    return Values{build::slice(graph, left, last, k, 1),
+                  build::slice(graph, right, last - 1, k, 1)};
+  };
+  Value sum = build::map(graph, Mul, factors(0));
+  for (int64_t k = 1; k < graph.shape(left)[last].constant_term(); ++k) {
+    Values operands = factors(k);
+    operands.push_back(sum);
+    sum = build::map(graph, MulAdd, operands);
+  }
+  return sum;
+}
+
+std::optional<Value> for_bfloat16_dot(Graph& graph, const Target& target, Value value) {
+  if (!target.isa.has_bfloat16_dot || graph.dtype(value) != DType::F32) return std::nullopt;
+  const Value stored = as_stored(graph, value);
+  return graph.dtype(stored) == DType::BF16 ? std::optional(stored) : std::nullopt;
+}
+
+Value multiply_bfloat16(Graph& graph, const Target& target, Value left, Value right) {
+  return multiply_packed(graph, target, {.dot = DType::BF16}, left, right);
+}
+
+}  // namespace vitrify::cpu

@@ -1,0 +1,167 @@
+#include "cpu/select/operations.h"
+
+#include "cpu/select/winograd.h"
+#include "fusion/lower.h"
+#include "fusion/product.h"
+#include "kernel/loops.h"
+
+namespace vitrify::cpu {
+namespace {
+
+using fusion::KernelBuilder;
+using Types = std::vector<Type>;
+
+/// Beyond the axes of its result, a product has a variable for each of these.
+enum Variable : uint8_t { Depth, Panels = 2, Tiles, Patch, Position, Source };
+static_assert(Source + 3 <= KernelBuilder::spare_variables);
+
+class PanelMatmulDefinition final : public fusion::ProductOf<PanelMatmul> {
+ public:
+  using ProductOf::ProductOf;
+
+  std::string print_attributes() const override {
+    return fmt::format("{}, {{{}}}, {}, tiles of {}", columns.to_string(), to_string(packing),
+                       in_groups, tile_rows);
+  }
+
+  Type infer_type(Graph& graph, const Types& in) const override {
+    const size_t count = packing.has_side() ? 3 : 2;
+    require(in.size() == count, "{} operands were expected", count);
+    const Shape& panels = in[1].shape;
+    require(in[0].rank() >= 2 && in[1].rank() == in[0].rank() + 1, "the ranks do not match");
+    require(!packing.dot || packing.dot == in[0].dtype, "the left side does not suit the dot");
+    Type result{packing.sum_dtype(in[0].dtype), in[0].shape};
+    const auto same = [&](const Extent& a, const Extent& b) {
+      graph.require_equal(a, b, "matching sizes");
+    };
+    same(result.shape.back() * packing.step_rows(), panels.end()[-2] * packing.step_depth());
+    same(ceil_div(columns, panels.back()), panels.end()[-3]);
+    for (int axis = 0; axis < result.rank() - 2; ++axis) same(result.shape[axis], panels[axis]);
+    result.shape.back() = columns;
+    return result;
+  }
+
+  bool can_read(size_t operand, const Type& type, const Extent& offset) const override {
+    return operand > 0 || fusion::has_independent_rows(type, offset);
+  }
+  bool sums_groups() const override { return in_groups; }
+
+  void lower(KernelBuilder& builder) const override {
+    const int rank = builder.rank();
+    const Shape& packed = builder.operand(1).type.shape;
+    const Extent& rows = builder.domain()[rank - 2];
+    builder.add_parallel_loops(rank - 2);
+    builder.add_loop(rank + Tiles, ceil_div(rows, tile_rows), role::tiles);
+    const Extent panel = builder.add_loop(rank + Panels, packed[rank - 2], role::panels);
+    const Extent row = builder.add_loop(rank - 2, rows, Role::Row);
+    builder.add_loop(rank - 1, builder.domain().back(), Role::Column);
+    builder.add_reduced_loops();
+    const Extent step = builder.add_loop(
+        rank + Depth, floor_div(packed[rank - 1], packing.step_rows()), Role::Depth);
+    const Extent depth = step * packing.step_depth();
+    builder.add_operand(builder.in_batch({row, depth}));
+    builder.add_operand(builder.in_batch({panel, step * packing.step_rows(), 0}));
+    if (packing.has_side()) {
+      const Extent side_row = packing.sparse ? step : floor_div(depth, packing.group) * 2;
+      builder.add_operand(builder.in_batch({panel, side_row, 0}));
+    }
+    reshape_loops(builder.kernel());
+  }
+};
+
+/// Makes the padded images the first operand.
+void add_source(KernelBuilder& builder, const Extent& channel) {
+  const Shape& images = builder.operand(0).type.shape;
+  Shape index;
+  for (int axis = 0; axis < 3; ++axis) {
+    index.push_back(builder.add_loop(builder.rank() + Source + axis, images[axis], role::source));
+  }
+  index.push_back(channel);
+  builder.add_operand(index);
+}
+
+/// Winograd's operands are materialized, and its results are row-major.
+template <typename Attributes>
+class OnDenseOperands : public fusion::ProductOf<Attributes> {
+ public:
+  using fusion::ProductOf<Attributes>::ProductOf;
+
+  bool can_read(size_t /*operand*/, const Type& /*type*/, const Extent& /*offset*/) const override {
+    return true;
+  }
+  bool follows_left_side() const override { return false; }
+};
+
+class WinogradInputDefinition final : public OnDenseOperands<WinogradInput> {
+ public:
+  using OnDenseOperands::OnDenseOperands;
+
+  std::string print_attributes() const override {
+    return fmt::format("{}, {}", form, stride.to_string());
+  }
+
+  Type infer_type(Graph& /*graph*/, const Types& in) const override {
+    require(in.size() == 1 && in[0].rank() == 4, "the input must be a batch of images");
+    return {in[0].dtype, {winograd_form(form).positions(), stride}};
+  }
+
+  void lower(KernelBuilder& builder) const override {
+    const int step = winograd_form(form).step;
+    const Shape& images = builder.operand(0).type.shape;
+    builder.add_loop(builder.rank() + Patch,
+                     images[0] * ceil_div(images[1] - 2, step) * ceil_div(images[2] - 2, step),
+                     role::patch);
+    add_source(builder, builder.add_loop(builder.rank() + Depth, images[3], Role::Depth));
+    builder.kernel().stores[0].access.offset = 0;
+  }
+};
+
+class WinogradDefinition final : public OnDenseOperands<Winograd> {
+ public:
+  using OnDenseOperands::OnDenseOperands;
+
+  std::string print_attributes() const override {
+    return fmt::format("{}, {}, tiles of {}", form, to_string(shape), tile_rows);
+  }
+
+  Type infer_type(Graph& graph, const Types& in) const override {
+    require(in.size() == 2 && shape.size() == 4 && in[1].rank() == 4, "the ranks do not match");
+    graph.require_equal(ceil_div(shape[3], in[1].shape[3]), in[1].shape[0], "matching sizes");
+    return {in[0].dtype, shape};
+  }
+
+  void lower(KernelBuilder& builder) const override {
+    const int rank = builder.rank();
+    const int patch = winograd_form(form).patch;
+    const Shape& packed = builder.operand(1).type.shape;
+    const Extent patches = shape[0] * ceil_div(shape[1], patch) * ceil_div(shape[2], patch);
+    builder.add_loop(rank + Tiles, ceil_div(patches, tile_rows), role::tiles);
+    const Extent panel = builder.add_loop(rank + Panels, packed[0], role::panels);
+    const Extent position = builder.add_loop(rank + Position, packed[1], role::position);
+    builder.add_loop(rank + Patch, patches, role::patch);
+    for (int axis = 0; axis < 3; ++axis) builder.add_loop(axis, shape[axis], Role::Row);
+    builder.add_loop(3, shape[3], Role::Column);
+    const Extent channel = builder.add_loop(rank + Depth, packed[2], Role::Depth);
+    // An input that is transformed already has two axes.
+    if (builder.operand(0).type.rank() == 2) {
+      builder.add_operand({0, 0});
+    } else {
+      add_source(builder, channel);
+    }
+    builder.add_operand({panel, position, channel, 0});
+  }
+};
+
+}  // namespace
+
+op::Target operation(PanelMatmul attributes) {
+  return fusion::define<PanelMatmulDefinition>(std::move(attributes));
+}
+op::Target operation(WinogradInput attributes) {
+  return fusion::define<WinogradInputDefinition>(std::move(attributes));
+}
+op::Target operation(Winograd attributes) {
+  return fusion::define<WinogradDefinition>(std::move(attributes));
+}
+
+}  // namespace vitrify::cpu

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "cpu/isa.h"
+#include "cpu/packing.h"
+#include "graph/graph.h"
+
+namespace vitrify::cpu {
+
+/// Packs [batch..., K, N] as [batch..., panels, K, width], so that a register tile reads it as one
+/// stream. A broadcast batch axis is packed once, and a widening cast is left to the tile.
+Value pack_panels(Graph& graph, Value matrix, int64_t width);
+
+/// The panels of `matrix` as `packing` describes them, then any panels of positions. The depth is
+/// filled up with zeros to a multiple of `multiple`, which must be one of a step. A sparse matrix
+/// is a `Spread`.
+Values pack_right_side(Graph& graph, const Packing& packing, Value matrix, int64_t multiple,
+                       int64_t width);
+
+/// The length of the groups in which a product takes a depth whose scales change every `group`
+/// elements, or never if that is 0. It is a multiple of `step`, as `group` must be.
+int64_t group_to_use(int64_t group, int64_t depth, int64_t step);
+
+/// A left side whose rows lie in memory, filled up with `fill` to a multiple of `multiple`.
+Value fill_left_side(Graph& graph, Value matrix, int64_t multiple, int64_t fill = 0);
+
+}  // namespace vitrify::cpu

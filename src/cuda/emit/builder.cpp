@@ -1,0 +1,337 @@
+#include "cuda/emit/builder.h"
+
+#include <llvm/IR/InlineAsm.h>
+#include <llvm/IR/IntrinsicsNVPTX.h>
+
+#include <bit>
+
+#include "base/error.h"
+#include "codegen/backend.h"
+#include "codegen/state.h"
+#include "cuda/emit/libm.h"
+
+namespace vitrify::cuda {
+
+using codegen::Pointer;
+using codegen::Value;
+using codegen::Values;
+
+namespace {
+
+enum AddressSpace : unsigned { Global = 1, Shared = 3 };
+
+/// Each is 8 bytes, and a kernel may have 4 KiB of them.
+constexpr int most_parameters = 512;
+
+llvm::Function* declare_kernel(llvm::Module& module, int slots, int symbols, int threads) {
+  if (slots + OtherParameters + symbols > most_parameters) {
+    fail(ErrorKind::Unsupported, "a kernel on a GPU cannot take {} tensors", slots);
+  }
+  llvm::LLVMContext& context = module.getContext();
+  std::vector<llvm::Type*> parameters(slots + OtherParameters,
+                                      llvm::PointerType::get(context, Global));
+  parameters.resize(parameters.size() + symbols, llvm::Type::getInt64Ty(context));
+  auto* function = llvm::Function::Create(
+      llvm::FunctionType::get(llvm::Type::getVoidTy(context), parameters, false),
+      llvm::Function::ExternalLinkage, codegen::kernel_symbol, module);
+  function->setCallingConv(llvm::CallingConv::PTX_Kernel);
+  function->setDoesNotThrow();
+  function->setConvergent();
+  // Told of no least number of resident blocks, ptxas may spill to fit in more.
+  for (const auto& [name, number] : {std::pair{"maxntidx", threads}, {"minctasm", 1}}) {
+    llvm::Constant* value = llvm::ConstantInt::get(llvm::Type::getInt32Ty(context), number);
+    module.getOrInsertNamedMetadata("nvvm.annotations")
+        ->addOperand(llvm::MDNode::get(
+            context, {llvm::ValueAsMetadata::get(function), llvm::MDString::get(context, name),
+                      llvm::ValueAsMetadata::get(value)}));
+  }
+  return function;
+}
+
+char constraint_for(DType dtype) {
+  if (dtype == DType::F32) return 'f';
+  if (dtype == DType::F64) return 'd';
+  return size_in_bytes(dtype) == 2 ? 'h' : size_in_bytes(dtype) == 4 ? 'r' : 'l';
+}
+
+DType integer_of(int bytes) {
+  return bytes == 1 ? DType::U8 : bytes == 2 ? DType::I16 : bytes == 4 ? DType::I32 : DType::I64;
+}
+
+/// Such as "{$0, $1}".
+std::string registers(size_t first, size_t count) {
+  std::string text;
+  for (size_t i = 0; i < count; ++i) text += fmt::format("{}${}", i > 0 ? ", " : "", first + i);
+  return count > 1 ? "{" + text + "}" : text;
+}
+
+/// Such as ".v4.f32".
+std::string vector_type(DType dtype, size_t count) {
+  return fmt::format("{}.{}{}", count > 1 ? fmt::format(".v{}", count) : "",
+                     is_float(dtype) ? 'f' : 'b', 8 * size_in_bytes(dtype));
+}
+
+std::string_view half_name(DType dtype) { return dtype == DType::F16 ? "f16" : "bf16"; }
+
+}  // namespace
+
+Builder::Builder(int slots, int symbols, int threads, DType index_dtype)
+    : codegen::Builder(
+          {.name = "PTX",
+           .triple = "nvptx64-nvidia-cuda",
+           .llvm_cpu = "sm_80",
+           .llvm_features = "+ptx70",
+           .has_fma = true,
+           .saturates = true,
+           .index_dtype = index_dtype},
+          [&](llvm::Module& module) { return declare_kernel(module, slots, symbols, threads); }),
+      slots_(slots) {}
+
+Values Builder::ptx(const std::string& text, const std::vector<DType>& results,
+                    const Values& arguments, Effects effects) {
+  llvm::IRBuilder<>& ir = state().ir;
+  std::string constraints;
+  std::vector<llvm::Type*> outputs;
+  for (const DType dtype : results) {
+    constraints += {'=', constraint_for(dtype), ','};
+    outputs.push_back(state().type(dtype));
+  }
+  std::vector<llvm::Type*> inputs;
+  std::vector<llvm::Value*> raw;
+  for (const Value& argument : arguments) {
+    constraints += {constraint_for(argument.dtype), ','};
+    inputs.push_back(argument.raw->getType());
+    raw.push_back(argument.raw);
+  }
+  if (effects == Effects::Memory) constraints += "~{memory},";
+  if (!constraints.empty()) constraints.pop_back();
+  llvm::Type* output = outputs.empty()      ? ir.getVoidTy()
+                       : outputs.size() > 1 ? llvm::StructType::get(ir.getContext(), outputs)
+                                            : outputs[0];
+  llvm::CallInst* call =
+      ir.CreateCall(llvm::InlineAsm::get(llvm::FunctionType::get(output, inputs, false), text,
+                                         constraints, effects != Effects::None),
+                    raw);
+  call->setDoesNotThrow();
+  if (effects == Effects::None) {
+    call->setDoesNotAccessMemory();
+    call->addFnAttr(llvm::Attribute::WillReturn);
+  } else {
+    call->setConvergent();
+  }
+  Values values;
+  for (unsigned i = 0; i < results.size(); ++i) {
+    values.push_back(
+        {this, results.size() > 1 ? ir.CreateExtractValue(call, i) : call, results[i]});
+  }
+  return values;
+}
+
+Pointer Builder::buffer(int slot, DType dtype, bool read_only) {
+  return {this, state().function->getArg(slot), dtype, read_only};
+}
+
+Value Builder::size(int symbol) {
+  llvm::Value* given = state().function->getArg(slots_ + OtherParameters + symbol);
+  return to_index({this, given, DType::I64});
+}
+
+Value Builder::address_of(const Pointer& pointer) {
+  return {this, state().ir.CreatePtrToInt(pointer.raw, state().type(DType::I64)), DType::I64};
+}
+
+void Builder::raise(Fault fault) {
+  may_raise_ = true;
+  const int bit = std::countr_zero(static_cast<uint32_t>(fault));
+  for (const Pointer& word : {buffer(slots_ + FaultWords, DType::I32, false) + bit,
+                              buffer(slots_ + Halted, DType::I32, false)}) {
+    state().ir.CreateAlignedStore(number(1).raw, word.raw, llvm::Align(4), /*isVolatile=*/true);
+  }
+}
+
+Value Builder::is_halted() {
+  llvm::Value* word = state().ir.CreateAlignedLoad(state().type(DType::I32),
+                                                   buffer(slots_ + Halted, DType::I32, false).raw,
+                                                   llvm::Align(4), /*isVolatile=*/true);
+  return not_equal(Value{this, word, DType::I32}, 0);
+}
+
+Value Builder::math(std::string_view function, const Values& arguments) {
+  Values wide;
+  for (const Value& argument : arguments) wide.push_back(convert(argument, DType::F64));
+  return convert(emit_libm(function, wide), arguments[0].dtype);
+}
+
+Value Builder::convert_half(const Value& value, DType dtype) {
+  // A shift widens a bfloat16.
+  if (value.dtype == DType::BF16) return {};
+  const std::string text = dtype == DType::F32
+                               ? "cvt.f32.f16 $0, $1;"
+                               : fmt::format("cvt.rn.{}.f32 $0, $1;", half_name(dtype));
+  return ptx(text, {dtype}, {value}, Effects::None)[0];
+}
+
+Value Builder::thread() {
+  return {this, state().ir.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_tid_x, {}, {}),
+          DType::I32};
+}
+
+Value Builder::block() {
+  return to_index({this,
+                   state().ir.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_ctaid_x, {}, {}),
+                   DType::I32});
+}
+
+Pointer Builder::table(const std::vector<int32_t>& numbers) {
+  llvm::Module& module = state().product->module;
+  llvm::Constant* contents = llvm::ConstantDataArray::get(module.getContext(), numbers);
+  for (llvm::GlobalVariable& known : module.globals()) {
+    if (known.hasInitializer() && known.getInitializer() == contents)
+      return {this, &known, DType::I32, true};
+  }
+  // The module owns it.
+  auto* array = new llvm::GlobalVariable(module, contents->getType(), true,
+                                         llvm::GlobalValue::InternalLinkage, contents,
+                                         fmt::format("table_{}", module.global_size()), nullptr,
+                                         llvm::GlobalValue::NotThreadLocal, Global);
+  array->setAlignment(llvm::Align(4));
+  return {this, array, DType::I32, true};
+}
+
+// Narrow elements travel in words, since LLVM's vectors of bytes have been miscompiled.
+Values Builder::load_vector(const Pointer& from, int count) {
+  const int bytes = size_in_bytes(from.dtype);
+  const int word_bytes = std::max(bytes, std::min(bytes * count, 4));
+  const int words = bytes * count / word_bytes;
+  const DType word = integer_of(word_bytes);
+  llvm::LoadInst* load =
+      state().ir.CreateAlignedLoad(state().type(word, words), from.raw, llvm::Align(bytes * count));
+  if (from.read_only) codegen::mark_invariant(load);
+  Values values;
+  for (int i = 0; i < count; ++i) {
+    const Value shifted = codegen::extract({this, load, word, words}, i * bytes / word_bytes) >>
+                          (i * bytes % word_bytes * 8);
+    const Value bits = convert(shifted, integer_of(bytes));
+    values.push_back(from.dtype == DType::Bool ? not_equal(bits, 0) : bit_cast(bits, from.dtype));
+  }
+  return values;
+}
+
+void Builder::store_vector(const Pointer& to, const Values& values) {
+  const int bytes = size_in_bytes(to.dtype);
+  const auto count = static_cast<int>(values.size());
+  const int word_bytes = std::max(bytes, std::min(bytes * count, 4));
+  const DType word = integer_of(word_bytes);
+  Values words(bytes * count / word_bytes, constant(Scalar::integer(word, 0)));
+  for (int i = 0; i < count; ++i) {
+    Value bits =
+        convert(to.dtype == DType::Bool ? values[i] : bit_cast(values[i], integer_of(bytes)), word);
+    if (bytes == 2 && word_bytes > 2) bits = bits & 0xffff;
+    Value& whole = words[i * bytes / word_bytes];
+    whole = whole | (bits << (i * bytes % word_bytes * 8));
+  }
+  llvm::Value* vector = words[0].raw;
+  if (words.size() > 1) {
+    vector = llvm::PoisonValue::get(state().type(word, static_cast<int>(words.size())));
+    for (size_t i = 0; i < words.size(); ++i)
+      vector = state().ir.CreateInsertElement(vector, words[i].raw, i);
+  }
+  state().ir.CreateAlignedStore(vector, to.raw, llvm::Align(bytes * count));
+}
+
+Values Builder::load_shared(const SharedAddress& from, DType dtype, int count) {
+  return ptx(fmt::format("ld.shared{} {}, [${}+{}];", vector_type(dtype, count),
+                         registers(0, count), count, from.offset),
+             std::vector(count, dtype), {from.base}, Effects::Memory);
+}
+
+void Builder::store_shared(const SharedAddress& to, const Values& values) {
+  Values arguments = values;
+  arguments.push_back(to.base);
+  ptx(fmt::format("st.shared{} [${}+{}], {};", vector_type(values[0].dtype, values.size()),
+                  values.size(), to.offset, registers(0, values.size())),
+      {}, arguments, Effects::Memory);
+}
+
+Value Builder::shared_memory(int64_t bytes) {
+  shared_bytes_ = std::max(shared_bytes_, bytes);
+  llvm::Module& module = state().product->module;
+  llvm::GlobalVariable* array = module.getNamedGlobal("shared_memory");
+  if (array == nullptr) {
+    // The module owns it.
+    array =
+        new llvm::GlobalVariable(module, llvm::ArrayType::get(state().type(DType::U8), 0), false,
+                                 llvm::GlobalValue::ExternalLinkage, nullptr, "shared_memory",
+                                 nullptr, llvm::GlobalValue::NotThreadLocal, Shared);
+    array->setAlignment(llvm::Align(128));
+  }
+  return ptx("cvt.u32.u64 $0, $1;", {DType::I32}, {address_of({this, array})}, Effects::None)[0];
+}
+
+void Builder::barrier() { ptx("bar.sync 0;", {}, {}, Effects::Memory); }
+
+void Builder::copy_async(const SharedAddress& to, const Pointer& from, const Value& is_valid) {
+  ptx(fmt::format("cp.async.cg.shared.global [$0+{}], [$1], 16, $2;", to.offset), {},
+      {to.base, address_of(from), select(is_valid, number(chunk_bytes), 0)}, Effects::Memory);
+}
+
+void Builder::commit_copies() { ptx("cp.async.commit_group;", {}, {}, Effects::Memory); }
+
+void Builder::wait_for_copies(int groups) {
+  ptx(fmt::format("cp.async.wait_group {};", groups), {}, {}, Effects::Memory);
+}
+
+Value Builder::shuffle(std::string_view mode, const Value& value, const Value& selector) {
+  const int bytes = size_in_bytes(value.dtype);
+  if (bytes < 4) return convert(shuffle(mode, convert(value, DType::I32), selector), value.dtype);
+  if (bytes == 4) {
+    return ptx(fmt::format("shfl.sync.{}.b32 $0, $1, $2, 31, -1;", mode), {value.dtype},
+               {value, selector}, Effects::Warp)[0];
+  }
+  const Value bits = bit_cast(value, DType::I64);
+  const Value low = convert(shuffle(mode, convert(bits, DType::I32), selector), DType::I64);
+  const Value high = convert(shuffle(mode, convert(bits >> 32, DType::I32), selector), DType::I64);
+  return bit_cast((high << 32) | (low & 0xffffffffLL), value.dtype);
+}
+
+Value Builder::shuffle_xor(const Value& value, int mask) {
+  return shuffle("bfly", value, number(mask));
+}
+
+Value Builder::shuffle_from(const Value& value, const Value& source) {
+  return shuffle("idx", value, source);
+}
+
+Values Builder::load_matrices(const SharedAddress& row, bool transposed) {
+  return ptx(fmt::format("ldmatrix.sync.aligned.m8n8.x4{}.shared.b16 {}, [$4+{}];",
+                         transposed ? ".trans" : "", registers(0, 4), row.offset),
+             std::vector(4, DType::I32), {row.base}, Effects::Memory);
+}
+
+Values Builder::multiply_matrices(const MatrixInstruction& instruction, const Values& left,
+                                  const Values& right, const Values& sums) {
+  Values arguments = left;
+  arguments.insert(arguments.end(), right.begin(), right.end());
+  arguments.insert(arguments.end(), sums.begin(), sums.end());
+  return ptx(fmt::format("mma.sync.aligned.{0}.row.col.f32.{1}.{1}.f32 {2}, {3}, {4}, {5};",
+                         instruction.shape, instruction.type, registers(0, 4), registers(4, 4),
+                         registers(8, 2), registers(10, 4)),
+             std::vector(4, DType::F32), arguments, Effects::Warp);
+}
+
+Value Builder::pack_pair(const MatrixInstruction& instruction, const Value& low,
+                         const Value& high) {
+  return ptx(fmt::format("cvt.rn.{}x2.f32 $0, $1, $2;", instruction.type), {DType::I32},
+             {high, low}, Effects::None)[0];
+}
+
+Value Builder::round_to_tf32(const Value& bits) {
+  return ptx("cvt.rna.tf32.f32 $0, $1;", {DType::I32}, {bit_cast(bits, DType::F32)},
+             Effects::None)[0];
+}
+
+Value Builder::exp2(const Value& x) {
+  return ptx("ex2.approx.ftz.f32 $0, $1;", {DType::F32}, {x}, Effects::None)[0];
+}
+
+}  // namespace vitrify::cuda

@@ -1,0 +1,165 @@
+#include "cuda/emit/generate.h"
+
+#include <cmath>
+
+#include "base/disk_cache.h"
+#include "base/fork.h"
+#include "codegen/backend.h"
+#include "cuda/emit/templates.h"
+
+namespace vitrify::cuda {
+namespace {
+
+/// The range of int32, less room for the threads and tiles that pass the end of a loop.
+constexpr double most_narrow_index = 0x1p31 - 0x1p20;
+
+double magnitude(const Extent& extent, std::span<const int64_t> sizes, double& most);
+
+double magnitude(const Atom& atom, std::span<const int64_t> sizes, double& most) {
+  if (atom.kind == Atom::Kind::Symbol) return std::abs(static_cast<double>(sizes[atom.id]));
+  const double left = magnitude(atom.left, sizes, most);
+  if (atom.kind == Atom::Kind::Variable) return left;
+  const double right = magnitude(atom.right, sizes, most);
+  if (atom.kind != Atom::Kind::FloorDiv) return std::max(left, right);
+  const double divisor =
+      atom.right.has_variables() ? 1 : std::abs(static_cast<double>(atom.right.evaluate(sizes)));
+  return left / std::max(divisor, 1.0) + 1;
+}
+
+/// A bound on the value of `extent`. It raises `most` to that, and to those of its parts.
+double magnitude(const Extent& extent, std::span<const int64_t> sizes, double& most) {
+  double total = std::abs(static_cast<double>(extent.constant_term()));
+  for (const Term& term : extent.terms()) {
+    double part = std::abs(static_cast<double>(term.coefficient));
+    for (const AtomPointer& factor : term.factors) part *= magnitude(*factor, sizes, most);
+    total += part;
+  }
+  most = std::max(most, total);
+  return total;
+}
+
+/// Every number that a kernel computes as an index.
+class Indices {
+ public:
+  explicit Indices(const ScheduledKernel& kernel) {
+    const auto add = [&](const Extent& extent) {
+      extent.for_each_atom([&](const Atom& atom) {
+        if (atom.kind == Atom::Kind::Symbol) symbols_ = std::max(symbols_, atom.id + 1);
+        if (atom.kind == Atom::Kind::Variable) bounds_.insert(atom.left);
+      });
+      all_.insert(extent);
+    };
+    kernel.for_each_index(add);
+    for (const Loop& loop : kernel.loops) add(loop.extent);
+    for (const Guard& guard : kernel.guards) add(guard.bound);
+    for (const Instruction& step : kernel.body) {
+      if (const auto* bind = step.as<instruction::Bind>()) add(bind->bound);
+    }
+    add(kernel.iterations({Role::Parallel}));
+    add(kernel.iterations({Role::Reduced}));
+    add(kernel.task_count());
+    if (kernel.as<form::Sort>()) add(kernel.iterations({Role::Parallel, Role::Key}) * 2);
+    while (!bounds_.empty()) add(bounds_.extract(bounds_.begin()).value());
+  }
+
+  /// One more than the highest symbol among them.
+  int symbols() const { return symbols_; }
+
+  bool are_narrow(std::span<const int64_t> sizes) const {
+    double most = 0;
+    for (const Extent& extent : all_) magnitude(extent, sizes, most);
+    return most < most_narrow_index;
+  }
+
+  /// The form that most calls will use.
+  DType usual_dtype() const { return symbols_ > 0 || are_narrow({}) ? DType::I32 : DType::I64; }
+
+ private:
+  std::set<Extent> all_;
+  std::set<Extent> bounds_;  ///< Of variables, and not yet among the others.
+  int symbols_ = 0;
+};
+
+struct Generated {
+  codegen::Module module;
+  Extent scratch_bytes;
+  int64_t shared_bytes;
+  bool may_raise;
+};
+
+Generated generate(const ScheduledKernel& kernel, int symbols, DType index_dtype) {
+  Builder builder(kernel.slots, symbols, kernel.threads, index_dtype);
+  std::vector<Access> writes;
+  for (const Store& store : kernel.stores) writes.push_back(store.access);
+  const BodyEmitter emitter(builder, kernel, writes);
+  Extent scratch_bytes;
+  if (kernel.as<form::Loops>()) {
+    emit_loops(emitter);
+  } else if (kernel.as<form::Attention>()) {
+    emit_attention(emitter);
+  } else if (kernel.as<form::Sort>()) {
+    scratch_bytes = emit_sort(emitter);
+  } else {
+    emit_product(emitter);
+  }
+  return {builder.finish(), scratch_bytes, builder.shared_bytes(), builder.may_raise()};
+}
+
+class GeneratedKernel final : public CompiledKernel {
+ public:
+  GeneratedKernel(const ScheduledKernel& kernel, const Target& target)
+      : kernel_(kernel), indices_(kernel), ordinal_(target.ordinal) {
+    Generated generated = generate(kernel, indices_.symbols(), indices_.usual_dtype());
+    threads = kernel.threads;
+    symbols = indices_.symbols();
+    halts = kernel.halts;
+    scratch_bytes = generated.scratch_bytes;
+    shared_bytes = generated.shared_bytes;
+    may_raise = generated.may_raise;
+    usual_ = load(std::move(generated.module), is_new);
+  }
+
+  Function function(std::span<const int64_t> sizes) const override {
+    if (symbols == 0 || indices_.are_narrow(sizes)) return usual_;
+    if (wide_.load() == nullptr) {
+      const ForkGuard guard;  // LLVM has locks of its own.
+      bool was_compiled = false;
+      wide_ = load(generate(kernel_, symbols, DType::I64).module, was_compiled);
+    }
+    return wide_;
+  }
+
+ private:
+  Function load(codegen::Module module, bool& was_compiled) const {
+    const Digest key = fingerprint(module);
+    const auto find_ptx = [&] {
+      if (std::optional<std::string> known = disk_cache::find(key)) return std::move(*known);
+      std::string ptx = compile_to_assembly(std::move(module));
+      disk_cache::insert(key, ptx);
+      was_compiled = true;
+      return ptx;
+    };
+    if (ordinal_) return Card::open(*ordinal_).load(key, find_ptx, shared_bytes);
+    find_ptx();
+    return nullptr;
+  }
+
+  ScheduledKernel kernel_;
+  Indices indices_;
+  std::optional<int> ordinal_;
+  Function usual_;
+  mutable std::atomic<Function> wide_ = nullptr;
+};
+
+}  // namespace
+
+codegen::Module module_of(const ScheduledKernel& kernel, const Target& /*target*/) {
+  const Indices indices(kernel);
+  return generate(kernel, indices.symbols(), indices.usual_dtype()).module;
+}
+
+std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target) {
+  return std::make_shared<GeneratedKernel>(kernel, target);
+}
+
+}  // namespace vitrify::cuda

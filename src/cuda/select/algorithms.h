@@ -1,0 +1,18 @@
+#pragma once
+
+#include <map>
+
+#include "cuda/arch.h"
+#include "graph/graph.h"
+
+namespace vitrify::cuda {
+
+/// Rewrites each matmul, convolution, attention and long reduction as what a card will really run.
+/// A weight that does not lie as its product reads it is rearranged by work that can be hoisted.
+Graph choose_algorithms(const Graph& graph, const Target& target);
+
+/// The same computation, on inputs that do not start a chunk. For each in `leads`, by its position,
+/// the caller passes the address that many elements before it.
+Graph with_unaligned_inputs(const Graph& graph, const std::map<int, int64_t>& leads);
+
+}  // namespace vitrify::cuda

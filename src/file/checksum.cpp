@@ -1,0 +1,76 @@
+#include "file/checksum.h"
+
+#include <charconv>
+
+#include "base/hash.h"
+#include "file/json.h"
+
+namespace vitrify::file {
+namespace {
+
+constexpr const char* mark_key = "format";
+constexpr const char* mark = "vitrify";
+constexpr const char* version_key = "format_version";
+constexpr const char* header_key = "header_checksum";
+constexpr const char* tensors_key = "tensor_checksums";
+
+std::string checksum(std::string_view bytes) { return digest(bytes).to_string(); }
+std::string blank_checksum() { return Digest().to_string(); }
+
+/// Writes `digits` over the header's own checksum. Within a string, the quotes would be escaped.
+std::string with_checksum(const Bytes& header, std::string_view digits) {
+  const std::string lead = fmt::format(R"("{}":")", header_key);
+  std::string text(header.text());
+  const size_t position = text.find(lead);
+  require_of_file(position != std::string::npos, "it is damaged: its header has no checksum");
+  return text.replace(position + lead.size(), digits.size(), digits);
+}
+
+void check_header(const Bytes& header, const Metadata& metadata) {
+  const auto value_of = [&](const char* key) {
+    const auto found = metadata.find(key);
+    return found == metadata.end() ? std::string_view() : found->second;
+  };
+  require_of_file(value_of(mark_key) == mark,
+                  "it is a safetensors file, but holds no program; vitrify.export makes one");
+  const std::string_view digits = value_of(version_key);
+  uint64_t version = 0;
+  std::from_chars(digits.begin(), digits.end(), version);
+  require_of_file(version <= format_version,
+                  "it is in format {}, and this Vitrify reads up to format {}: upgrade Vitrify",
+                  version, format_version);
+  require_of_file(value_of(header_key) == checksum(with_checksum(header, blank_checksum())),
+                  "it is damaged: its header does not match its checksum");
+  require_of_file(version > 0, "it states no format");
+}
+
+}  // namespace
+
+std::vector<Bytes> write_checksummed(Safetensors contents) {
+  Json checksums = Json::object();
+  for (const auto& [name, array] : contents.arrays) checksums[name] = checksum(array.bytes.text());
+  contents.metadata[mark_key] = mark;
+  contents.metadata[version_key] = std::to_string(format_version);
+  contents.metadata[tensors_key] = print_json(checksums);
+  contents.metadata[header_key] = blank_checksum();
+  std::vector<Bytes> pieces = write_safetensors(contents);
+  pieces[0] = Bytes::copy(with_checksum(pieces[0], checksum(pieces[0].text())));
+  return pieces;
+}
+
+Safetensors read_checked(const Bytes& bytes) {
+  require_of_file(!bytes.text().starts_with("PK\3\4"),
+                  "it is a zip archive, such as PyTorch's .pt or .pt2; vitrify.export takes a .pt2 "
+                  "and makes a program");
+  Safetensors contents = read_safetensors(bytes, check_header);
+  const Json checksums = parse_json(contents.metadata[tensors_key]);
+  for (const auto& [name, array] : contents.arrays) {
+    const auto stated = checksums.find(name);
+    if (stated != checksums.end() && *stated == checksum(array.bytes.text())) continue;
+    fail(ErrorKind::BadFile, "it is damaged: the tensor {} does not match its checksum",
+         in_quotes(name));
+  }
+  return contents;
+}
+
+}  // namespace vitrify::file

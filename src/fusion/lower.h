@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "fusion/body.h"
+#include "fusion/plan.h"
+
+namespace vitrify::fusion {
+
+/// Lowers one group to a kernel. What is public but for `lower` serves `Product::lower`.
+class KernelBuilder {
+ public:
+  KernelBuilder(const Graph& graph, const Groups& groups, int group);
+
+  /// Stores only to the buffers that are `needed`. Gives nothing if that leaves no work.
+  std::optional<Step<Kernel>> lower(const std::vector<bool>& needed);
+
+  Kernel& kernel() { return kernel_; }
+  /// The shape of the product's result. Axis i is the variable i.
+  const Shape& domain() const { return group_.domain; }
+  int rank() const { return rank_; }
+  const Node& operand(int position) const { return graph_[product_node().operands[position]]; }
+
+  /// The variables from `rank()` on, and this many of them, are free for a product's other loops.
+  static constexpr int spare_variables = 9;
+  Extent add_loop(int variable, const Extent& extent, Role role);
+  /// The domain's first `axes` axes that are not reduced, in the order of memory.
+  void add_parallel_loops(int axes);
+  void add_reduced_loops();
+  /// The batch's part of a product's index, followed by `rest`.
+  Shape in_batch(const Shape& rest) const;
+  /// Has the kernel read its next operand at `index`.
+  void add_operand(const Shape& index);
+  void lower_attention(const op::Attention& attention);
+
+ private:
+  const Node& product_node() const { return graph_[group_.members.front()]; }
+  std::optional<Step<Kernel>> step_for(const Values& values);
+  void store(const Write& write);
+  void lower_loops();
+  void lower_scatter();
+  void lower_sort();
+
+  const Graph& graph_;
+  const Groups& groups_;
+  const Group& group_;
+  int rank_;
+  BodyBuilder body_;
+  Kernel& kernel_;
+};
+
+}  // namespace vitrify::fusion

@@ -1,0 +1,51 @@
+"""These tests run on a card, or on the stand-in if that is preloaded: see scripts/test-gpu.sh."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import standin_control
+import torch
+from tf32 import allow_tf32
+
+from vitrify import _core
+
+SHARED = Path(__file__).parents[1] / "python"
+sys.path += [str(SHARED / part) for part in ("", "compiler", "operators", "pipelines")]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin: looks into the stand-in, so is not for a card")
+    config.addinivalue_line("markers", "caching: keeps PyTorch's caching allocator and the arena")
+    if not torch.cuda.is_available():
+        raise pytest.UsageError("there is no GPU; `make test` runs these tests on the stand-in")
+    if standin_control.is_active():
+        import eager_on_host
+
+        eager_on_host.install()
+
+
+def pytest_report_header():
+    kind = "the stand-in for " if standin_control.is_active() else ""
+    return f"GPU: {kind}{torch.cuda.get_device_name(0)}, PyTorch {torch.__version__}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("standin") and not standin_control.is_active():
+        pytest.skip("it needs the stand-in")
+
+
+@pytest.fixture(autouse=True)
+def exact_bounds(request):
+    """Each tensor and temporary is an allocation of its own, whose ends a checker knows."""
+    is_exact = request.node.get_closest_marker("caching") is None
+    torch.cuda.init()
+    torch.cuda.memory.caching_allocator_enable(not is_exact)
+    _core.isolate_buffers(is_exact)
+
+
+@pytest.fixture(autouse=True)
+def exact_float32(monkeypatch):
+    allow_tf32(convolution=False, matmul=False)
+    # Dynamo flushes the processor's caches to time its guards, which is a tenth of a small graph.
+    monkeypatch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, raising=False)

@@ -1,0 +1,85 @@
+"""A graph on a GPU goes to Inductor unless `gpu="vitrify"`. No GPU is needed to see what it is told."""
+
+import pytest
+import torch
+from checks import fallback_warnings
+from torch._subclasses import FakeTensorMode
+
+import vitrify
+from vitrify.backend import backend
+from vitrify.internals import dynamo
+from vitrify.mounting.inplace import read_settings
+
+
+@pytest.fixture
+def handed(monkeypatch):
+    """The settings with which Inductor was given each graph."""
+    from torch._inductor import compile_fx
+
+    seen = []
+
+    def note(*_, config_patches, **__):
+        seen.append(config_patches)
+        return len
+
+    monkeypatch.setattr(compile_fx, "compile_fx", note)
+    monkeypatch.setattr(dynamo, "current_model", lambda: note)
+    return seen
+
+
+def compile_for_gpu(**keywords):
+    with FakeTensorMode():
+        inputs = [torch.empty(3, device="cuda")]
+    return backend(torch.fx.symbolic_trace(lambda x: x + 1), inputs, **keywords)
+
+
+def test_a_graph_on_a_gpu_goes_to_inductor_with_one_notice(handed):
+    with fallback_warnings() as messages:
+        assert [compile_for_gpu() for _ in range(2)] == [len, len]
+    assert handed == [{}, {}]
+    (message,) = messages
+    assert "Inductor, because it runs on cuda, and gpu='vitrify' is not set" in message
+    with pytest.raises(vitrify.CompilationError, match="it runs on cuda"):
+        compile_for_gpu(options={"require_full_compilation": True})
+
+
+@pytest.mark.filterwarnings("ignore::vitrify.FallbackWarning")
+@pytest.mark.parametrize(
+    ("keywords", "setting"),
+    [
+        ({"mode": "reduce-overhead"}, "triton.cudagraphs"),
+        ({"options": read_settings({"mode": "reduce-overhead"}).options}, "triton.cudagraphs"),
+        ({"options": read_settings({"mode": "max-autotune"}).options}, "max_autotune"),
+        ({"options": {"max_autotune": True}}, "max_autotune"),
+    ],
+)
+def test_inductor_gets_what_it_has(handed, keywords, setting):
+    compile_for_gpu(**keywords)
+    assert handed[0][setting] is True
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quantization": "int8wo"},
+        {"sparsify": True},
+        {"offload_weights": True},
+        {"truncate_double": True},
+        {"torch_executed_ops": ["aten.add"]},
+    ],
+    ids=min,
+)
+def test_what_inductor_lacks_is_refused_by_name(handed, options):
+    with pytest.raises(vitrify.OptionError, match=f"{min(options)} cannot apply.*Inductor"):
+        compile_for_gpu(options=options)
+    assert not handed
+
+
+def test_what_the_cuda_target_lacks_is_refused_by_name():
+    with pytest.raises(vitrify.OptionError, match=r"quantization cannot apply.*only for CPUs"):
+        compile_for_gpu(options={"gpu": "vitrify", "quantization": "int8wo"})
+
+
+def test_an_unknown_compiler_is_refused():
+    with pytest.raises(vitrify.OptionError, match="the nearest is 'vitrify'"):
+        read_settings({"gpu": "vitrfy"})
