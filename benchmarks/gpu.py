@@ -121,7 +121,8 @@ def main() -> None:
         arguments.json.write_text(json.dumps(report, indent=1))
         for engine, result in results[name].items():
             outcome = result.get("failure") or (
-                f"{result['seconds'] * 1e3:9.3f} ms, first call {result['first_call_seconds']:5.1f} s, "
+                f"{result['seconds'] * 1e3:9.3f} ms, "
+                f"first call {result['first_call_seconds']:5.1f} s, "
                 f"error {result['relative_error']:.1e}{'' if result['is_right'] else ' (WRONG)'}"
             )
             print(f"{name:14}{engine:10}{outcome}", flush=True)

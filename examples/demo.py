@@ -22,7 +22,7 @@ LABELS_SHOWN = 5
 TIMED_CALLS = 20
 TOLERANCE = 1e-4
 TF32_TOLERANCE = 1e-2
-"""On a GPU, PyTorch by default rounds what convolutions multiply to 11 bits, and so does Vitrify."""
+"""By default a GPU's convolutions round what they multiply to 11 bits, in eager too."""
 
 console = Console(highlight=False, markup=False)
 

@@ -1,4 +1,4 @@
-"""Derives the coefficients in src/kernels/math.cpp, and prints them with their relative errors.
+"""Derives the coefficients in src/codegen/math.cpp, and prints them with their relative errors.
 
 Each fit is minimax, by Lawson's iteration: least squares, with the weights moved again and again
 to where the error is greatest. Coefficients are rounded one at a time, lowest power first, and

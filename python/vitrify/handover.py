@@ -11,7 +11,7 @@ from vitrify.options import Options
 from vitrify.reporting import Reporter
 
 _KEPT_BY_INDUCTOR = {"gpu", "mode", "max_autotune", "freeze", "require_full_compilation", "debug"}
-"""Inductor does not freeze unless it is told to, and is never told: it would miss changed weights."""
+"""Inductor is never told to freeze, since it would then miss changed weights."""
 
 _FOR_CPUS_ALONE = {"quantization", "sparsify", "calibration", "offload_weights"}
 

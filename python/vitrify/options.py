@@ -14,7 +14,7 @@ from vitrify.quantizing import schemes
 from vitrify.quantizing.calibration import Calibration
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-"""The modes of `torch.compile`. The last two set `max_autotune`. The others matter only to Inductor."""
+"""The modes of `torch.compile`. The last two set `max_autotune`, and Inductor gets any."""
 
 GPU_COMPILERS = ("inductor", "vitrify")
 

@@ -14,10 +14,10 @@
 namespace vitrify {
 
 /// The end of a buffer that touches its guard. Pages are whole, so only one can.
-enum class Guard : uint8_t { Before, After };
+enum class GuardPage : uint8_t { Before, After };
 
 /// Memory whose bytes are all `fill`, which by default makes every float a NaN.
-inline std::shared_ptr<std::byte> guarded_memory(size_t bytes, Guard guard, int fill = 0xff) {
+inline std::shared_ptr<std::byte> guarded_memory(size_t bytes, GuardPage guard, int fill = 0xff) {
   // Far more than a page, so that a stray row does not leap over it.
   constexpr size_t guard_bytes = 1 << 20;
   const size_t page = sysconf(_SC_PAGESIZE);
@@ -29,7 +29,7 @@ inline std::shared_ptr<std::byte> guarded_memory(size_t bytes, Guard guard, int 
   std::byte* start = static_cast<std::byte*>(mapping) + guard_bytes;
   if (room > 0 && mprotect(start, room, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
   std::memset(start, fill, room);
-  return {owner, guard == Guard::After ? start + room - bytes : start};
+  return {owner, guard == GuardPage::After ? start + room - bytes : start};
 }
 
 }  // namespace vitrify

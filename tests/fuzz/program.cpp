@@ -85,7 +85,7 @@ struct Impatience {
 /// A loaded program, whose every buffer lies against a guard, and holds `fill` until it is written.
 class GuardedModel {
  public:
-  GuardedModel(file::Archive archive, Guard guard, int fill) : guard_(guard), fill_(fill) {
+  GuardedModel(file::Archive archive, GuardPage guard, int fill) : guard_(guard), fill_(fill) {
     for (auto& [name, array] : archive.tensors)
       array.bytes = guarded_copy(array.bytes.text(), guard);
     const cpu::GuardPageAllocator allocator(std::bind_front(&GuardedModel::lend, this));
@@ -133,7 +133,7 @@ class GuardedModel {
     return guarded_memory(bytes, guard_, fill_);
   }
 
-  Guard guard_;
+  GuardPage guard_;
   int fill_;
   std::optional<deploy::Model> model_;
 };
@@ -153,8 +153,8 @@ Outcome unless_fair_error(Outcome otherwise, const Work& work) {
 Outcome compile_and_run(file::Archive archive, Random& random) {
   // Tuning would run the kernels at the file's typical sizes, however large.
   archive.settings.max_autotune = false;
-  GuardedModel after(archive, Guard::After, 0xff);
-  GuardedModel before(archive, Guard::Before, 0);
+  GuardedModel after(archive, GuardPage::After, 0xff);
+  GuardedModel before(archive, GuardPage::Before, 0);
   Outcome outcome = Outcome::Compiled;
   Integers sizes = archive.graph.hints();
   for (int call = 0; call < (sizes.empty() ? 1 : 4); ++call) {

@@ -12,8 +12,9 @@ namespace {
 /// Calls `attempt` on the input at the start of a page, as a file is mapped, and at the end of one.
 template <typename Attempt>
 Outcome at_both_ends(std::string_view input, const Attempt& attempt) {
-  const bool is_read = attempt(guarded_copy(input, Guard::Before));
-  promise(attempt(guarded_copy(input, Guard::After)) == is_read, "an address changes no verdict");
+  const bool is_read = attempt(guarded_copy(input, GuardPage::Before));
+  promise(attempt(guarded_copy(input, GuardPage::After)) == is_read,
+          "an address changes no verdict");
   return is_read ? Outcome::Read : Outcome::Refused;
 }
 
@@ -28,7 +29,7 @@ void check_survival(const file::Array& array, const file::Array& rewritten) {
 
 }  // namespace
 
-file::Bytes guarded_copy(std::string_view bytes, Guard guard) {
+file::Bytes guarded_copy(std::string_view bytes, GuardPage guard) {
   const std::shared_ptr<std::byte> memory = guarded_memory(bytes.size(), guard);
   std::ranges::copy(std::as_bytes(std::span(bytes)), memory.get());
   return {memory, {memory.get(), bytes.size()}};
@@ -64,7 +65,7 @@ Outcome attempt_safetensors(std::string_view input) {
 
 Outcome attempt_archive(std::string_view input) {
   const auto is_archive = [](std::string_view bytes) {
-    return unless_refused([&] { return file::read_archive(guarded_copy(bytes, Guard::After)); })
+    return unless_refused([&] { return file::read_archive(guarded_copy(bytes, GuardPage::After)); })
         .has_value();
   };
   if (is_archive(input)) return Outcome::Read;

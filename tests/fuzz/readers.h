@@ -15,7 +15,7 @@ Outcome attempt_safetensors(std::string_view input);
 /// Reads the file as it is, and again with checksums that match.
 Outcome attempt_archive(std::string_view input);
 
-file::Bytes guarded_copy(std::string_view bytes, Guard guard);
+file::Bytes guarded_copy(std::string_view bytes, GuardPage guard);
 std::string joined(const std::vector<file::Bytes>& pieces);
 
 /// What `read` gives, or nothing if it refuses the file. No other error is allowed.

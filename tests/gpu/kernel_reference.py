@@ -40,7 +40,7 @@ def index(expression, variables):
 
 
 class Kernel:
-    """Variables are tensors. The points lie along axis 0, and each summed loop along one of its own."""
+    """Variables are tensors. Points lie along axis 0, and each summed loop has its own."""
 
     def __init__(self, text):
         self.title = text.partition("\n")[0]

@@ -1,4 +1,4 @@
-"""Runs a script or `-m module` with eager PyTorch working on the stand-in, which must be preloaded."""
+"""Runs a script or `-m module` with eager PyTorch working on the preloaded stand-in."""
 
 import runpy
 import sys

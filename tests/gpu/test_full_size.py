@@ -1,7 +1,7 @@
 """Some blocks of every kernel of steps that would take the interpreter an hour.
 
-The whole step runs once on sampled blocks, which checks their accesses against the real buffers. Then
-each distinct kernel runs on made-up numbers, and what those blocks write is held to its IR.
+The whole step runs once on sampled blocks, which checks their accesses against the real buffers.
+Then each distinct kernel runs on made-up numbers, and what those blocks write is held to its IR.
 """
 
 import pytest

@@ -38,7 +38,7 @@ def arguments(dtype):
 
 
 def in_c(name, *operands):
-    """PyTorch's vector forms overflow early, and are less exact. Elements with gaps get the scalar."""
+    """PyTorch's vector forms overflow early. Elements with gaps get the C library's."""
     with_gaps = (x.double().repeat_interleave(2)[::2] for x in operands)
     return getattr(torch, name)(*with_gaps).to(operands[0].dtype)
 

@@ -14,7 +14,7 @@ QUICK, ALL = 25, 2000
 
 
 class StableTies(TorchFunctionMode):
-    """PyTorch leaves open which of equal elements comes first. Vitrify's GPU code takes the earliest."""
+    """PyTorch leaves open which of equal elements comes first. On a GPU we take the earliest."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}

@@ -1,4 +1,4 @@
-"""A graph on a GPU goes to Inductor unless `gpu="vitrify"`. No GPU is needed to see what it is told."""
+"""What Inductor is told of a graph on a GPU, which it gets unless `gpu="vitrify"`."""
 
 import pytest
 import torch

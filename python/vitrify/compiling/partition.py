@@ -1,8 +1,8 @@
 """Orders a graph into compiled segments and the calls that PyTorch runs between them.
 
-Stages alternate: PyTorch runs the even ones, in the graph's order, and each odd one is a segment for
-each device.
-Every node goes in the first stage that its operands allow, which gives the fewest segments.
+Stages alternate: PyTorch runs the even ones, in the graph's order, and each odd one is a segment
+for each device. Every node goes in the first stage that its operands allow, which gives
+the fewest segments.
 """
 
 from collections import defaultdict

@@ -1,8 +1,9 @@
 """A storage's address, and an exact sign of whether it has been written to.
 
-Copy-on-write makes PyTorch take note whenever anything asks for a pointer through which it could write,
-whichever view it asks through. Newer releases do that with a hook, which Vitrify can take for itself.
-There copy-on-write would not do: it binds a GPU's storage to a stream, and forbids capturing a read.
+Copy-on-write makes PyTorch take note whenever anything asks for a pointer through which it could
+write, whichever view it asks through. Newer releases do that with a hook, which Vitrify takes for
+itself. There copy-on-write would not do: it binds a GPU's storage to a stream, and forbids any
+graph to capture a read of it.
 """
 
 import contextlib

@@ -64,7 +64,7 @@ void at_shape(const BodyEmitter& emitter, const codegen::Value& panel, const Int
 /// The elements in a row of the sums of `panel`'s tiles.
 codegen::Value sums_width(const BodyEmitter& emitter, const codegen::Value& panel, DType dtype);
 
-/// Runs the kernel's body on one row of sums, in a emitter that says which row that is.
+/// Runs the kernel's body on one row of sums, with an emitter that says which row that is.
 using FinishRow = std::function<void(BodyEmitter, const codegen::Pointer& sums)>;
 
 /// The epilogue of one panel's columns. `for_each_row` loops over the rows, and finishes each.

@@ -207,7 +207,7 @@ class ProductEmitter {
     }
   }
 
-  /// A emitter for one vector of the current panel, in which no load passes the last column.
+  /// An emitter for one vector of the current panel, in which no load passes the last column.
   BodyEmitter at_vector(BodyEmitter emitter, const TileShape& shape, int64_t vector,
                         int lanes) const {
     const ScheduledLoop& columns = kernel_.loop(Role::Column);

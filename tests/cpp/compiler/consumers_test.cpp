@@ -1,5 +1,5 @@
-// Reductions that ride in the kernel that makes their runs. Small hosts have too few tasks to make
-// them longer, so those cases are large.
+// Reductions that are fused consumers of the kernel that makes their runs. Small producers have too
+// few tasks to make them longer, so those cases are large.
 
 #include <gmock/gmock.h>
 
@@ -73,7 +73,7 @@ TEST_P(FusedConsumers, ATaskOfAProductGrowsToWholeRuns) {
   const cpu::Target& target = GetParam().target;
   for (const cpu::ScheduledKernel& kernel :
        cpu::schedules_to_try(plan().steps[0].kernel(), target, g.hints())) {
-    EXPECT_EQ(kernel.loop(role::panels).chunk * target.panel_width(DType::F32) % run, 0);
+    EXPECT_EQ(kernel.loop(cpu::role::panels).chunk * target.panel_width(DType::F32) % run, 0);
   }
   check({{7}});
 }

@@ -1,5 +1,5 @@
 // Every `Trial` runs against guards, and so every weight format does. These tests add the dtypes
-// that the reference lacks, and sweep each skeleton through the sizes that leave a tail.
+// that the reference lacks, and sweep each kernel template through the sizes that leave a tail.
 
 #include <gmock/gmock.h>
 
@@ -27,15 +27,15 @@ void fill_inputs(const GuardedCall& call) {
 class Guards : public testing::TestWithParam<NamedTarget> {
  protected:
   /// The answers must depend neither on where the buffers lie nor on what they held before.
-  void sweep(const std::string& skeleton, const std::vector<Integers>& sizes) const {
+  void sweep(const std::string& title, const std::vector<Integers>& sizes) const {
     std::string plan;
     const auto keep_plan = [&](std::string_view stage, const std::string& text) {
       if (stage == "plan") plan = text;
     };
     const Compiled compiled = compile(g, GetParam().target, {.observer = keep_plan});
-    EXPECT_THAT(plan, HasSubstr("tasks\n" + skeleton));
+    EXPECT_THAT(plan, HasSubstr("tasks\n" + title));
     for (const Integers& each : sizes) {
-      const auto results = [&](Guard guard, int fill) {
+      const auto results = [&](GuardPage guard, int fill) {
         const GuardedCall call(g, each, guard, fill);
         const cpu::GuardPageAllocator allocator = guard_internals(guard, fill);
         fill_inputs(call);
@@ -45,7 +45,7 @@ class Guards : public testing::TestWithParam<NamedTarget> {
           all.insert(all.end(), output.begin(), output.end());
         return all;
       };
-      EXPECT_TRUE(results(Guard::After, 0xff) == results(Guard::Before, 0))
+      EXPECT_TRUE(results(GuardPage::After, 0xff) == results(GuardPage::Before, 0))
           << testing::PrintToString(each);
     }
   }
@@ -122,9 +122,9 @@ TEST_P(Guards, Sorts) {
 
 /// Runs with each internal buffer a few bytes shorter than it was asked for.
 void run_short(const Graph& graph, const runtime::Program& program) {
-  const GuardedCall call(graph, {}, Guard::After);
+  const GuardedCall call(graph, {}, GuardPage::After);
   const cpu::GuardPageAllocator allocator(
-      [](size_t bytes) { return guarded_memory(bytes > 0 ? bytes - 4 : 0, Guard::After); });
+      [](size_t bytes) { return guarded_memory(bytes > 0 ? bytes - 4 : 0, GuardPage::After); });
   call.run(program);
 }
 

@@ -13,14 +13,14 @@ namespace vitrify {
 
 /// While the result lives, the thread's calls have each temporary, each prepared weight and each
 /// kernel's scratch memory against a guard of its own.
-inline cpu::GuardPageAllocator guard_internals(Guard guard, int fill = 0xff) {
+inline cpu::GuardPageAllocator guard_internals(GuardPage guard, int fill = 0xff) {
   return cpu::GuardPageAllocator([=](size_t bytes) { return guarded_memory(bytes, guard, fill); });
 }
 
 /// The inputs and outputs of one call of a graph, each against a guard.
 class GuardedCall {
  public:
-  GuardedCall(const Graph& graph, Integers sizes, Guard guard, int fill = 0xff)
+  GuardedCall(const Graph& graph, Integers sizes, GuardPage guard, int fill = 0xff)
       : sizes_(std::move(sizes)) {
     const auto allocate = [&](Value value, const Shape& strides) {
       const size_t bytes = count_bytes(graph[value].type, strides);

@@ -102,8 +102,8 @@ Trial::Trial(const Graph& graph, Integers sizes, const Edit& edit)
 }
 
 std::vector<std::vector<double>> Trial::run(const runtime::Program& program, int threads,
-                                            std::optional<Guard> internal_guard) const {
-  const GuardedCall call(graph_, sizes_, internal_guard.value_or(Guard::After));
+                                            std::optional<GuardPage> internal_guard) const {
+  const GuardedCall call(graph_, sizes_, internal_guard.value_or(GuardPage::After));
   const auto visit_elements = [&](const auto& port, std::span<std::byte> memory,
                                   const auto& visit) {
     for_each_element(graph_.dtype(port.value), memory.data(), values_[port.value.index].shape,
@@ -145,7 +145,7 @@ std::vector<std::vector<double>> Trial::run(const runtime::Program& program, int
 
 testing::AssertionResult Trial::passes(const runtime::Program& program) const {
   const std::string where = "with the sizes " + to_string(Shape(sizes_.begin(), sizes_.end()));
-  const std::vector<std::vector<double>> results = run(program, 1, Guard::After);
+  const std::vector<std::vector<double>> results = run(program, 1, GuardPage::After);
   for (size_t output = 0; output < results.size(); ++output) {
     const Array& answer = values_[graph_.outputs()[output].value.index];
     const bool is_real = is_float(graph_.dtype(graph_.outputs()[output].value));
@@ -158,8 +158,8 @@ testing::AssertionResult Trial::passes(const runtime::Program& program) const {
                                          << " is " << ours << ", not " << right;
     }
   }
-  using Setting = std::pair<int, std::optional<Guard>>;
-  for (const auto& [threads, guard] : {Setting{2, Guard::Before}, Setting{5, std::nullopt}}) {
+  using Setting = std::pair<int, std::optional<GuardPage>>;
+  for (const auto& [threads, guard] : {Setting{2, GuardPage::Before}, Setting{5, std::nullopt}}) {
     if (!std::ranges::equal(results, run(program, threads, guard), same_bits)) {
       return testing::AssertionFailure() << where << ", " << threads << " threads give other bits";
     }

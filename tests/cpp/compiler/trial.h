@@ -40,7 +40,7 @@ class Trial {
 
  private:
   std::vector<std::vector<double>> run(const runtime::Program& program, int threads,
-                                       std::optional<Guard> internal_guard) const;
+                                       std::optional<GuardPage> internal_guard) const;
 
   const Graph& graph_;
   Integers sizes_;

@@ -143,7 +143,7 @@ void check(const Isa& isa, const ElementOpInfo& row, DType dtype) {
           operands.push_back(b.load(b.buffer(k + 1, dtype_of(k), true) + i, k == form ? 1 : step));
         }
         b.store(b.buffer(0, result, false) + (i + (form + 2) * count),
-                emit_elementwise(row.op, result, operands));
+                codegen::emit_elementwise(row.op, result, operands));
       });
     }
   });
@@ -181,8 +181,9 @@ TEST_P(Elementwise, ABitCastKeepsTheBits) {
   std::array<int32_t, 4> data{0x3f800000, 0x40400000, 0, 0x7f800000};
   compile([&](cpu::Builder& b) {
     const codegen::Pointer p = b.buffer(0, DType::I32, false);
-    const codegen::Value doubled = emit_elementwise(BitCast, DType::F32, {b.load(p, 4)}) * 2;
-    b.store(p, emit_elementwise(BitCast, DType::I32, {doubled}));
+    const codegen::Value doubled =
+        codegen::emit_elementwise(BitCast, DType::F32, {b.load(p, 4)}) * 2;
+    b.store(p, codegen::emit_elementwise(BitCast, DType::I32, {doubled}));
   })({data.data()});
   EXPECT_EQ(data, (std::array{0x40000000, 0x40c00000, 0, 0x7f800000}));
 }
@@ -192,10 +193,11 @@ TEST_P(Elementwise, CastsAndSelectsHalves) {
     std::array<float, 4> data{1.5, -2, 70000, 3};
     compile([&](cpu::Builder& b) {
       const codegen::Pointer p = b.buffer(0, DType::F32, false);
-      const codegen::Value narrow = emit_elementwise(Cast, half, {b.load(p, 4)});
+      const codegen::Value narrow = codegen::emit_elementwise(Cast, half, {b.load(p, 4)});
       const codegen::Value fill = b.constant(Scalar::real(half, 0.25));
-      const codegen::Value picked = emit_elementwise(Select, half, {b.iota(4) < 3, narrow, fill});
-      b.store(p, emit_elementwise(Cast, DType::F32, {picked}));
+      const codegen::Value picked =
+          codegen::emit_elementwise(Select, half, {b.iota(4) < 3, narrow, fill});
+      b.store(p, codegen::emit_elementwise(Cast, DType::F32, {picked}));
     })({data.data()});
     EXPECT_THAT(data, testing::ElementsAre(1.5, -2, half == DType::F16 ? INFINITY : 70144, 0.25));
   }
@@ -207,7 +209,7 @@ TEST_P(Elementwise, OnlyActiveLanesRaiseForAZeroDivisor) {
       const codegen::Pointer p = b.buffer(0, DType::I32, false);
       const codegen::Value x = b.load(p, 4);
       b.store(b.buffer(1, DType::I32, false),
-              emit_elementwise(function, DType::I32, {x, x}, b.size(0)));
+              codegen::emit_elementwise(function, DType::I32, {x, x}, b.size(0)));
     });
     std::array in{5, 6, 0, 0};
     std::array<int, 4> out{};
@@ -222,7 +224,7 @@ Emit with_constant(ElementOp function, double value, bool constant_first) {
     const codegen::Pointer p = b.buffer(0, DType::F32, false);
     codegen::Values operands{b.load(p, 4), b.constant(Scalar::real(DType::F32, value))};
     if (constant_first) std::swap(operands[0], operands[1]);
-    b.store(p, emit_elementwise(function, DType::F32, operands));
+    b.store(p, codegen::emit_elementwise(function, DType::F32, operands));
   };
 }
 
@@ -256,7 +258,7 @@ TEST(ElementwiseAssembly, EveryTargetCompilesEveryOperationWithNoSupportLibrary)
         }
         const DType result = row.op == Cast ? DType::I32 : result_dtype(row.op, dtype);
         b.store(b.buffer(slot++, result, false),
-                emit_elementwise(row.op, result, operands, active));
+                codegen::emit_elementwise(row.op, result, operands, active));
       }
     }
   };

@@ -78,15 +78,15 @@ struct Case {
   double ulps;
 };
 
-const std::array<Case, 9> cases{{{"exp", exp, std::exp, 3},
-                                 {"expm1", expm1, std::expm1, 3},
-                                 {"log", log, std::log, 2},
-                                 {"log1p", log1p, std::log1p, 3},
-                                 {"sin", sin, std::sin, 3},
-                                 {"cos", cos, std::cos, 3},
-                                 {"tan", tan, std::tan, 4},
-                                 {"tanh", tanh, std::tanh, 7},
-                                 {"erf", erf, std::erf, 7}}};
+const std::array<Case, 9> cases{{{"exp", codegen::exp, std::exp, 3},
+                                 {"expm1", codegen::expm1, std::expm1, 3},
+                                 {"log", codegen::log, std::log, 2},
+                                 {"log1p", codegen::log1p, std::log1p, 3},
+                                 {"sin", codegen::sin, std::sin, 3},
+                                 {"cos", codegen::cos, std::cos, 3},
+                                 {"tan", codegen::tan, std::tan, 4},
+                                 {"tanh", codegen::tanh, std::tanh, 7},
+                                 {"erf", codegen::erf, std::erf, 7}}};
 
 VITRIFY_ON_EACH_ISA(Math);
 
@@ -116,25 +116,25 @@ TEST_P(Math, GivesTheSameBitsInAnyNumberOfLanes) {
 }
 
 TEST_P(Math, IsExactWhereModelsRelyOnIt) {
-  for (const Unary function : {Unary{exp}, Unary{exp_of_nonpositive}}) {
+  for (const Unary function : {Unary{codegen::exp}, Unary{codegen::exp_of_nonpositive}}) {
     EXPECT_EQ(run(GetParam(), lanes(), function, {0, -0.0F, -INFINITY, -1e4}),
               (Floats{1, 1, 0, 0}));
   }
-  EXPECT_EQ(run(GetParam(), lanes(), cos, {0}), Floats{1});
-  for (const Unary function : {Unary{tanh}, Unary{erf}}) {
+  EXPECT_EQ(run(GetParam(), lanes(), codegen::cos, {0}), Floats{1});
+  for (const Unary function : {Unary{codegen::tanh}, Unary{codegen::erf}}) {
     EXPECT_EQ(run(GetParam(), lanes(), function, {9.1, -20, 1e30, -INFINITY}),
               (Floats{1, -1, 1, -1}));
     EXPECT_TRUE(std::ranges::none_of(run(GetParam(), lanes(), function, sweep()),
                                      [](float y) { return std::abs(y) > 1; }));
   }
-  EXPECT_EQ(run(GetParam(), lanes(), pow, {3, -5, 10, 49, 2, 7}, {2, 3, 7, 0.5, -149, 1}),
+  EXPECT_EQ(run(GetParam(), lanes(), codegen::pow, {3, -5, 10, 49, 2, 7}, {2, 3, 7, 0.5, -149, 1}),
             (Floats{9, -125, 1e7, 7, 0x1p-149, 7}));
 }
 
 TEST_P(Math, ExpOfNonpositiveMayOnlyFlushDenormals) {
   Floats x = sweep();
   std::erase_if(x, [](float value) { return value > 0; });
-  const Floats actual = run(GetParam(), lanes(), exp_of_nonpositive, x);
+  const Floats actual = run(GetParam(), lanes(), codegen::exp_of_nonpositive, x);
   for (size_t i = 0; i < x.size(); ++i) {
     const double exact = std::exp(double{x[i]});
     const bool flushed = actual[i] == 0 && exact < std::numeric_limits<float>::min();
@@ -159,7 +159,7 @@ TEST_P(Math, PowIsAlmostCorrectlyRounded) {
     const double exponent = log2_of_result(random) / std::log2(std::abs(x.back()));
     y.push_back(static_cast<float>(i % 2 == 0 ? exponent : std::round(exponent)));
   }
-  const Floats actual = run(GetParam(), lanes(), pow, x, y);
+  const Floats actual = run(GetParam(), lanes(), codegen::pow, x, y);
   for (size_t i = 0; i < x.size(); ++i) {
     ASSERT_LE(ulp_error(actual[i], std::pow(double{x[i]}, double{y[i]})), 0.6)
         << x[i] << " ** " << y[i] << " is " << actual[i];
@@ -168,7 +168,8 @@ TEST_P(Math, PowIsAlmostCorrectlyRounded) {
 
 TEST(MathAssembly, HotFunctionsAreStraightVectorCode) {
   for (const Isa& isa : known_isas()) {
-    for (const Unary function : {Unary{exp}, Unary{tanh}, Unary{erf}, Unary{log}}) {
+    for (const Unary function :
+         {Unary{codegen::exp}, Unary{codegen::tanh}, Unary{codegen::erf}, Unary{codegen::log}}) {
       const std::string text = build(isa, [&](cpu::Builder& b) {
                                  const codegen::Pointer p = b.buffer(0, DType::F32, false);
                                  b.store(p, function(b.load(p, b.target().loop_lanes())));

@@ -33,7 +33,8 @@ void check_copy(const Runnable& kernel, Access access, DType dtype, int lanes, i
   const int width = size_in_bytes(dtype);
   const int stride = access == Access::Contiguous ? 1 : 3;
   const int bytes = ((count - 1) * stride + 1) * width;
-  const std::array memory{guarded_memory(bytes, Guard::After), guarded_memory(bytes, Guard::After)};
+  const std::array memory{guarded_memory(bytes, GuardPage::After),
+                          guarded_memory(bytes, GuardPage::After)};
   const std::span source(reinterpret_cast<uint8_t*>(memory[0].get()), bytes);
   const std::span destination(reinterpret_cast<uint8_t*>(memory[1].get()), bytes);
   std::vector<uint8_t> expected_destination(bytes, untouched);

@@ -229,7 +229,8 @@ TEST_F(Layout, ChannelsStayLastBetweenConvolutions) {
   Value x = g.convolve(g.input({2, 8, 9, 9}), {.channels = 32});
   x = g.softmax(g.convolve(g.relu(x), {.channels = 32, .taps = 2, .groups = 32}), 1);
   x = build::concat(g, {x, g.tanh(x)}, 1);
-  // One copy on the way in, three layers and nothing between them. The softmax rides in the second.
+  // One copy on the way in, three layers and nothing between them. The softmax is fused into the
+  // second.
   EXPECT_THAT(templates(plan(g.convolve(x, {.channels = 16}))),
               ElementsAre(KernelTemplate::Loops, KernelTemplate::Product, KernelTemplate::Loops,
                           KernelTemplate::Product));

@@ -96,8 +96,9 @@ TEST(Archive, KnowsEveryFunctionOfFormatOne) {
 
 TEST(Archive, DoesNotHoldOneProcessorsChoices) {
   Sketch g;
-  g.output(g.add(op::Dense{}, {g.input({2})}));
-  EXPECT_THAT([&] { flatten(archive_of(g)); }, fails(ErrorKind::Invalid, "dense cannot be saved"));
+  g.output(g.add(op::Materialize{}, {g.input({2})}));
+  EXPECT_THAT([&] { flatten(archive_of(g)); },
+              fails(ErrorKind::Invalid, "materialize cannot be saved"));
 }
 
 /// A valid file, edited by a stranger. Its values are x0: float32[s0, 4], the weight x1:

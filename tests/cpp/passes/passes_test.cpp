@@ -25,6 +25,8 @@ bool changes(Graph (*pass)(const Graph&), const Make& make) {
   return to_string(pass(graph)) != to_string(graph);
 }
 
+Graph fold(const Graph& graph) { return fold_scales(graph); }
+
 bool vanishes(const Make& make) { return result_of(simplify(sketch(make))).is<op::Input>(); }
 
 Make with_constant(ElementOp function, double constant, DType dtype = DType::F32) {
@@ -109,64 +111,77 @@ TEST(FoldScales, FoldsABatchNormIntoItsConvolution) {
 }
 
 TEST(FoldScales, FoldsOnlyAlongTheChannels) {
-  EXPECT_TRUE(changes(fold_scales, scaled(linear, {4})));
-  EXPECT_TRUE(changes(fold_scales, scaled(linear, {})));
-  EXPECT_FALSE(changes(fold_scales, scaled(linear, {4, 1})));
-  EXPECT_FALSE(changes(fold_scales, scaled(linear, {4, 4})));
-  EXPECT_FALSE(changes(fold_scales, scaled(convolution, {4})));
-  EXPECT_FALSE(changes(fold_scales, scaled(convolution, {4, 1})));
+  EXPECT_TRUE(changes(fold, scaled(linear, {4})));
+  EXPECT_TRUE(changes(fold, scaled(linear, {})));
+  EXPECT_FALSE(changes(fold, scaled(linear, {4, 1})));
+  EXPECT_FALSE(changes(fold, scaled(linear, {4, 4})));
+  EXPECT_FALSE(changes(fold, scaled(convolution, {4})));
+  EXPECT_FALSE(changes(fold, scaled(convolution, {4, 1})));
+}
+
+TEST(FoldScales, RoundsSixteenBitWeightsAgainOnlyIfItMay) {
+  const Make half = [](Sketch& g) {
+    const auto widened = [&](Value value) { return build::cast(g, value, DType::F32); };
+    const Value weights = g.add_input({DType::F16, {4, 4, 1}}, {4, 1, 1}, true);
+    const Value sums = g.add(op::Convolution{{1}, {1}, {0}, {0}},
+                             {widened(g.input({2, 4, 5}, DType::F16)), widened(weights)});
+    return g.map(ElementOp::Mul, {widened(build::cast(g, sums, DType::F16)), g.weight({4, 1})});
+  };
+  EXPECT_FALSE(changes(fold, half));
+  const Graph folded = fold_scales(sketch(half), /*into_halves=*/true);
+  ASSERT_TRUE(result_of(folded).is<op::Convolution>());
+  EXPECT_EQ(folded.dtype(folded[result_of(folded).operands[1]].operands[0]), DType::F16);
 }
 
 TEST(FoldScales, FollowsTheChannelsThroughViews) {
   const Make transposed = [](Sketch& g) { return g.transpose(linear(g)); };
-  EXPECT_TRUE(changes(fold_scales, scaled(transposed, {4, 1})));
-  EXPECT_FALSE(changes(fold_scales, scaled(transposed, {4})));
+  EXPECT_TRUE(changes(fold, scaled(transposed, {4, 1})));
+  EXPECT_FALSE(changes(fold, scaled(transposed, {4})));
   const Make split = [](Sketch& g) { return g.reshape(linear(g), {4, 2, 2}); };
-  EXPECT_TRUE(changes(fold_scales, scaled(split, {2, 2})));
-  EXPECT_FALSE(changes(fold_scales, scaled(split, {4, 1, 1})));
+  EXPECT_TRUE(changes(fold, scaled(split, {2, 2})));
+  EXPECT_FALSE(changes(fold, scaled(split, {4, 1, 1})));
 }
 
 TEST(FoldScales, LeavesALayerThatHasAnotherUser) {
-  EXPECT_FALSE(changes(fold_scales, scaled(
-                                        [](Sketch& g) {
-                                          const Value layer = linear(g);
-                                          g.output(layer);
-                                          return layer;
-                                        },
-                                        {4})));
-  EXPECT_FALSE(changes(fold_scales, [](Sketch& g) {
+  EXPECT_FALSE(changes(fold, scaled(
+                                 [](Sketch& g) {
+                                   const Value layer = linear(g);
+                                   g.output(layer);
+                                   return layer;
+                                 },
+                                 {4})));
+  EXPECT_FALSE(changes(fold, [](Sketch& g) {
     const Value shown = g.transpose(linear(g));
     return g.plus(g.times(shown, g.constant(3)), shown);
   }));
 }
 
 TEST(FoldScales, LeavesWhatChangesBetweenCalls) {
-  EXPECT_FALSE(changes(fold_scales, [](Sketch& g) { return g.times(linear(g), g.input({4})); }));
+  EXPECT_FALSE(changes(fold, [](Sketch& g) { return g.times(linear(g), g.input({4})); }));
   const Make product = [](Sketch& g) { return g.matmul(g.input({4, 4}), g.input({4, 4})); };
-  EXPECT_FALSE(changes(fold_scales, scaled(product, {4})));
+  EXPECT_FALSE(changes(fold, scaled(product, {4})));
 }
 
 TEST(FoldScales, LeavesALayerOnTheRightOfADifferenceOrAQuotient) {
   for (const ElementOp function : {ElementOp::Sub, ElementOp::Div}) {
-    EXPECT_FALSE(changes(fold_scales,
-                         [&](Sketch& g) { return g.map(function, {g.weight({4}), linear(g)}); }));
+    EXPECT_FALSE(
+        changes(fold, [&](Sketch& g) { return g.map(function, {g.weight({4}), linear(g)}); }));
   }
 }
 
 TEST(FoldScales, LeavesInfinitiesAndNarrowWeights) {
-  EXPECT_FALSE(
-      changes(fold_scales, [](Sketch& g) { return g.times(linear(g), g.constant(INFINITY)); }));
+  EXPECT_FALSE(changes(fold, [](Sketch& g) { return g.times(linear(g), g.constant(INFINITY)); }));
   const Make narrow = [](Sketch& g) {
     return g.matmul(g.input({4, 4}), g.cast(g.weight({4, 4}, DType::BF16), DType::F32));
   };
-  EXPECT_FALSE(changes(fold_scales, scaled(narrow, {4})));
+  EXPECT_FALSE(changes(fold, scaled(narrow, {4})));
 }
 
 TEST(FoldScales, LeavesAnEmptyLayer) {
   const Make empty = [](Sketch& g) {
     return g.reshape(g.matmul(g.input({3, 0, 4}), g.weight({3, 4, 4})), {0, 4});
   };
-  EXPECT_FALSE(changes(fold_scales, scaled(empty, {4})));
+  EXPECT_FALSE(changes(fold, scaled(empty, {4})));
 }
 
 TEST(JoinProjections, GivesEachLayerItsSliceOfOneWiderLayer) {

@@ -111,4 +111,4 @@ def test_attention_with_many_queries(dynamic, tmp_path):
     for length in (1030, 257):
         mask = torch.rand(length, length) < 0.7
         assert_runs_like_eager(compiled, attend, torch.randn(2, length, 144), mask)
-    assert "dense(" in stage(tmp_path, "algorithms")
+    assert "materialize(" in stage(tmp_path, "algorithms")
