@@ -163,7 +163,7 @@ class PartialVitrify(TorchCompile):
     def compilation(self) -> Compilation:
         import vitrify
 
-        records = vitrify.statistics().records[self.earlier_graphs :]
+        records = vitrify.statistics().records_since(self.earlier_graphs)
         reports = [part.report for r in records for part in r.segments if not part.reused]
         return Compilation(
             seconds=sum(record.own_seconds for record in records),

@@ -103,7 +103,7 @@ typedef struct vitrify_options {
 typedef struct vitrify_program vitrify_program;
 
 /* Verifies a file, generates code for this processor or takes it from the cache, and prepares the
- * weights. The file stays mapped: it may be replaced or removed, but not written to. On an error
+ * weights. What becomes of the file afterwards does not affect the program. On an error
  * `*program` is NULL. */
 VITRIFY_FALLIBLE vitrify_error* vitrify_load(const char* path, const vitrify_options* options,
                                              vitrify_program** program);
@@ -143,9 +143,9 @@ VITRIFY_FALLIBLE vitrify_error* vitrify_output_shape(const vitrify_program* prog
                                                      int64_t* shape);
 
 /* Computes the outputs, into the caller's memory. An output may overlap an input, at the cost of a
- * copy. Calls of a program that has state take turns. VITRIFY_INVALID_ARGUMENT comes before any
- * write. After another error, the elements of what the call writes are unspecified, state included.
- */
+ * copy, but an input that is written may overlap no other input. Calls of a program that has state
+ * take turns. VITRIFY_INVALID_ARGUMENT comes before any write. After another error, the elements of
+ * what the call writes are unspecified, state included. */
 VITRIFY_FALLIBLE vitrify_error* vitrify_run(vitrify_program* program, const vitrify_tensor* inputs,
                                             size_t input_count, const vitrify_tensor* outputs,
                                             size_t output_count, const vitrify_options* options);

@@ -149,7 +149,7 @@ def find_divergence(
     """Names the first operation or pass at which the compiled result leaves eager's, if it does.
 
     It takes what `explain` does. `tolerance` is the relative error that floats may have. A script
-    that reproduces the difference is written to `script`, or to a temporary folder.
+    that reproduces the difference is written to `script`, if that is given.
     """
     from vitrify.reports import divergence
 

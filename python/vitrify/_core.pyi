@@ -34,6 +34,8 @@ class Extent:
     def __neg__(self) -> Extent: ...
     def max(self, other: Extent, /) -> Extent: ...
     def min(self, other: Extent, /) -> Extent: ...
+    def bounds(self) -> tuple[int, int]:
+        """An interval that holds all its values. The ends of int64 stand for the infinities."""
 
 class Value:
     """A node's result, which has a meaning only in its own graph."""
@@ -296,6 +298,8 @@ class Archive:
     def to_bytes(self) -> bytes: ...
     @property
     def structure(self) -> str: ...
+    def keeps_rows_apart(self) -> bool:
+        """Whether each row of the outputs provably depends on that row of the inputs alone."""
 
 class Model:
     """An archive, compiled. Where `threads` is 0, it uses as many as the process may."""

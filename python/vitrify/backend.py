@@ -7,27 +7,17 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from vitrify import _core, records
-from vitrify.compiling import gradients, nodes, recurrent, strides, weights
+from vitrify import _core, cache_notice, internals, records
+from vitrify.compiling import effects, gradients, nodes, recurrent, strides, weights
+from vitrify.compiling.builder import ASSERTIONS
 from vitrify.compiling.overlaps import Overlaps
 from vitrify.compiling.pipeline import compile_capture
 from vitrify.errors import CompilationError, Declined, Fault, Misdescribed
-from vitrify.internals import aot, dynamo, fakes, frames
+from vitrify.internals import aliases, aot, dynamo, fakes, frames, scope
 from vitrify.options import parse
 from vitrify.reporting import Reporter
 
-DYNAMO_DEFAULTS = {
-    # Past these limits new cases run in eager. All the models of a class share one budget, and
-    # so do all of transformers' models, so Dynamo's own 8 is spent at once.
-    "recompile_limit": 256,
-    "accumulated_recompile_limit": 1024,
-    # In some releases a call otherwise fails if another thread happens to be tracing.
-    "force_compile_during_fx_trace": dynamo.THREADS_SHARE_THE_TRACING_FLAG,
-    # Otherwise a recurrent layer breaks the graph, and runs in eager unannounced.
-    "allow_rnn": True,
-}
-
-dynamo.set_defaults(DYNAMO_DEFAULTS)
+scope.install()
 fakes.install()
 recurrent.keep_whole()
 weights.follow_optimisers()
@@ -44,6 +34,7 @@ def backend(
     """Compiles one of Dynamo's graphs. The keywords are those of `torch.compile`."""
     start = time.perf_counter()
     reporter = Reporter(name or _location(module), parse(options, mode))
+    scope.guard_global_hooks(module)
     if reporter.options.calibration:
         # Dynamo compares the options of models, which it cannot do if they hold tensors.
         frames.replace_option("calibration", reporter.options.calibration)
@@ -88,20 +79,34 @@ def _compile_or_decline(
 def _compile(
     module: fx.GraphModule, inputs: Sequence[Any], reporter: Reporter
 ) -> Callable[..., Any]:
+    cache_notice.warn_if_unusable()
     weights.exclude_untracked_state(module, inputs)
     recomputing = None
     if gradients.are_expected(module):
         recomputing = gradients.Recomputing(module)
         inputs = dynamo.detached_examples(inputs)
     written: Sequence[int] = ()
-    has_side_effects = False
+    has_side_effects = can_repeat_assertions = False
+
+    def note_fault(fault: Exception) -> None:
+        reporter.decline(f"a call failed with {type(fault).__name__}: {fault}", cause=fault)
 
     def compile_inference(capture: aot.Capture) -> aot.Inference:
-        nonlocal written, has_side_effects
-        written, has_side_effects = capture.written_inputs, capture.has_side_effects
-        return compile_capture(capture, reporter, repeatable=recomputing is not None)
+        nonlocal written, has_side_effects, can_repeat_assertions
+        calls = list(effects.calls_in(capture.module))
+        written = capture.written_inputs
+        has_side_effects = capture.has_side_effects or any(map(effects.is_random, calls))
+        can_repeat_assertions = not (
+            has_side_effects or any(map(effects.may_have_effect, calls))
+        ) and any(internals.operation_name(call.target) in ASSERTIONS for call in calls)
+        token = effects.on_fault.set(note_fault)
+        try:
+            return compile_capture(capture, reporter, repeatable=recomputing is not None)
+        finally:
+            effects.on_fault.reset(token)
 
     compiled = aot.capture(module, inputs, compile_inference, _refuse_training, strides.CORRECTIONS)
+    compiled = aliases.with_true_strides(compiled, module, written)
     if recomputing:
         compiled = recomputing.wrap(compiled)
     may_decline = not reporter.options.require_full_compilation
@@ -117,15 +122,19 @@ def _compile(
                 )
             else:
                 return compiled(*arguments)
-        except (_core.IndexOutOfRange, _core.DivisionByZero):
+        except _core.IndexOutOfRange:
+            if can_repeat_assertions:
+                _raise_eagers_message(module, arguments)
+            raise
+        except _core.DivisionByZero:
             raise
         except Misdescribed as fault:
             if has_side_effects:
                 raise
             reporter.decline(str(fault).removesuffix("."), cause=fault)
         except _core.Error as fault:
-            # A segment refuses a call before it writes to any input, so the call can start again.
-            reporter.decline(f"a call failed with {type(fault).__name__}: {fault}", cause=fault)
+            # No segment lets this pass once the call has had an effect, so it can start again.
+            note_fault(fault)
         return module.forward(*arguments)
 
     def call_and_announce_writes(*arguments: Any) -> Any:
@@ -138,6 +147,14 @@ def _compile(
                     weights.forget(tensor)
 
     return call_and_announce_writes if written else call
+
+
+def _raise_eagers_message(module: fx.GraphModule, arguments: Sequence[Any]) -> None:
+    """To a kernel, a failed assertion is a bad index."""
+    try:
+        module.forward(*arguments)
+    except Exception as error:
+        raise _core.IndexOutOfRange(str(error)) from error
 
 
 def _refuse_training(*_: object) -> NoReturn:

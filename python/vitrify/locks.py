@@ -7,8 +7,9 @@ them all. The child then inherits no half-made graph, calibration or mount.
 import os
 import threading
 import time
+from typing import Any
 
-from vitrify.internals import dynamo, frames, regions
+from vitrify.internals import dynamo, frames, scope
 
 settling = threading.RLock()
 """Held while the quantization of a set of weights is calibrated and chosen."""
@@ -17,13 +18,34 @@ mounting = threading.RLock()
 offloading = threading.Lock()
 """Held while a weight moves to a file."""
 
-_OUTERMOST_FIRST = (settling, dynamo.COMPILE_LOCK, mounting, offloading)
+_POLL_SECONDS = 0.01
+"""Nothing beside a compile."""
+
+
+class _Compiling(threading.local):
+    """Dynamo's lock, unless another backend has it: a fork would not wait for that without us."""
+
+    is_held = False
+
+    def acquire(self) -> None:
+        while not dynamo.COMPILE_LOCK.acquire(timeout=_POLL_SECONDS):
+            if scope.is_another_backend_compiling():
+                return
+        self.is_held = True
+
+    def release(self) -> None:
+        if self.is_held:
+            self.is_held = False
+            dynamo.COMPILE_LOCK.release()
+
+
+_OUTERMOST_FIRST: tuple[Any, ...] = (settling, _Compiling(), mounting, offloading)
 
 
 class _Guards:
     """Dynamo checks a graph's guards under a native lock, for which a fork cannot wait.
 
-    So a child that may have inherited one held drops the graphs, and traces them again.
+    So a child that may have inherited one held drops Vitrify's graphs, and traces them again.
     """
 
     may_be_locked = False
@@ -34,7 +56,7 @@ class _Guards:
 
     def in_child(self) -> None:
         if self.may_be_locked:
-            regions.drop_all_graphs()
+            scope.drop_our_graphs()
 
 
 # Python runs the handlers before a fork in reverse order.

@@ -6,6 +6,7 @@ Each worker generates code for its own processor, and uses as many threads as Ra
 import asyncio
 import json
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,11 +78,21 @@ class _Source:
     """A path, the file's bytes, or a reference to them."""
 
     def open(self) -> batching.Batcher:
+        batcher = batching.Batcher(self._load())
+        if not batcher.keeps_rows_apart:
+            warnings.warn(
+                "The program's rows may affect each other, so each request, or each row of a "
+                "dataset, gets a call of its own.",
+                stacklevel=2,
+            )
+        return batcher
+
+    def _load(self) -> Program:
         threads = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
         if isinstance(self.content, str):
-            return batching.Batcher(load(self.content, threads=threads))
+            return load(self.content, threads=threads)
         data = self.content if isinstance(self.content, bytes) else ray.get(self.content)
-        return batching.Batcher(from_bytes(data, threads))
+        return from_bytes(data, threads)
 
 
 class Stage:
@@ -93,7 +104,7 @@ class Stage:
     def __call__(self, batch: dict[str, NumPyArray]) -> dict[str, NumPyArray]:
         program, columns = self._batcher.program, dict(batch)
         inputs = [_take_column(columns, port.name) for port in program.inputs]
-        for port, output in zip(program.outputs, self._batcher.run(inputs), strict=True):
+        for port, output in zip(program.outputs, self._batcher.run_records(inputs), strict=True):
             if port.name in columns:
                 raise InputError(f"the column '{port.name}' has the name of an output; rename it")
             columns[port.name] = output

@@ -1,8 +1,13 @@
 """What became of each graph that reached the backend."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from vitrify import _core
+
+MOST_RECORDS = 1024
+"""More than the graphs of a large pipeline, and a few megabytes at most."""
 
 
 @dataclass(frozen=True)
@@ -78,25 +83,40 @@ class Statistics:
     prepared_bytes: int
     """The memory that prepared weights take now."""
     records: tuple[GraphRecord, ...] = field(repr=False)
+    """Those of the latest graphs."""
+
+    def records_since(self, graphs: int) -> tuple[GraphRecord, ...]:
+        """Those that came after `graphs` was the count."""
+        return self.records[max(len(self.records) - (self.graphs - graphs), 0) :]
 
 
-_records: list[GraphRecord] = []
+_kept: tuple[tuple[GraphRecord, ...], Counter[str]] = (), Counter()
+"""The latest records, and the totals of those before. A reader gets both of one moment."""
 
 
 def keep(record: GraphRecord) -> None:
-    _records.append(record)
+    """Dynamo's lock has graphs come one at a time."""
+    global _kept
+    records, dropped = (*_kept[0], record), _kept[1]
+    _kept = records[-MOST_RECORDS:], dropped + _totals(records[:-MOST_RECORDS])
 
 
-def statistics() -> Statistics:
-    """Counts what Vitrify has compiled and run in this process."""
-    records = tuple(_records)
+def _totals(records: Sequence[GraphRecord]) -> Counter[str]:
     reports = [part.report for record in records for part in record.segments if not part.reused]
-    return Statistics(
+    return Counter(
         graphs=len(records),
         programs=len(reports),
         kernels_generated=sum(report.kernels for report in reports),
         kernels_compiled=sum(report.kernels_compiled for report in reports),
         fallbacks=sum(1 if record.declined else len(record.fallbacks) for record in records),
+    )
+
+
+def statistics() -> Statistics:
+    """Counts what Vitrify has compiled and run in this process."""
+    records, dropped = _kept
+    return Statistics(
+        **{name: count + dropped[name] for name, count in _totals(records).items()},
         runs=_core.completed_runs(),
         prepared_bytes=_core.prepared_bytes(),
         records=records,

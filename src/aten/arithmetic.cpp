@@ -211,7 +211,12 @@ void add_arithmetic(Table& table) {
             [](Promoted x) { return where(equal(x, 0), 1, map(Sin, {x * pi}) / (x * pi)); });
   table.add("deg2rad", [](Promoted x) { return x * (pi / 180); });
   table.add("rad2deg", [](Promoted x) { return x * (180 / pi); });
-  table.add("angle", [](Promoted x) { return where(is_nan(x), x, (x < 0).to(x.dtype()) * pi); });
+  table.add("angle", [](const Site& site, Promoted x) {
+    // An argument after the schema's says whether this release of PyTorch heeds the sign of zero.
+    const auto& arguments = site.call.arguments;
+    const bool by_sign = arguments.size() > 1 && read(site, arguments[1], As<bool>{});
+    return where(is_nan(x), x, ((by_sign ? copy_sign(1, x) : Tensor(x)) < 0).to(x.dtype()) * pi);
+  });
 }
 
 }  // namespace vitrify::aten

@@ -26,12 +26,11 @@ struct Axis {
   int64_t output_padding;
 };
 
-/// Turns [groups * C, N, taps...] into the weights of a convolution whose output channels are
-/// [groups, phases..., N]. Phase `r` of an axis has the taps `r`, `r + stride`, ... in reverse.
+/// Turns [groups * C, N, taps...] into [groups, phases..., N, C, taps...]. Phase `r` of an axis has
+/// the taps `r`, `r + stride`, ... in reverse, after a zero if it has one fewer than phase 0.
 Tensor weights_by_phase(Tensor weights, const std::vector<Axis>& axes, int64_t groups) {
   const auto spatial = static_cast<int>(axes.size());
-  Shape joined{weights.size(1) * groups, floor_div(weights.size(0), groups)};
-  weights = weights.reshape_axes(0, 1, {groups, joined[1]});
+  weights = weights.reshape_axes(0, 1, {groups, floor_div(weights.size(0), groups)});
   Axes order{0};
   for (int i = 0; i < spatial; ++i) {
     const int at = 3 + 2 * i;
@@ -41,39 +40,70 @@ Tensor weights_by_phase(Tensor weights, const std::vector<Axis>& axes, int64_t g
     weights = weights.pad(at, 0, taps * stride - weights.size(at), zero)
                   .reshape_axes(at, 1, {taps, stride})
                   .flip(at);
-    joined[0] *= stride;
-    joined.push_back(taps);
     order.push_back(at + 1);
   }
   order.insert(order.end(), {2, 1});
   for (int i = 0; i < spatial; ++i) order.push_back(3 + 2 * i);
-  return weights.permute(order).reshape(joined);
+  return weights.permute(order);
 }
 
-/// Turns [batch, groups * phases... * N, positions...] into [batch, groups * N, outputs...].
-Tensor interleave_phases(const Tensor& y, const std::vector<Axis>& axes, int64_t groups,
-                         const Extent& channels) {
+/// Gives [batch, groups, phases..., N, positions...] for weights by phase, and a bias [groups, N].
+///
+/// The zero that fills a phase would make NaN of an infinity that no tap sees. So along each axis
+/// from `first` on, the phases after its `full` ones are convolved apart, without that tap.
+Tensor convolve_phases(const Tensor& x, const Tensor& weights, const optional<Tensor>& bias,
+                       op::Convolution convolution, const Integers& full, int first = 0) {
+  const auto spatial = static_cast<int>(full.size());
+  const Shape shape = weights.shape();
+  const Shape filters(shape.begin(), shape.begin() + spatial + 2);
+  if (first == spatial) {
+    optional<Tensor> repeated;
+    if (bias)
+      repeated = bias->repeat_each(0, product(std::span(filters).subspan(1, spatial))).flatten();
+    return convolve(x, weights.reshape_axes(0, spatial + 2, {product(filters)}), repeated,
+                    convolution)
+        .reshape_axes(1, 1, filters);
+  }
+  const int phase = 1 + first;
+  const int tap = 3 + spatial + first;
+  const Extent rest = shape[phase] - full[first];
+  const Tensor y =
+      convolve_phases(x, weights.slice(phase, 0, full[first]), bias, convolution, full, first + 1);
+  if (rest == 0) return y;
+  if (shape[tap] == 1) {
+    Shape untouched = y.shape();
+    untouched[1 + phase] = rest;
+    Shape laid(y.rank(), 1);
+    laid[1] = filters.front();
+    laid[2 + spatial] = filters.back();
+    const Tensor fill = bias ? bias->reshape(laid) : Operand(0).to(x.graph(), x.dtype());
+    return concat({y, fill.broadcast(untouched)}, 1 + phase);
+  }
+  --convolution.before[first];
+  const Tensor shorter = weights.slice(phase, full[first], rest).slice(tap, 1, shape[tap] - 1);
+  return concat({y, convolve_phases(x, shorter, bias, convolution, full, first + 1)}, 1 + phase);
+}
+
+/// Turns [batch, groups, phases..., N, positions...] into [batch, groups * N, outputs...].
+Tensor interleave_phases(const Tensor& y, const std::vector<Axis>& axes) {
   const auto spatial = static_cast<int>(axes.size());
-  Shape split{groups};
-  Shape joined{y.size(0), groups * channels};
+  Shape joined{y.size(0), y.size(1) * y.size(2 + spatial)};
   Axes order{0, 1, 2 + spatial};
   for (int i = 0; i < spatial; ++i) {
-    split.push_back(axes[i].stride);
-    joined.push_back(y.size(2 + i) * axes[i].stride);
+    joined.push_back(y.size(3 + spatial + i) * axes[i].stride);
     order.insert(order.end(), {3 + spatial + i, 2 + i});
   }
-  split.push_back(channels);
-  return y.reshape_axes(1, 1, split).permute(order).reshape(joined);
+  return y.permute(order).reshape(joined);
 }
 
 /// The outputs whose positions leave one remainder by the stride (a phase) are a plain convolution
-/// of the input. One convolution gives all the phases as channels, with no work on inserted zeros.
+/// of the input. A convolution gives several phases as channels, with no work on inserted zeros.
 Tensor convolve_transposed(Tensor x, const Tensor& weights, optional<Tensor> bias,
                            std::vector<Axis> axes, int64_t groups) {
   op::Convolution convolution{.groups = groups};
   Shape starts;
   Shape lengths;
-  int64_t phases = 1;
+  Integers full;
   for (int i = 0; i < std::ssize(axes); ++i) {
     Axis& axis = axes[i];
     require(axis.stride > 0 && axis.dilation > 0, "strides and dilations must be positive");
@@ -81,20 +111,20 @@ Tensor convolve_transposed(Tensor x, const Tensor& weights, optional<Tensor> bia
     const int64_t span = (known(weights.size(2 + i), "a kernel's size") - 1) * axis.dilation + 1;
     const int64_t reach = (span - 1) / axis.stride;
     const int64_t tail = span - axis.padding + axis.output_padding;
-    // Positions that the padding would cut off whole are not computed.
-    const int64_t skipped = std::min(axis.padding / axis.stride, reach);
+    full.push_back((span - 1) % axis.stride + 1);
+    // Positions that the padding would cut off whole are not computed, as far as all phases reach.
+    const int64_t common_reach = std::max<int64_t>(span / axis.stride - 1, 0);
+    const int64_t skipped = std::min(axis.padding / axis.stride, common_reach);
     convolution.strides.push_back(1);
     convolution.dilations.push_back(axis.dilation);
     convolution.before.push_back(reach - skipped);
     convolution.after.push_back(std::max<int64_t>(tail - 1, 0) / axis.stride);
     starts.push_back(axis.padding - skipped * axis.stride);
     lengths.push_back((x.size(2 + i) - 1) * axis.stride + tail - axis.padding);
-    phases *= axis.stride;
   }
-  const Extent channels = weights.size(1);
-  if (bias) bias = bias->reshape({groups, channels}).repeat_each(0, phases).flatten();
-  Tensor y = convolve(x, weights_by_phase(weights, axes, groups), bias, convolution);
-  y = interleave_phases(y, axes, groups, channels);
+  if (bias) bias = bias->reshape({groups, weights.size(1)});
+  Tensor y = convolve_phases(x, weights_by_phase(weights, axes, groups), bias, convolution, full);
+  y = interleave_phases(y, axes);
   for (int i = 0; i < std::ssize(axes); ++i) y = y.slice(2 + i, starts[i], lengths[i]);
   return y;
 }

@@ -81,19 +81,36 @@ Tensor mean(Promoted x, const Integers& dims, bool keep) {
   return over.finish(x.mean(over.axes));
 }
 
-/// In two passes, which stays accurate when the mean is large.
-Tensors variance_and_mean(Wide x, const Integers& dims, optional<double> correction, bool keep) {
+/// In two passes and in float64, as eager's sums are. In float32 the rounding of a large mean would
+/// swamp a small variance, and the squares would overflow before their root does.
+Tensors moments(Tensor x, const Integers& dims, optional<double> correction, bool keep) {
   support_only(is_float(x.dtype()), "only floats have a variance");
   const Over over(x, dims, keep);
+  const Extent count = x.count(over.axes);
+  // Float64 has nothing wider, so it is measured from one of its own elements, if that is finite.
+  optional<Tensor> origin;
+  if (x.dtype() == DType::F64 && provably_less_equal(1, count)) {
+    Tensor first = x;
+    for (const int axis : over.axes) first = first.slice(axis, 0, 1);
+    origin = where(abs(first) < infinity, first, 0);
+    x = x - *origin;
+  }
+  x = x.to(DType::F64);
   const Tensor centre = x.mean(over.axes);
-  const Tensor count = Operand(x.count(over.axes)).to(x.graph(), x.dtype());
-  const Tensor freedom = maximum(count - correction.value_or(1), 0);
-  return {over.finish(square(x - centre).sum(over.axes) / freedom), over.finish(centre)};
+  const Tensor freedom =
+      maximum(Operand(count).to(x.graph(), x.dtype()) - correction.value_or(1), 0);
+  return {over.finish(square(x - centre).sum(over.axes) / freedom),
+          over.finish(origin ? centre + *origin : centre)};
+}
+
+Tensors variance_and_mean(Wide x, const Integers& dims, optional<double> correction, bool keep) {
+  const Tensors both = moments(x, dims, correction, keep);
+  return {both[0].to(x.dtype()), both[1].to(x.dtype())};
 }
 
 Tensors deviation_and_mean(Wide x, const Integers& dims, optional<double> correction, bool keep) {
-  const Tensors moments = variance_and_mean(x, dims, correction, keep);
-  return {sqrt(moments[0]), moments[1]};
+  const Tensors both = moments(x, dims, correction, keep);
+  return {sqrt(both[0]).to(x.dtype()), both[1].to(x.dtype())};
 }
 
 Tensor vector_norm(Promoted x, optional<double> order, const Integers& dims, bool keep) {

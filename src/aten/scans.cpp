@@ -17,8 +17,12 @@ constexpr int least_symbolic_levels = 1;
 
 /// Folds each prefix of an axis afresh, as a window over a padded copy.
 Tensor fold_prefixes(ElementOp function, const Tensor& x, int axis) {
-  return x.pad(axis, x.size(axis) - 1, 0, identity(function, x.dtype()))
-      .unfold(axis, x.size(axis), 1)
+  const Extent length = x.size(axis);
+  // Even an empty axis must hold one window of one element.
+  const int spare = provably_less_equal(1, length) ? 0 : 1;
+  return x.pad(axis, length - 1 + 2 * spare, 0, identity(function, x.dtype()))
+      .unfold(axis, length + spare, 1)
+      .slice(axis, spare, length)
       .reduce(function, {x.rank()})
       .squeeze({x.rank()});
 }

@@ -265,14 +265,19 @@ Tensor embedding_bag(const Site& site, Tensor weight, Tensor indices, Tensor off
   // One more bag takes the padding, and what lies beyond the last offset.
   const Extent bags = site.traced().shape.at(0);
   const Tensor zero = Operand(0).to(site.graph, DType::I64);
-  Tensor bag_of = bounds_passed(offsets, count) - 1;
+  const Tensor by_offsets = bounds_passed(offsets, count) - 1;
+  // Eager gives what lies beyond the last offset to the last bag. But its fast sum, which an
+  // argument after the schema's says that it would use, leaves that out, though a mean counts it.
+  const auto& arguments = site.call.arguments;
+  const bool is_fast = arguments.size() > 9 && read(site, arguments[9], As<bool>{});
+  Tensor bag_of = minimum(by_offsets, bags - 1);
   if (padding >= 0) bag_of = where(equal(indices.to(DType::I64), padding), bags, bag_of);
 
   Tensor rows = weight.take(0, indices).widen();
   if (scales) rows = rows * scales->unsqueeze(1);
   if (mode == 2) return largest_in_bags(rows, bag_of, bags + 1).slice(0, 0, bags);
   const Tensor zeros = number(rows, 0).broadcast({bags + 1, rows.size(1)});
-  Tensor sums = by_slices(zeros, 0, bag_of, rows).apply(Add);
+  Tensor sums = by_slices(zeros, 0, is_fast ? by_offsets : bag_of, rows).apply(Add);
   if (mode == 1) {
     const Tensor sizes = scatter_along(zero.broadcast({bags + 1}), 0, bag_of, zero + 1, Add);
     sums = sums / maximum(sizes, 1).to(sums.dtype()).unsqueeze(1);

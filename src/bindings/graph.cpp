@@ -60,6 +60,7 @@ void bind_extent(nb::module_& module) {
       .def("__neg__", [](Ref a) { return -a; })
       .def("max", [](Ref a, Ref b) { return max(a, b); })
       .def("min", [](Ref a, Ref b) { return min(a, b); })
+      .def("bounds", [](Ref a) { return std::pair(a.range().low, a.range().high); })
       .def("__repr__", &Extent::to_string);
 }
 

@@ -10,6 +10,8 @@
 #include "base/error.h"
 #include "bindings.h"
 #include "deploy/finish.h"
+#include "deploy/overlap.h"
+#include "graph/rows.h"
 #include "runtime/parallel.h"
 
 namespace vitrify::bindings {
@@ -96,6 +98,7 @@ void bind_archive(nb::module_& module) {
           Unlocked())
       .def("to_bytes",
            [](const Archive& archive) { return to_bytes(file::write_archive(archive)); })
+      .def("keeps_rows_apart", [](const Archive& self) { return keeps_rows_apart(self.graph); })
       .def_ro("structure", &Archive::structure);
 }
 
@@ -116,6 +119,7 @@ void bind_model(nb::module_& module) {
       .def("output_shapes",
            [](Ref self, Views inputs) {
              const Integers sizes = self.signature().bind(inputs);
+             deploy::require_apart(self.signature(), inputs);
              std::vector<Integers> shapes;
              while (shapes.size() < self.signature().outputs().size()) {
                shapes.push_back(self.signature().output_shape(shapes.size(), sizes));

@@ -10,6 +10,7 @@
 #include "base/fork.h"
 #include "base/text.h"
 #include "deploy/encoding.h"
+#include "deploy/overlap.h"
 #include "deploy/staging.h"
 #include "graph/print.h"
 #include "runtime/interruption.h"
@@ -155,7 +156,7 @@ struct Model::Parts {
 };
 
 file::Archive open(const std::filesystem::path& path) {
-  const file::Bytes bytes = file::Bytes::map(path);
+  const file::Bytes bytes = file::Bytes::snapshot(path);
   try {
     return file::read_archive(bytes);
   } catch (const Error& error) {
@@ -193,6 +194,7 @@ void Model::run(std::span<const file::View> inputs, std::span<const file::View> 
     require_memory(inputs[i], "input", port.name);
     staging.add(inputs[i++], port.is_written ? Staging::Use::Update : Staging::Use::Read);
   }
+  require_apart(ports, inputs);
   for (size_t i = 0; const Port& port : ports.outputs()) {
     const Integers shape = ports.output_shape(i, sizes);
     const file::View& output = outputs[i++];

@@ -33,8 +33,9 @@ class Model {
   int64_t prepared_bytes() const;
 
   /// Inputs and outputs may have any strides. Each output has the shape that the signature gives
-  /// for these inputs, and overlaps nothing else. A call that is refused changes nothing. One
-  /// that meets a bad index or divisor may have updated the state.
+  /// for these inputs, and overlaps nothing else. An input that is written may overlap no other.
+  /// A call that is refused changes nothing. One that meets a bad index or divisor may have updated
+  /// the state.
   void run(std::span<const file::View> inputs, std::span<const file::View> outputs, int threads = 0,
            std::vector<runtime::StepTime>* times = nullptr);
 

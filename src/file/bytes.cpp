@@ -13,6 +13,7 @@
 
 #include "base/descriptor.h"
 #include "base/error.h"
+#include "file/snapshot.h"
 
 namespace vitrify::file {
 namespace {
@@ -21,6 +22,9 @@ namespace fs = std::filesystem;
 
 /// A cache line, which suits any element.
 constexpr std::align_val_t alignment{64};
+
+/// A smaller file is not worth sharing between processes.
+constexpr off_t least_shared_bytes = 1 << 20;
 
 [[noreturn]] void fail_to(std::string_view verb, const fs::path& path, int number = errno) {
   const std::string cause = std::generic_category().message(number);
@@ -36,6 +40,17 @@ Bytes read_stream(const Descriptor& stream, const fs::path& path) {
     if (count > 0) text.append(chunk.data(), count);
   }
   return Bytes::copy(text);
+}
+
+Bytes read_whole(const Descriptor& file, size_t size, const fs::path& path) {
+  size_t done = 0;
+  const Bytes bytes = Bytes::fill(size, [&](std::byte* data) {
+    while (const ssize_t count = read(*file, data + done, size - done)) {
+      if (count < 0 && errno != EINTR) fail_to("read", path);
+      if (count > 0) done += count;
+    }
+  });
+  return bytes.slice(0, done);
 }
 
 void write_all(const Descriptor& file, std::span<const Bytes> pieces, const fs::path& path) {
@@ -76,6 +91,20 @@ Bytes Bytes::map(const fs::path& path) {
   if (address == MAP_FAILED) fail_to("map", path);
   Bytes bytes(std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); }),
               {static_cast<const std::byte*>(address), size});
+  bytes.is_mapped_ = true;
+  return bytes;
+}
+
+Bytes Bytes::snapshot(const fs::path& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat status{};
+  if (*file < 0 || fstat(*file, &status) != 0) fail_to("read", path);
+  if (!S_ISREG(status.st_mode) || status.st_size == 0) return read_stream(file, path);
+
+  const auto size = static_cast<size_t>(status.st_size);
+  const auto copy = status.st_size < least_shared_bytes ? nullptr : map_snapshot(file, status);
+  if (!copy) return read_whole(file, size, path);
+  Bytes bytes(copy, {static_cast<const std::byte*>(copy.get()), size});
   bytes.is_mapped_ = true;
   return bytes;
 }

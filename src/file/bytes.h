@@ -21,6 +21,8 @@ class Bytes {
   static Bytes copy(std::string_view source);
   /// A whole file, mapped. Throws a `System` error.
   static Bytes map(const std::filesystem::path& path);
+  /// A whole file as it is now, whatever is written to it later. Throws a `System` error.
+  static Bytes snapshot(const std::filesystem::path& path);
 
   const std::byte* data() const { return span_.data(); }
   size_t size() const { return span_.size(); }

@@ -36,7 +36,14 @@ std::optional<PrivateFolder> PrivateFolder::open_within(int parent, const char* 
   if (missing == IfMissing::Make) mkdirat(parent, name, S_IRWXU);
   Descriptor folder(openat(parent, name, for_reading | O_DIRECTORY));
   struct stat status{};
-  if (*folder < 0 || fstat(*folder, &status) != 0 || !is_private(status)) return std::nullopt;
+  if (*folder < 0 || fstat(*folder, &status) != 0) return std::nullopt;
+  // Kubernetes opens all of a volume to a group. What lies within is judged by its own rights.
+  if (missing == IfMissing::Make && status.st_uid == geteuid() &&
+      (status.st_mode & (S_IWGRP | S_IWOTH)) == S_IWGRP &&
+      fchmod(*folder, status.st_mode & ALLPERMS & ~S_IWGRP) == 0) {
+    status.st_mode &= ~S_IWGRP;
+  }
+  if (!is_private(status)) return std::nullopt;
   return PrivateFolder(std::move(folder));
 }
 

@@ -8,6 +8,7 @@
 #include "graph/build.h"
 #include "graph/views.h"
 #include "passes/encoders.h"
+#include "passes/nan_flags.h"
 #include "passes/outliers.h"
 
 namespace vitrify::passes {
@@ -136,7 +137,8 @@ void apply_calibration(Graph& graph, Sides& sides, Format format, const Peaks& p
   const Value scales = smoothed_scales(graph, peaks.activations, peaks.weights);
   const Value one = build::constant(graph, DType::F32, 1);
   const Value scaled = map(graph, Mul, {sides.left, map(graph, Div, {one, scales})});
-  sides.left = build::decode(graph, {format, build::encode(graph, format, scaled), one});
+  const Value flags = nan_flag(graph, sides.left, {sides.axis + 1});
+  sides.left = build::decode(graph, {format, build::encode(graph, format, scaled), flags});
   scale_right(graph, sides, scales);
 }
 
@@ -187,7 +189,8 @@ Value quantize_matmul(Graph& graph, const Node& node, Values operands, const Cho
 /// With one scale for each image, or for all if they were calibrated. Smoothing would do harm: a
 /// late channel stands for a kind of object, and is silent until an image shows one.
 Value quantize_convolution(Graph& graph, const Node& node, Values operands,
-                           std::optional<Value> calibration) {
+                           std::optional<Value> calibration, ImageFlags& flags) {
+  const Value images = operands[0];
   const Axes but_the_first = all_but(graph, operands[0], 0);
   // A large reduction is shared out along its first axis, and images lie channels-last.
   const Value pixels = build::move_axis(graph, operands[0], 1, graph.rank(operands[0]) - 1);
@@ -196,7 +199,12 @@ Value quantize_convolution(Graph& graph, const Node& node, Values operands,
   operands[0] = through_bytes(graph, operands[0], peaks);
   operands[1] =
       build::decode(graph, encode_symmetric(graph, Format::Int8, operands[1], but_the_first));
-  return graph.add(node.operation, operands);
+  const Value result = graph.add(node.operation, operands);
+  if (!calibration) return result;
+  const Value flag = flags.of(graph, images);
+  const Value flagged = map(graph, Mul, {result, flag});
+  flags.note(flagged, flag);
+  return flagged;
 }
 
 void check_choice(const Layer& layer, const Choice& choice) {
@@ -240,6 +248,7 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
     }
     return peaks;
   };
+  ImageFlags flags;
   return rewrite_layers(extended, layers, [&](Rewriter& rewriter, int number, const Node& node) {
     const Choice& choice = choices[number];
     Values operands;
@@ -250,7 +259,8 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
     if (layer.is_convolution) {
       return quantize_convolution(
           out, node, operands,
-          is_static(choice) ? std::optional(rewriter(calibrations.at(number))) : std::nullopt);
+          is_static(choice) ? std::optional(rewriter(calibrations.at(number))) : std::nullopt,
+          flags);
     }
     return quantize_matmul(out, node, operands, choice,
                            is_static(choice) ? peaks_of(rewriter, layer.family) : std::nullopt);

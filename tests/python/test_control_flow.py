@@ -155,6 +155,17 @@ def test_an_assertion_in_a_loop_raises():
         compiled(torch.ones(2), torch.tensor(4))
 
 
+def test_an_assertion_in_a_branch_keeps_its_message():
+    def root(x):
+        torch._assert_async((x >= 0).all(), "a negative has no root")
+        return x.sqrt()
+
+    compiled = compile_fully(lambda x: torch.cond(x.sum() > 0, root, torch.neg, (x,)))
+    assert compiled(torch.tensor([4.0, 1])).tolist() == [2, 1]
+    with pytest.raises(RuntimeError, match="a negative has no root"):
+        compiled(torch.tensor([4.0, -1]))
+
+
 def test_loops_and_branches_nest_in_each_other():
     def model(cond, loop, x):
         def inner(outer, y):

@@ -312,3 +312,53 @@ def test_a_graph_on_a_gpu_goes_to_inductor_with_one_notice(monkeypatch):
     assert "Inductor, because it runs on cuda" in message
     with pytest.raises(vitrify.CompilationError, match="it runs on cuda"):
         backend(module, inputs, options={"require_full_compilation": True})
+
+
+CALLS = []
+
+
+@torch.library.custom_op("vitrify_tests::counted", mutates_args=())
+def counted(x: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    CALLS.append(dtype)
+    return x.to(dtype) + 1
+
+
+counted.register_fake(lambda x, dtype=torch.float32: torch.empty_like(x, dtype=dtype))
+
+
+def test_a_custom_operation_may_have_a_dtype_as_a_default():
+    def model(x):
+        return counted(x.exp()).sin()
+
+    assert_runs_like_eager(compile_partly(model), model, torch.randn(3).double())
+    assert left_to_torch() == ["vitrify_tests.counted.default"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_fault_in_the_core_repeats_no_custom_operation_and_no_draw(dynamic, monkeypatch):
+    class Faulty(_core.Runner):
+        def __init__(self, graph, *rest, **named):
+            super().__init__(graph, *rest, **named)
+            self.fails = "atanh" in str(graph)
+
+        def run(self, *arguments):
+            if self.fails:
+                raise _core.InternalError("a planted fault")
+            return super().run(*arguments)
+
+    def model(x, total):
+        y = (counted(x.exp()) + torch.rand_like(x)).t().reshape(-1).sigmoid().atanh()
+        total += y.sum()
+        return y[1:] * x.shape[0], y.view(-1, x.shape[0]).max(1).indices
+
+    def outcome(function):
+        torch.manual_seed(1)
+        CALLS.clear()
+        total = torch.ones(2)
+        return function(x, total), total, len(CALLS), torch.rand(1)
+
+    monkeypatch.setattr(_core, "Runner", Faulty)
+    x = torch.randn(3, 5)
+    with fallback_warnings() as messages:
+        assert_same(outcome(compile_partly(model, dynamic)), outcome(model))
+    assert "a planted fault" in messages[-1]

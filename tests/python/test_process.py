@@ -8,12 +8,14 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 from checks import assert_runs_like_eager, compile_fully, last_record
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 
 import vitrify
-from vitrify import _core
+from vitrify import _core, records
 
 
 def run_python(source, **environment):
@@ -98,3 +100,27 @@ def test_a_call_runs_compiled_while_another_thread_is_tracing():
     compiled = compile_fully(model)
     assert_runs_like_eager(compiled, model, example)
     torch.fx.symbolic_trace(trace_slowly)
+
+
+@pytest.mark.parametrize("where", ["layer", "all modules"])
+def test_a_hook_that_comes_after_the_first_call_runs(where):
+    def double(module, _, output):
+        return output * 2 if isinstance(module, nn.Linear) else None
+
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.randn(3, 4)
+    compiled = compile_fully(lambda x: model(x) + 1)
+    before = assert_runs_like_eager(compiled, lambda x: model(x) + 1, x)
+    register = {"layer": model[0].register_forward_hook}.get(where, register_module_forward_hook)
+    with register(double):
+        assert not assert_runs_like_eager(compiled, lambda x: model(x) + 1, x).equal(before)
+    assert assert_runs_like_eager(compiled, lambda x: model(x) + 1, x).equal(before)
+
+
+def test_only_the_latest_records_are_kept_and_the_totals_count_all(monkeypatch):
+    monkeypatch.setattr(records, "MOST_RECORDS", 2)
+    before = vitrify.statistics()
+    for rank in range(1, 4):
+        compile_fully(lambda x: x.sinh() - 15)(torch.ones([3] * rank))
+    after = vitrify.statistics()
+    assert (after.graphs - before.graphs, after.programs - before.programs) == (3, 3)
+    assert len(after.records) == 2 and after.records_since(after.graphs - 1) == (last_record(),)

@@ -122,7 +122,7 @@ def test_other_backends_never_see_these_operations():
         return module
 
     compile_partly(torch.relu)
-    with torch.no_grad():
+    with torch.no_grad(), torch._dynamo.config.patch(allow_rnn=True):
         backend = aot_autograd(fw_compiler=record)
         torch.compile(around(nn.GRU(5, 6)), backend=backend)(torch.randn(2, 3, 5))
     assert any("sigmoid" in target for target in targets)

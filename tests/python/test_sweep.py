@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from vitrify.cli import main
-from vitrify.sweep import processes, trial
+from vitrify.sweep import output, processes, trial
 from vitrify.sweep.rows import Measurement, Row, Setting, grid, recommend
 
 MODELS = """
@@ -160,3 +160,17 @@ def test_an_unknown_scheme_is_refused_with_the_nearest(bench, capsys):
     with pytest.raises(SystemExit):
         bench("swept:layers --quantization none,int8w")
     assert "'int8wo'" in capsys.readouterr().err
+
+
+def test_an_earlier_table_stays_unless_it_is_named(bench, in_this_process, tmp_path):
+    (tmp_path / "bench.csv").write_text("mine")
+    assert bench("swept:half --compile no")[0] == 0
+    assert (tmp_path / "bench.csv").read_text() == "mine"
+    assert "swept:half" in (tmp_path / "bench-2.csv").read_text()
+    assert bench("swept:half --compile no --csv bench.csv")[1][0]["ckpt_id"] == "swept:half"
+
+
+def test_no_cell_is_a_formula(tmp_path):
+    output.write_csv("=1+1", [Row(Setting(1), None, "@note")], tmp_path / "a.csv")
+    (row,) = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    assert (row["ckpt_id"], row["note"]) == ("'=1+1", "'@note")

@@ -288,3 +288,29 @@ def test_a_fault_in_a_later_segment_never_repeats_a_write(dynamic, monkeypatch):
             compiled(count)
         assert not isinstance(raised.value, vitrify.CompilationError)
     assert count.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "part", [(slice(None), slice(1, 5)), (slice(1, None), slice(None, None, 2))]
+)
+def test_a_view_of_a_written_input_shows_its_elements_at_every_shape(part):
+    def model(x):
+        x /= 2
+        return x.view(len(x), -1), x[1:, 1:].t()
+
+    compiled = compile_fully(model)
+    for rows, columns in ((4, 6), (5, 6), (7, 8), (6, 10)):
+        ours = torch.randn(rows, columns)
+        theirs, runs = ours.clone(), vitrify.statistics().runs
+        actual, expected = compiled(ours[part]), model(theirs[part])
+        assert_same((actual, ours), (expected, theirs))
+        assert vitrify.statistics().runs > runs
+        assert actual[1].data_ptr() - ours.data_ptr() == expected[1].data_ptr() - theirs.data_ptr()
+
+
+def test_blocks_of_one_matrix_that_overlap_at_a_corner_see_each_others_writes():
+    ours, theirs = torch.ones(16, 16), torch.ones(16, 16)
+    with fallback_warnings() as messages:
+        actual = compile_partly(add_then_read)(ours[:3, :4], ours[2:5, 2:6])
+    assert_same((actual, ours), (add_then_read(theirs[:3, :4], theirs[2:5, 2:6]), theirs))
+    assert all("overlaps" in message for message in messages)

@@ -4,6 +4,7 @@ Each run has a process of its own. The exit status is 1 if every run fails.
 """
 
 import argparse
+import itertools
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from vitrify import options
-from vitrify.cli import flags
+from vitrify.cli import UsageError, flags
 from vitrify.errors import OptionError
 from vitrify.sweep import output, processes, rows
 from vitrify.sweep.rows import Row, Setting
@@ -83,9 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--csv",
         type=flags.new_file,
-        default="bench.csv",
         metavar="FILE",
-        help="default: %(default)s",
+        help="default: a new bench.csv, bench-2.csv...",
     )
     add("--chart", type=_chart, metavar="FILE", help="also draws a chart, as .png, .svg or .pdf")
     add("--seconds", type=_seconds, default=2.0, help="of timed calls in each run; default: 2")
@@ -98,13 +98,33 @@ def run(arguments: argparse.Namespace) -> int:
     lists = arguments.compile, arguments.fuse, arguments.schemes, arguments.sparsity
     settings = rows.grid(arguments.batch_sizes, *lists)
 
-    found = _sweep(arguments, settings, common)
+    if is_ours := arguments.csv is None:
+        arguments.csv = _claim_csv()
+    try:
+        found = _sweep(arguments, settings, common)
+    finally:
+        if is_ours and not arguments.csv.stat().st_size:
+            arguments.csv.unlink()
     Console().print(output.table(arguments.model, found))
     if arguments.chart:
         output.draw(arguments.model, found, arguments.chart)
     print("Written to", " and ".join(str(f) for f in (arguments.csv, arguments.chart) if f))
     print(rows.recommend(found, common, options.parse(common).min_sqnr))
     return 0 if any(row.measured for row in found) else 1
+
+
+def _claim_csv() -> Path:
+    """Makes the file, so that another sweep in this folder takes the next."""
+    for number in itertools.count(1):
+        path = Path("bench.csv" if number == 1 else f"bench-{number}.csv")
+        try:
+            path.touch(exist_ok=False)
+            break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    return path
 
 
 def _sweep(

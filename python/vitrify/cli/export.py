@@ -47,6 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     options = flags.read_options(arguments)
     is_exported = Path(arguments.model).suffix == ".pt2"
+    source = Path(arguments.model.rpartition(":")[0] or arguments.model)
+    for given in (Path(arguments.model), source):
+        if given.exists() and arguments.output.exists() and arguments.output.samefile(given):
+            raise UsageError(f"the output would replace {given}, which is the model; name another")
     try:
         program = (_from_file if is_exported else _from_example)(arguments, options)
         program.save(arguments.output)
@@ -76,7 +80,7 @@ def _from_example(arguments: argparse.Namespace, options: dict[str, Any]) -> vit
     from vitrify.cli import models
     from vitrify.exporting.interface import Interface
 
-    example = models.load(arguments.model, arguments.batch)
+    example = models.load(arguments.model, arguments.batch, all_inputs=True)
     if hasattr(example.model, "components"):
         raise UsageError(
             f"{arguments.model} is a pipeline, which has Python between its models; write a "
@@ -91,7 +95,12 @@ def _from_example(arguments: argparse.Namespace, options: dict[str, Any]) -> vit
     for name, axis, low, high in arguments.dynamic:
         if name not in tensors:
             raise UsageError(f"--dynamic names {name!r}, but the tensors are {', '.join(tensors)}")
-        shapes[tensors[name]][axis] = torch.export.Dim.DYNAMIC(min=low, max=high)
+        alike = example.alike if name in example.alike else (name,)
+        dim: Any = torch.export.Dim.DYNAMIC(min=low, max=high)
+        if alike[1:]:
+            dim = torch.export.Dim("batch" if axis == 0 else "length", min=low, max=high)
+        for each in alike:
+            shapes[tensors[each]][axis] = dim
     return vitrify.export(
         example.model,
         example.args,

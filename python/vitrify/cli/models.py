@@ -1,5 +1,6 @@
 """Turns the MODEL of a command line into something to call, with example inputs."""
 
+import contextlib
 import importlib
 import inspect
 import json
@@ -22,6 +23,10 @@ _DENOISING_STEPS = 4
 """Enough for the denoiser to outweigh the encoders, as it does in real use."""
 
 
+_BESIDE_THE_MAIN_INPUT = {"attention_mask": 1, "token_type_ids": 0, "pixel_mask": 1}
+"""Each has this value at every position of an input that is not padded."""
+
+
 @dataclass(frozen=True)
 class Example:
     """A module, a pipeline or a function, and what to call it with."""
@@ -29,10 +34,15 @@ class Example:
     model: Any
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    alike: tuple[str, ...] = ()
+    """Inputs that always have one shape, as the tokens and their mask do."""
 
 
-def load(name: str, batch: int = 1) -> Example:
-    """Seeds PyTorch first, so that every process gets the same example. Raises `UsageError`."""
+def load(name: str, batch: int = 1, all_inputs: bool = False) -> Example:
+    """Seeds PyTorch first, so that every process gets the same example. Raises `UsageError`.
+
+    With `all_inputs`, a model of transformers gets all that its tokenizer or processor makes.
+    """
     torch.manual_seed(0)
     if ":" in name and not Path(name).exists():
         return _from_function(name, batch)
@@ -45,7 +55,7 @@ def load(name: str, batch: int = 1) -> Example:
             "hub will serve; give a name such as timm/resnet18.a1_in1k, or module:function"
         )
     if "model_type" in configuration:
-        return _repeated(_from_transformers(name, configuration), batch)
+        return _repeated(_from_transformers(name, configuration, all_inputs), batch)
     if "architecture" in configuration:
         return _repeated(_from_timm(name), batch)
     raise _needs_a_function(name)
@@ -91,7 +101,7 @@ def _repeated(example: Example, batch: int) -> Example:
     if batch == 1:
         return example
     kwargs = {key: repeat(value) for key, value in example.kwargs.items()}
-    return Example(example.model, tuple(map(repeat, example.args)), kwargs)
+    return Example(example.model, tuple(map(repeat, example.args)), kwargs, example.alike)
 
 
 def _from_function(name: str, batch: int) -> Example:
@@ -145,28 +155,55 @@ def _from_timm(name: str) -> Example:
     return Example(model, (torch.randn(1, *model.pretrained_cfg["input_size"]),))
 
 
-def _from_transformers(name: str, configuration: dict[str, Any]) -> Example:
+def _from_transformers(name: str, configuration: dict[str, Any], all_inputs: bool) -> Example:
     transformers = _library("transformers")
     (architecture, *_) = configuration.get("architectures") or ["AutoModel"]
     model = getattr(transformers, architecture, transformers.AutoModel).from_pretrained(name).eval()
     config, accepted = model.config, inspect.signature(model.forward).parameters
-    kwargs: dict[str, Any] = {model.main_input_name: _main_input(name, model)}
+    kwargs: dict[str, Any] = {model.main_input_name: _input(name, model, model.main_input_name)}
+    main, alike = kwargs[model.main_input_name], [model.main_input_name]
+    for key in _preprocessed_names(name, model) if all_inputs else ():
+        if key in _BESIDE_THE_MAIN_INPUT and key in accepted:
+            shape = _shape_of_positions(model.main_input_name, main)
+            kwargs[key] = torch.full(shape, _BESIDE_THE_MAIN_INPUT[key])
+            alike += [key] if shape == main.shape else []
+        elif key in accepted and key not in kwargs:
+            kwargs[key] = _input(name, model, key)
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         kwargs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.int64)
     if "use_cache" in accepted:
         kwargs["use_cache"] = False
-    return Example(model, (), kwargs)
+    return Example(model, (), kwargs, tuple(alike))
 
 
-def _main_input(name: str, model: Any) -> torch.Tensor:
+def _preprocessed_names(name: str, model: Any) -> list[str]:
+    """In a folder that holds the weights alone, a model of text still gets a mask."""
+    transformers = _library("transformers")
+    for loader in (transformers.AutoProcessor, transformers.AutoTokenizer):
+        with contextlib.suppress(Exception):
+            maker = loader.from_pretrained(name, trust_remote_code=False)
+            sound = getattr(maker, "feature_extractor", maker)
+            if hasattr(sound, "sampling_rate"):  # Its tokenizer only decodes.
+                return ["attention_mask"] if sound.return_attention_mask else []
+            return sorted(maker.model_input_names, key=lambda key: key != "attention_mask")
+    return ["attention_mask"] if model.main_input_name == "input_ids" else []
+
+
+def _shape_of_positions(kind: str, main: torch.Tensor) -> tuple[int, ...]:
+    """That of the main input, without its channels."""
+    return main.shape if kind in ("input_ids", "input_values") else (len(main), *main.shape[2:])
+
+
+def _input(name: str, model: Any, kind: str) -> torch.Tensor:
     config = model.config
-    match model.main_input_name:
+    match kind:
         case "input_ids":
             # Some models keep their first two positions for padding.
-            length = min(_TOKENS, getattr(config, "max_position_embeddings", _TOKENS + 2) - 2)
-            return torch.randint(config.get_text_config().vocab_size, (1, length))
+            text = config.get_text_config()
+            length = min(_TOKENS, getattr(text, "max_position_embeddings", _TOKENS + 2) - 2)
+            return torch.randint(text.vocab_size, (1, length))
         case "pixel_values":
-            vision = getattr(config, "encoder", config)
+            vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
             size = getattr(vision, "image_size", 224)
             sides = size if isinstance(size, list | tuple) else (size, size)
             return torch.randn(1, getattr(vision, "num_channels", 3), *sides, dtype=model.dtype)

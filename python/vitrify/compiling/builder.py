@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from vitrify import _core, internals
 from vitrify._core import DType, Unsupported, Value
-from vitrify.compiling import control, nodes
+from vitrify.compiling import control, habits, nodes
 from vitrify.compiling.sizes import Sizes
 from vitrify.options import Options
 
@@ -127,11 +127,9 @@ class Builder:
         elif control.is_control(node):
             values = control.lower(self, node)
         else:
-            operation: Any = node.target
-            arguments = internals.all_arguments(operation, node.args, node.kwargs)
             values = self.graph.lower(
-                internals.operation_name(operation),
-                [self._argument(argument, node) for argument in arguments],
+                internals.operation_name(node.target),
+                self._arguments(node),
                 [self._tensor_type(tensor) if holders else None for tensor, holders in results],
             )
         return {
@@ -304,6 +302,18 @@ class Builder:
         is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
         dtype = self._working_dtype(torch.float64 if is_double else torch.float32)
         return self.graph.cast(number, dtype)
+
+    def _arguments(self, call: Node) -> "list[_core.Argument]":
+        operation: Any = call.target
+        name = internals.operation_name(operation)
+        given = internals.all_arguments(operation, call.args, call.kwargs)
+        traced = list(map(nodes.traced_operand, given))
+        arguments = [self._argument(argument, call) for argument in given]
+        if (dtype := habits.dtype_of_comparison(name, traced)) is not None:
+            arguments[0] = self.graph.cast(self.value(given[0]), self._working_dtype(dtype))
+            if isinstance(traced[1], torch.SymFloat):
+                arguments[1] = self.graph.cast(self.value(given[1]), self._working_dtype(dtype))
+        return [*arguments, *habits.further_arguments(name, traced)]
 
     def _argument(self, argument: object, call: Node) -> "_core.Argument":
         if isinstance(argument, internals.Symbolic):

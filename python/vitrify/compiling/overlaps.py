@@ -4,13 +4,17 @@ Capture works out how a write to one input shows in the others, for the inputs t
 does not check that later ones share memory in the same way.
 """
 
+import functools
 from collections.abc import Collection, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, fx
 
 from vitrify import internals
 from vitrify.compiling import layouts, nodes
+from vitrify.internals import aliases
 
 
 class Overlaps:
@@ -32,9 +36,16 @@ class Overlaps:
             for pair in self._find(examples)
             if examples[pair[0]].untyped_storage() is examples[pair[1]].untyped_storage()
         }
+        self._taken_for_apart = [
+            (one, other)
+            for one, other, *_ in self._traced
+            if not aliases.seem_to_overlap(examples[one], examples[other])
+        ]
 
     def are_as_traced(self, inputs: Sequence[Any]) -> bool:
-        return self._find(inputs) == self._traced
+        return self._find(inputs) == self._traced and not any(
+            _share_elements(inputs[one], inputs[other]) for one, other in self._taken_for_apart
+        )
 
     def _find(self, inputs: Sequence[Any]) -> set[tuple[int, int, int, int]]:
         """Each pair whose spans meet, one of which is written, with their places."""
@@ -49,3 +60,26 @@ class Overlaps:
                 if other_reach and (one in self._written or other in self._written):
                     found.add((one, other, inputs[one].storage_offset(), other_start - start))
         return found
+
+
+def _share_elements(one: Tensor, other: Tensor) -> bool:
+    """Of two tensors in one storage."""
+    return _meet(
+        *((x.storage_offset(), x.shape, x.stride(), x.element_size()) for x in (one, other))
+    )
+
+
+@functools.lru_cache
+def _meet(*places: tuple[int, Sequence[int], Sequence[int], int]) -> bool:
+    """NumPy solves this from the addresses, and reads no element."""
+    interfaces = (
+        {
+            "data": (1 + offset * size, True),
+            "shape": tuple(shape),
+            "strides": tuple(stride * size for stride in strides),
+            "typestr": f"|V{size}",
+        }
+        for offset, shape, strides, size in places
+    )
+    one, other = (np.asarray(SimpleNamespace(__array_interface__=each)) for each in interfaces)
+    return bool(np.shares_memory(one, other))

@@ -1,5 +1,6 @@
 """Writes the Python function that runs a graph's steps, so that a call interprets nothing."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from vitrify import _core, internals
-from vitrify.compiling import layouts, nodes
+from vitrify.compiling import effects, layouts, nodes
 from vitrify.compiling.builder import Number
 from vitrify.compiling.partition import Segment
 from vitrify.compiling.roles import Role, Roles
@@ -42,6 +43,24 @@ def _without_restart(run: Callable[..., list[Tensor]]) -> Callable[..., list[Ten
     return call
 
 
+def _resuming(
+    run: Callable[..., list[Tensor]], in_torch: Callable[[], Callable[..., Sequence[Any]]]
+) -> Callable[..., Any]:
+    """Leaves a segment that fails to PyTorch, where starting again would repeat an effect."""
+    note_fault, fallback = effects.on_fault.get(), functools.cache(in_torch)
+
+    def call(*arguments: Any) -> Sequence[Any]:
+        try:
+            return run(*arguments)
+        except (_core.IndexOutOfRange, _core.DivisionByZero):
+            raise
+        except _core.Error as fault:
+            note_fault(fault)
+        return fallback()(*arguments)
+
+    return call
+
+
 class Script:
     """Each node that holds a value has a variable, and so has each symbol."""
 
@@ -50,9 +69,10 @@ class Script:
         self._globals: dict[str, Any] = {"math": math, "torch": torch, "conform": layouts.conform}
         self._symbols: set[sympy.Symbol] = set()
         self._views: set[Node] = set()
+        self._absent_numbers: set[Node] = set()
         self._inputs = list(map(_variable, placeholders))
         self._lines: list[str] = []
-        self._has_written = False
+        self._has_written = self._has_had_effect = False
         # A symbol that is an argument of its own is cheaper to read than a tensor's size.
         for node in sorted(placeholders, key=nodes.is_tensor):
             self._bind_symbols(node)
@@ -62,6 +82,9 @@ class Script:
         arguments = [*map(self._number, compiled.sizes), *map(self._value, segment.inputs)]
         arguments += map(self._further_input, compiled.further_inputs)
         run = _without_restart(compiled.run) if self._has_written else compiled.run
+        if self._has_had_effect and not self._has_written:
+            in_torch = functools.partial(Script._in_torch, self._roles, segment, compiled.sizes)
+            run = _resuming(run, in_torch)
         results = [*segment.outputs, *(update.write for update in segment.updates)]
         call = f"{self._constant(run, 'segment')}({', '.join(arguments)})"
         self._lines.append(f"{_tuple(map(_variable, results))} = {call}")
@@ -71,6 +94,27 @@ class Script:
                 base, layout = _variable(update.base), self._layout(nodes.traced(update.base))
                 self._lines.append(f"{base} = {_variable(update.target)}.as_strided({layout})")
 
+    @staticmethod
+    def _in_torch(
+        roles: Roles, segment: Segment, sizes: Sequence[sympy.Expr]
+    ) -> Callable[..., Sequence[Any]]:
+        """A function that stands for a compiled segment."""
+        script = Script(roles, segment.inputs)
+        script._views.update(segment.calls)
+        operands = (operand for call in segment.calls for operand in call.all_input_nodes)
+        script._absent_numbers = {
+            x for x in operands if isinstance(nodes.traced(x), internals.Symbolic)
+        }
+        script._symbols.update(size for size in sizes if size.is_Symbol)
+        names = [str(size) if size.is_Symbol else f"_{i}" for i, size in enumerate(sizes)]
+        script._inputs = [*names, *script._inputs, "*_"]
+        for call in segment.calls:
+            script._define(call, script._call(call), conforms=True)
+        for update in segment.updates:
+            copy = f"{_variable(update.target)}.copy_({script._value(update.value)})"
+            script._lines.append(f"{_variable(update.write)} = {copy}")
+        return script.finish([*segment.outputs, *(update.write for update in segment.updates)])[0]
+
     def _further_input(self, needed: Number | Node) -> str:
         if isinstance(needed, Node):
             return self._constant(nodes.attribute(needed), "attribute")
@@ -79,12 +123,15 @@ class Script:
         )
 
     def add_torch_call(self, node: Node) -> None:
+        self._has_had_effect |= effects.may_have_effect(node)
+        self._define(node, self._call(node))
+
+    def _call(self, node: Node) -> str:
         arguments = [
             *map(self._value, node.args),
             *(f"{name}={self._value(value)}" for name, value in node.kwargs.items()),
         ]
-        call = f"{self._constant(node.target, node.name)}({', '.join(arguments)})"
-        self._define(node, call)
+        return f"{self._constant(node.target, node.name)}({', '.join(arguments)})"
 
     def finish(self, results: Sequence[Any]) -> tuple[Callable[..., Sequence[Any]], str]:
         """The function, and its source."""
@@ -100,17 +147,17 @@ class Script:
         # Taking the function out of its own globals leaves no cycle to keep programs alive.
         return self._globals.pop("run"), source
 
-    def _define(self, node: Node, source: str) -> None:
+    def _define(self, node: Node, source: str, conforms: bool = False) -> None:
         variable, traced = _variable(node), nodes.traced(node)
         self._lines.append(f"{variable} = {source}")
         self._bind_symbols(node)
         # A result that is only returned keeps the strides that PyTorch gave it.
-        is_read = any(user.op != "output" for user in node.users)
+        is_read = conforms or any(user.op != "output" for user in node.users)
         if is_read and isinstance(traced, Tensor) and traced.is_cpu and internals.is_plain(traced):
             layout = f"{self._layout(traced)}, {traced.dtype}"
             self._lines.append(f"{variable} = conform({variable}, {layout})")
         for item in filter(nodes.is_item, node.users):
-            self._define(item, f"{variable}[{item.args[1]}]")
+            self._define(item, f"{variable}[{item.args[1]}]", conforms)
 
     def _bind_symbols(self, node: Node) -> None:
         """Reads the symbols that first appear in a node from its real value."""
@@ -157,7 +204,7 @@ class Script:
         role = self._roles.of[node]
         if node.op == "get_attr":
             return self._constant(nodes.attribute(node), "attribute")
-        if role is Role.SIZE:
+        if role is Role.SIZE or node in self._absent_numbers:
             return self._value(nodes.traced(node))
         if role is Role.VIEW and node not in self._views:
             self._add_view(node)

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from vitrify import _core
 from vitrify.errors import AccuracyWarning, InputError, summarise
-from vitrify.exporting import obstacles, samples
+from vitrify.exporting import obstacles, samples, ties
 from vitrify.exporting.obstacles import Obstacle, refusal
 from vitrify.exporting.paths import Key, Path, Result, steerable_branches
 from vitrify.exporting.ranges import Domain, Point, holds
 from vitrify.exporting.sources import Outcome, Source
+from vitrify.internals.askers import Asker
 from vitrify.quantizing import autoquant
 from vitrify.reporting import callers_level
 from vitrify.reports.comparison import relative_error
@@ -34,6 +35,8 @@ _SLACK = 8
 
 _LEAST_SQNR = 6.0
 """In decibels. A quantized program whose error is half as large as its answer is of no use."""
+
+_CALLS = ("", " in a second call", " in a third call, on other inputs", " in a fourth call")
 
 _REPORT = (
     "If vitrify.find_divergence names an operation, this is a fault in Vitrify: please report it. "
@@ -55,23 +58,35 @@ class Checker:
     def _points(self) -> dict[str, Point]:
         return self.domain.corners() | self.domain.probes()
 
-    def check(self, program: Program, quantized: Program | None) -> None:
-        """Leaves the state of the programs as it was. `quantized` is held to less."""
+    def _call(self, inputs: Sequence[Tensor]) -> list[Outcome]:
+        return self.source.call(inputs, self.result, self.updates)
+
+    def check(self, program: Program) -> None:
+        """Leaves the state of the program as it was."""
         found = []
         for name, point in self._points.items():
-            eager = functools.partial(self.source.call, result=self.result, updates=self.updates)
             try:
-                inputs, expected = self._first_to_run(point, eager)
+                inputs, expected = self._first_to_run(point, self._call)
             except InputError:
                 found.append(self._mismatch(name, point, "eager's result nests otherwise"))
             except Exception as error:
                 if name in self.domain.corners():
                     found.append(self._eager_failure(name, point, error))
             else:
-                if difference := self._difference(program, inputs, (), expected, eager):
+                if difference := self._difference(program, inputs, (), expected, self._call):
                     found.append(self._mismatch(name, point, difference))
-                elif quantized is not None:
-                    found += self._check_quantized(name, quantized, inputs, expected[0])
+        if found:
+            raise refusal(*found)
+
+    def check_quantized(self, program: Program) -> None:
+        """It is held to less."""
+        found = []
+        for name, point in self._points.items():
+            try:
+                inputs, expected = self._first_to_run(point, self._call)
+            except Exception:  # `check` has judged that.
+                continue
+            found += self._check_quantized(name, program, inputs, expected[0])
         if found:
             raise refusal(*found)
 
@@ -150,8 +165,8 @@ class Checker:
     def _run(self, program: Program, inputs: Sequence[Tensor], calls: int) -> list[Outcome]:
         outcomes = []
         try:
-            for _ in range(calls):
-                copies = [x.clone() for x in inputs]
+            for call in [inputs, *itertools.islice(samples.later_calls(inputs), calls - 1)]:
+                copies = [x.clone() for x in call]
                 outputs = program.run(*copies)
                 values: dict[Any, Any] = {**dict(enumerate(copies)), **program.state()}
                 updates = {key: torch.as_tensor(values[key]) for key in self.updates}
@@ -178,21 +193,39 @@ class Checker:
         for name, ours in self._named(actual).items():
             if ours.shape != theirs[name].shape:
                 return f"{name} has the shape {list(ours.shape)}, not {list(theirs[name].shape)}"
-            if (gap := _error(ours, theirs[name])) <= self.tolerance:
+            if not theirs[name].is_floating_point():
+                if count := self._count_wrong(name, ours, theirs[name], inputs, eager):
+                    return f"{name} is wrong in {count} of {ours.numel()} elements"
+                continue
+            if (gap := relative_error(ours, theirs[name])) <= self.tolerance:
                 continue
             # A sum that cancels, or a value near a step, is as unsteady in PyTorch itself.
             try:
-                unsteadiness = _error(nudged()[name], theirs[name])
+                unsteadiness = relative_error(nudged()[name], theirs[name])
             except Exception:
                 unsteadiness = 0.0
             if not gap <= _SLACK * unsteadiness < math.inf:
                 return f"{name} has a relative error of {gap:.2g}"
         return None
 
+    def _count_wrong(
+        self,
+        name: str,
+        actual: Tensor,
+        expected: Tensor,
+        inputs: Sequence[Tensor],
+        eager: Callable[[Sequence[Tensor]], list[Outcome]],
+    ) -> int:
+        """Of integers or bools. Rounding may turn an argmax or a comparison, and nothing else."""
+        has_16_bits = self.tolerance == TOLERANCE_OF_16_BITS
+        return ties.count_unexplained(
+            actual, expected, lambda moved: self._named(eager(moved))[name], inputs, has_16_bits
+        )
+
     def _named(self, outcomes: Sequence[Outcome]) -> dict[str, Tensor]:
         inputs = list(self.source.interface.leaves)
         named = {}
-        for outcome, when in zip(outcomes, ("", " in a second call"), strict=False):
+        for outcome, when in zip(outcomes, _CALLS, strict=False):
             for name, tensor in zip(self.result.names, outcome.outputs, strict=True):
                 named[f"the output {name!r}{when}"] = tensor
             for key, tensor in outcome.updates.items():
@@ -223,6 +256,10 @@ class Checker:
         ways_out = "Start the range at 2, or write code that is the same for all sizes."
         if broken := self._assumptions_broken_at(point):
             return Obstacle(problem, f"Tracing assumes {broken[0][0]}. {ways_out}", broken[0][1])
+        for each in self.domain.requirements:
+            if each.asker is Asker.OPERATION and not holds(each.allowing_one(), point):
+                assumed = f"An operation was traced for {self.domain.describe(each.condition)}."
+                return Obstacle(problem, f"{assumed} Narrow the range.", each.location)
         if any(size <= 1 and size != self.domain.ranges[s].opt for s, size in point.items()):
             cause = "Tracing assumes that no size is 1, which squeeze() and broadcasts tell apart."
             return Obstacle(problem, f"{cause} {ways_out}")
@@ -235,13 +272,6 @@ class Checker:
             "tensors and dynamic_shapes in place of vitrify.Input.",
             obstacles.for_failure(error).location,
         )
-
-
-def _error(actual: Tensor, expected: Tensor) -> float:
-    """Of integers, the share that differ: rounding may turn an argmax, or a comparison."""
-    if expected.is_floating_point() or actual.shape != expected.shape:
-        return relative_error(actual, expected)
-    return float((actual != expected).sum()) / max(expected.numel(), 1)
 
 
 def _describe_course(path: Path, sides: Sequence[bool]) -> str:

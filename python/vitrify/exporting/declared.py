@@ -59,11 +59,12 @@ def _size(given: Range, dim: Any, ranges: dict[sympy.Symbol, Range]) -> sympy.Ex
         opt, remainder = divmod(given.opt - offset, factor)
         if remainder or not found.low <= opt <= (found.high or opt):
             raise OptionError(f"{given.name} is {given.opt}, which {dim!r} does not allow")
-        # A default of 0 cannot be told from a wish for it, and PyTorch never traces that size.
+        # A default of 0 cannot be told from a wish for it, so the model has the last word.
         low = found.low or (given.of_root(factor, offset).low if varies else 1)
         low = min(low if found.low or varies else max(low, -((offset - 1) // factor)), opt)
         sizes = Range(name, low, opt, found.high, bool(found.low), found.high is not None)
         sizes = replace(sizes, may_be_fixed=found.may_be_fixed, is_named=found.name is not None)
+        sizes = replace(sizes, may_be_zero=found.may_be_zero and low == 1 and offset >= 0)
         if varies:
             sizes = sizes.within(given.of_root(factor, offset))
     symbol = sympy.Symbol(name, integer=True)

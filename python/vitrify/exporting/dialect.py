@@ -57,7 +57,10 @@ def purify(
 
     def run(*tensors: Tensor) -> tuple[list[Tensor], dict[int, Tensor]]:
         values: dict[Any, Tensor] = dict(zip(keys, tensors, strict=True))
-        values |= {n: internals.with_parts(n, stored.tensors[n], values) for n in names}
+        values |= {
+            n: internals.with_parts(n, stored.tensors[n], values) for n in stored.bases(names)
+        }
+        values |= {n: view.of(values[view.base]) for n, view in stored.views.items() if n in names}
         interpreter = _Retracer(path.module)
         try:
             outputs, conditions, assigned = path.run(interpreter, values)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +13,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from vitrify import _core, internals
-from vitrify.compiling import nodes, recurrent
-from vitrify.compiling.builder import core_dtype
+from vitrify.compiling import effects, nodes, recurrent
+from vitrify.compiling.builder import ASSERTIONS, core_dtype
 from vitrify.debug import Log
 from vitrify.errors import CompilationError, OptionError, check_call
 from vitrify.exporting import checking, dialect, quantizing, samples
@@ -22,9 +22,10 @@ from vitrify.exporting.dialect import PurePath
 from vitrify.exporting.exported import Exported, load
 from vitrify.exporting.lowering import Lowered, Lowering
 from vitrify.exporting.obstacles import Obstacle, refusal
-from vitrify.exporting.ranges import Domain, Point
+from vitrify.exporting.ranges import Domain, Point, Requirement, requirement
 from vitrify.exporting.sources import Code, Source
 from vitrify.internals import symbolic, tracing
+from vitrify.internals.askers import Asker
 from vitrify.options import Options, parse
 from vitrify.reporting import warn_of_idle_patterns
 from vitrify.serving import arrays, structure, structure_json
@@ -39,6 +40,28 @@ class _Traces:
     among: torch.SymInt
     obstacles: Sequence[Obstacle]
     fixes_a_size: bool
+    assertions: Sequence[str]
+    later: Callable[[], Sequence[Requirement]]
+    """What has been asked of the symbols of `paths` so far."""
+
+
+@dataclass
+class _Try:
+    """One way to trace a model. Clamped slices serve more sizes, but not every model takes them."""
+
+    domain: Domain
+    clamps: bool
+    has_clamped: bool = False
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A program that is not quantized, and agrees with eager."""
+
+    program: Program
+    lowered: Lowered
+    checker: checking.Checker
+    nesting: structure.Structure
 
 
 def export(
@@ -55,44 +78,85 @@ def export(
         source = _read(model, args, kwargs, dynamic_shapes)
         if source.model is not None:
             warn_of_idle_patterns(options.quantization, {"": source.model})
-        traces = _trace(source)
-        for path in traces.paths:
-            log.save("captured", functools.partial(path.module.print_readable, print_output=False))
-        lowering = Lowering(traces.paths, traces.domain, traces.among, source.stored, options)
-        return _build(source, traces, lowering, options, log)
+        draft = _widest_draft(source, options, log)
+        return _quantized(draft, options, log) if _quantizes(options) else draft.program
 
 
-def _build(
-    source: Source, traces: _Traces, lowering: Lowering, options: Options, log: Log
-) -> Program:
+def _quantizes(options: Options) -> bool:
+    return bool(options.quantization or options.sparsify)
+
+
+def _widest_draft(source: Source, options: Options, log: Log) -> _Draft:
+    declared = source.domain
+    clamping = _Try(declared, True)
+    try:
+        traces = _trace(source, clamping)
+        if empty := _sizes_that_may_be_zero(source, traces):
+            with contextlib.suppress(CompilationError, _core.Error):
+                wider = _trace(source, _Try(declared.from_zero(empty), True))
+                return _draft(source, wider, options, log)
+        return _draft(source, traces, options, log)
+    except (CompilationError, _core.Error):
+        if not clamping.has_clamped:
+            raise
+    return _draft(source, _trace(source, _Try(declared, False)), options, log)
+
+
+def _sizes_that_may_be_zero(source: Source, traces: _Traces) -> list[sympy.Symbol]:
+    domain, result = source.domain, traces.paths[0].source.result
+    if result is None or traces.obstacles:
+        return []
+    updates = [key for path in traces.paths for key in path.updates]
+
+    def runs_without(symbol: sympy.Symbol) -> bool:
+        shapes = domain.shapes_at(domain.optimal | {symbol: 0})
+        with contextlib.suppress(Exception):
+            return bool(
+                source.call(next(samples.candidates(source.interface, shapes)), result, updates)
+            )
+        return False
+
+    return [s for s, sizes in domain.ranges.items() if sizes.may_be_zero and runs_without(s)]
+
+
+def _draft(source: Source, traces: _Traces, options: Options, log: Log) -> _Draft:
+    for path in traces.paths:
+        log.save("captured", functools.partial(path.module.print_readable, print_output=False))
     domain, interface = traces.domain, source.interface
+    lowering = Lowering(traces.paths, domain, traces.among, source.stored, options, traces.later)
     exact = lowering.lower(traces.obstacles)
     log.save("lowered", exact.graph.__str__)
     paths = [path.source for path in traces.paths]
     result = paths[0].result
     assert result is not None
     nesting = structure.Structure(
-        interface.parameters, interface.positional, result.node, source.keys
+        interface.parameters, interface.positional, result.node, source.keys, traces.assertions
     )
-
-    final = exact
-    if options.quantization or options.sparsify:
-        example = next(samples.candidates(interface, domain.shapes_at(domain.optimal)))
-        name = functools.partial(quantizing.layer_names, stored=source.stored, model=source.model)
-        final = quantizing.quantize(exact, domain, nesting, example, name, options, log)
 
     pack = functools.partial(_pack, source, domain, result.names)
     # The copies that are only checked need no tuning.
     untuned = replace(options, max_autotune=False)
-    program = pack(final, options, structure_json.to_json(nesting))
+    program = pack(
+        exact, untuned if _quantizes(options) else options, structure_json.to_json(nesting)
+    )
     checker = checking.Checker(
         source, domain, paths, result, exact.updates, _tolerance(traces.paths, options)
     )
-    if final is exact:
-        checker.check(program, None)
-    else:
-        checker.check(pack(exact, untuned), program)
+    checker.check(program)
     checker.check_branches(lambda: pack(lowering.lower(is_steered=True), untuned), lowering.depth)
+    return _Draft(program, exact, checker, nesting)
+
+
+def _quantized(draft: _Draft, options: Options, log: Log) -> Program:
+    checker = draft.checker
+    source, domain = checker.source, checker.domain
+    example = next(samples.candidates(source.interface, domain.shapes_at(domain.optimal)))
+    name = functools.partial(quantizing.layer_names, stored=source.stored, model=source.model)
+    final = quantizing.quantize(draft.lowered, domain, draft.nesting, example, name, options, log)
+    nesting = structure_json.to_json(draft.nesting)
+    program = _pack(source, domain, checker.result.names, final, options, nesting)
+    if final is not draft.lowered:
+        checker.check_quantized(program)
     return program
 
 
@@ -114,22 +178,30 @@ def _read(
     return Code(tracing.without_torch_compile(model), args, kwargs or {}, dynamic_shapes)
 
 
-def _trace(source: Source) -> _Traces:
+def _trace(source: Source, way: _Try) -> _Traces:
     """A size may be fixed only by the value at which it was traced, so another is tried."""
-    first, *others = source.domain.points_to_trace()
-    traces = _trace_at(source, first)
+    first, *others = way.domain.points_to_trace()
+    traces = _trace_at(source, way, first)
     for point in others if traces.fixes_a_size else ():
         with contextlib.suppress(CompilationError):
-            if not (again := _trace_at(source, point)).obstacles:
+            if not (again := _trace_at(source, way, point)).obstacles:
                 return again
     return traces
 
 
-def _trace_at(source: Source, point: Point) -> _Traces:
-    found = source.explore(point)
+def _trace_at(source: Source, way: _Try, point: Point) -> _Traces:
+    found = source.explore(way.domain, point, way.clamps)
+    way.has_clamped |= found.has_clamped
     if not found.paths:
         raise refusal(*found.obstacles)
-    tracer = symbolic.Tracer()
+    asked: dict[Requirement | None, None] = {}
+
+    def note(number: Any, who: Callable[[Any], Asker], usual: Callable[[], Any]) -> Any:
+        expr, answer = internals.expression(number), usual()
+        asked[requirement(expr, answer, max(who(answer), Asker.OPERATION))] = None
+        return answer
+
+    tracer = symbolic.Tracer(note)
     symbols = {declared: tracer.new_symbol(size) for declared, size in point.items()}
     for sizes in found.equalities:
         tracer.equate(*(sympy.sympify(size.xreplace(symbols)) for size in sizes))
@@ -140,7 +212,24 @@ def _trace_at(source: Source, point: Point) -> _Traces:
     domain = found.domain.solved(solution)
     fixed = found.domain.fixed_sizes(solution)
     obstacles = [*found.obstacles, *fixed, *domain.broken_requirements()]
-    return _Traces(paths, domain, tracer.size(tracer.new_symbol(2)), obstacles, bool(fixed))
+    solved = {new: solution[old] for old, new in symbols.items()}
+
+    def later() -> list[Requirement]:
+        all_asked = (each.substituted(solved) for each in asked if each is not None)
+        known = domain.ranges.keys()
+        return [each for each in all_asked if set() < each.condition.free_symbols <= known]
+
+    among = tracer.size(tracer.new_symbol(2))
+    return _Traces(
+        paths, domain, among, obstacles, bool(fixed), _messages(found.raised, paths), later
+    )
+
+
+def _messages(raised: Sequence[str], paths: Sequence[PurePath]) -> list[str]:
+    """Of all that may fail a call: what the model raises, and its assertions on tensors."""
+    calls = (call for path in paths for call in effects.calls_in(path.module))
+    asserted = (x.args[1:] for x in calls if internals.operation_name(x.target) in ASSERTIONS)
+    return list(dict.fromkeys([*raised, *(str(rest[0]) for rest in asserted if rest)]))
 
 
 def _pack(

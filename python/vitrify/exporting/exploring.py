@@ -1,5 +1,6 @@
 """Traces each path through a model's Python code, by answering each `if` on data both ways."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,15 +12,18 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from vitrify import internals
+from vitrify.errors import summarise
 from vitrify.exporting import obstacles
 from vitrify.exporting.interface import Interface
 from vitrify.exporting.obstacles import Obstacle
 from vitrify.exporting.paths import Constant, Key, Path, Question, Result
-from vitrify.exporting.ranges import Domain, Point, Range, Requirement, affine
+from vitrify.exporting.ranges import Domain, Point, Range, Requirement, affine, requirement
 from vitrify.exporting.reading import Reading
+from vitrify.exporting.slices import Slicer
 from vitrify.exporting.snapshots import Snapshot
 from vitrify.exporting.stored import Stored
 from vitrify.internals import symbolic
+from vitrify.internals.askers import Asker
 from vitrify.serving import structure
 
 MOST_PATHS = 16
@@ -36,6 +40,9 @@ class Exploration:
     """All but those on which the model raises."""
     equalities: list[tuple[sympy.Expr, sympy.Expr]] = field(default_factory=list)
     obstacles: list[Obstacle] = field(default_factory=list)
+    has_clamped: bool = False
+    raised: list[str] = field(default_factory=list)
+    """What the model raises on the paths that are left out."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class Subject:
     """The module whose weights it uses."""
     interface: Interface
     stored: Stored
+    clamps: bool = False
+    """Whether slices are traced with their clamps."""
 
 
 def explore(
@@ -63,6 +72,7 @@ def explore(
         asked += attempt.questions
         if attempt.error and answers and symbolic.is_raised_by_user(attempt.error):
             raised.append(obstacles.for_failure(attempt.error))
+            found.raised.append(summarise(attempt.error).removesuffix(": "))
         elif path is not None:
             found.paths.append(path)
         elif attempt.error:
@@ -103,6 +113,7 @@ class _Attempt:
         self._assigned: list[str] = []
         self._requirements: dict[Requirement, str] = {}
         self._sizes: list[list[Any]] = []
+        self._slicer: Slicer | None = None
 
     def trace(self, found: Exploration) -> Path | None:
         """Adds to `found` what the path needs of the sizes."""
@@ -117,7 +128,7 @@ class _Attempt:
         try:
             with symbolic.tracing_for_vitrify():
                 program = torch.export.export(
-                    _Host(self._subject.owner, self._call),
+                    _Host(self._subject.owner, functools.partial(self._call, found.domain)),
                     (examples,),
                     dynamic_shapes=(dims,),
                     strict=False,
@@ -125,6 +136,8 @@ class _Attempt:
         except Exception as error:
             self.error = self.error or error
             return None
+        finally:
+            found.has_clamped |= bool(self._slicer and self._slicer.has_clamped)
         self._report_sizes(found)
         count = len(program.graph_signature.output_specs)
         assigned = count - len(self._assigned)
@@ -140,16 +153,18 @@ class _Attempt:
             obstacles.for_failure(self.error) if self.error else None,
         )
 
-    def _call(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def _call(self, domain: Domain, tensors: Sequence[Tensor]) -> list[Any]:
         """After a failure the graph is still made, for the obstacles in what came before."""
         self._sizes = [list(tensor.shape) for tensor in tensors]
         args, kwargs = self._subject.interface.call_with(tensors)
-        snapshot, before = Snapshot(self._subject.owner), self._buffers()
+        if self._subject.clamps and domain.ranges:
+            self._slicer = Slicer(domain, _declared_symbols(self._varying_axes(domain)))
+        snapshot, before = Snapshot(self._subject.function), self._buffers()
         try:
             with (
                 symbolic.calling_a_model(obstacles.is_users),
                 symbolic.answering(tensors, self._answer),
-                Reading(),
+                Reading(self._slicer),
             ):
                 outputs = self._flatten(self._subject.function(*args, **kwargs))
             changed = {
@@ -178,14 +193,14 @@ class _Attempt:
         self._result = Result(node, list(leaves))
         return list(leaves.values())
 
-    def _answer(self, number: Any, is_users: bool, usual: Callable[[], Any]) -> Any:
+    def _answer(self, number: Any, who: Callable[[Any], Asker], usual: Callable[[], Any]) -> Any:
         expr = internals.expression(number)
         if not internals.is_from_data(number):
             answer = usual()
-            if (found := requirement(expr, answer, is_users)) is not None:
+            if (found := requirement(expr, answer, who(answer))) is not None:
                 self._note(found)
             return answer
-        if not (is_users and isinstance(number, torch.SymBool)):
+        if not (who(None) is Asker.MODEL and isinstance(number, torch.SymBool)):
             return usual()
         for asked, question in zip(self._conditions, self.questions, strict=True):
             if asked in (expr, sympy.Not(expr)):
@@ -201,19 +216,19 @@ class _Attempt:
         if found not in self._requirements:
             self._requirements[found] = obstacles.current_location()
 
-    def _report_sizes(self, found: Exploration) -> None:
-        domain = found.domain
-        axes = [
+    def _varying_axes(self, domain: Domain) -> list[tuple[sympy.Expr, Any]]:
+        """Each size as it was declared, and as it is traced."""
+        return [
             (declared, traced)
             for shapes in zip(domain.shapes, self._sizes, strict=True)
             for declared, traced in zip(*shapes, strict=True)
             if not declared.is_Integer
         ]
-        renamed = {
-            symbolic.first_expression(traced): declared
-            for declared, traced in axes
-            if isinstance(traced, torch.SymInt)
-        }
+
+    def _report_sizes(self, found: Exploration) -> None:
+        domain = found.domain
+        axes = self._varying_axes(domain)
+        renamed = _declared_symbols(axes)
         ranges = dict(domain.ranges)
         for declared, traced in axes:
             found.equalities.append((declared, internals.expression(traced).xreplace(renamed)))
@@ -222,10 +237,19 @@ class _Attempt:
                 seen = Range("", low or 0, 0, high).of_root(*form[1:])
                 ranges[form[0]] = ranges[form[0]].narrowed(seen)
         requirements = [
-            replace(each, condition=sympy.sympify(each.condition.xreplace(renamed)), location=where)
+            replace(each.substituted(renamed), location=where)
             for each, where in self._requirements.items()
+            if each.is_users or each.condition.free_symbols <= renamed.keys()
         ]
         found.domain = Domain(ranges, domain.shapes, [*domain.requirements, *requirements])
+
+
+def _declared_symbols(axes: Sequence[tuple[sympy.Expr, Any]]) -> dict[sympy.Expr, sympy.Expr]:
+    return {
+        symbolic.first_expression(traced): declared
+        for declared, traced in axes
+        if isinstance(traced, torch.SymInt)
+    }
 
 
 def is_tensor(value: object) -> bool:
@@ -234,17 +258,6 @@ def is_tensor(value: object) -> bool:
 
 def is_number(value: object) -> bool:
     return isinstance(value, internals.Symbolic)
-
-
-def requirement(expr: sympy.Expr, answer: Any, is_users: bool) -> Requirement | None:
-    """What it means that a number had this value. Of an operation's, only equalities are kept."""
-    if not expr.free_symbols:
-        return None
-    if not (expr.is_Boolean or expr.is_Relational):
-        return Requirement(sympy.Eq(expr, answer), "", is_users, fixes_a_number=True)
-    condition = expr if answer else sympy.Not(expr)
-    is_kept = is_users or isinstance(condition, sympy.Eq)
-    return Requirement(condition, "", is_users) if is_kept else None
 
 
 def feeds(

@@ -21,9 +21,10 @@ from vitrify.exporting.inputs import Input
 from vitrify.exporting.interface import Interface, is_argument
 from vitrify.exporting.obstacles import Obstacle, refusal
 from vitrify.exporting.paths import Constant, Key, Path, Result
-from vitrify.exporting.ranges import Domain, Point, Range, affine
-from vitrify.exporting.sources import Outcome, Source, store
+from vitrify.exporting.ranges import Domain, Point, Range, affine, requirement
+from vitrify.exporting.sources import Outcome, Source, store, while_it_takes_them
 from vitrify.internals import symbolic
+from vitrify.internals.askers import Asker
 from vitrify.serving import structure
 
 
@@ -43,8 +44,8 @@ class Exported(Source):
     ) -> None:
         self._program = program
         named = {**program.state_dict, **program.constants}
-        self.stored = store({k: x for k, x in named.items() if isinstance(x, Tensor)})
         self.keys = list(program.state_dict)
+        self.stored = store({k: x for k, x in named.items() if isinstance(x, Tensor)}, self.keys)
         placeholders = program.graph.find_nodes(op="placeholder")
         kinds = (spec.kind.name for spec in program.graph_signature.input_specs)
         self._traced = [
@@ -95,7 +96,8 @@ class Exported(Source):
         bounds = self._program.range_constraints[symbol]
         low, high = (int(end) if end.is_Integer else None for end in (bounds.lower, bounds.upper))
         # PyTorch lets a size be 1 wherever it may be 2, but 2 may be what the user meant.
-        low = 1 if not low or (low == 2 and given.low < 2) else low
+        may_be_zero = low == 0
+        low = min(given.low, 1) if may_be_zero else 1 if not low or given.low < low == 2 else low
         assert given.high is not None
         if given.low < low or given.high > (high or given.high):
             raise ValueError(
@@ -132,19 +134,19 @@ class Exported(Source):
         outputs = [leaf.position for leaf in leaves.values()]
         return Path(program.graph_module, feeds, outputs, assigned, Result(node, list(leaves)))
 
-    def explore(self, point: Point) -> Exploration:
+    def explore(self, domain: Domain, point: Point, clamps: bool) -> Exploration:
         requirements = []
 
-        def note(number: Any, _is_users: bool, usual: Callable[[], Any]) -> Any:
+        def note(number: Any, _who: object, usual: Callable[[], Any]) -> Any:
             answer = usual()
-            if found := exploring.requirement(internals.expression(number), answer, True):
+            if found := requirement(internals.expression(number), answer, Asker.MODEL):
                 requirements.append(replace(found, location="a guard of the ExportedProgram"))
             return answer
 
         if self.domain.ranges and (guards := symbolic.guards(self._program)):
             with symbolic.answering(self._traced, note):
                 guards(*self._traced)
-        return Exploration(replace(self.domain, requirements=requirements), point, [self._path])
+        return Exploration(replace(domain, requirements=requirements), point, [self._path])
 
     def explore_at(self, shapes: Sequence[Sequence[int]], result: Result) -> None:
         return None
@@ -153,7 +155,7 @@ class Exported(Source):
         self, inputs: Sequence[Tensor], result: Result, updates: Collection[Key]
     ) -> list[Outcome]:
         calls = self.run_path(self._path, inputs, updates)
-        return [next(calls) for _ in range(2 if updates else 1)]
+        return [next(calls), *while_it_takes_them(calls if updates else ())]
 
 
 @dataclass(frozen=True)

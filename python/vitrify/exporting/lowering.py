@@ -4,8 +4,8 @@ The core numbers nodes by value, so the work that paths have in common becomes t
 branch takes those as its operands, and holds only the rest.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from vitrify.exporting.building import PathBuilder
 from vitrify.exporting.dialect import PurePath
 from vitrify.exporting.obstacles import Obstacle, refusal
 from vitrify.exporting.paths import Key
-from vitrify.exporting.ranges import Domain
+from vitrify.exporting.ranges import Domain, Requirement
 from vitrify.exporting.stored import Stored
 from vitrify.options import Options
 
@@ -55,7 +55,10 @@ class Lowering:
         among: torch.SymInt,
         stored: Stored,
         options: Options,
+        later: Callable[[], Sequence[Requirement]],
     ) -> None:
+        """`later` gives what has been asked of the sizes since, as by a decomposition."""
+        self._later = later
         self._paths, self._domain, self._among = pure, domain, among
         self._stored, self._options = stored, options
         self._support = Support(options)
@@ -82,9 +85,9 @@ class Lowering:
         if is_steered:
             builder.steer(self._depths, self.depth)
             keys.append(len(positions))
-        self._require_sizes(builder)
         for path in self._paths:
             builder.add_path(path, values)
+        self._require_sizes(builder)
         if found := [*builder.obstacles, *self._disagreements()]:
             raise refusal(*found)
 
@@ -117,13 +120,15 @@ class Lowering:
         return values
 
     def _require_sizes(self, builder: PathBuilder) -> None:
-        for condition, each in self._domain.enforced().items():
+        requirements = list(dict.fromkeys([*self._domain.requirements, *self._later()]))
+        for condition, each in replace(self._domain, requirements=requirements).enforced().items():
             text = self._domain.describe(each.condition)
             try:
                 slack = builder.sizes.slack(condition)
                 builder.graph.require_less_equal(Extent(0), slack, f"the model, which needs {text}")
             except _core.Error:
-                if each.is_users:
+                # An operation's condition on a size that is itself an obstacle would add nothing.
+                if each.is_users or not builder.obstacles:
                     problem = f"the trace holds only if {text}, which a program cannot check"
                     advice = "Compare sizes as integers, or give them fixed values."
                     builder.obstacles.append(Obstacle(problem, advice, each.location))

@@ -9,6 +9,7 @@ import torch
 from vitrify import _core
 from vitrify._core import DType, Extent, Unsupported, Value
 from vitrify.compiling.sizes import INT64_MAX, Sizes
+from vitrify.exporting import scaling
 from vitrify.exporting.ranges import Domain
 
 _FLOAT_OPERATIONS: dict[str, tuple[Any, ...]] = {
@@ -21,11 +22,23 @@ _FLOAT_OPERATIONS: dict[str, tuple[Any, ...]] = {
 }
 """For sympy's functions of two or more floats: ATen's, and its further arguments."""
 
+_LARGEST_UNBOUNDED = 2**14
+"""For a size without a bound that a float scales. The formula grows with each power of two."""
+
 _UNARY_PREFIX = "OpaqueUnaryFn_"
 
 
 def _is_to_float(expr: sympy.Expr) -> bool:
     return type(expr).__name__ == "ToFloat"
+
+
+def _exact(expr: sympy.Expr) -> sympy.Expr:
+    """With fractions for floats, but for those from which an integer has been rounded."""
+    if _is_to_float(expr):
+        return expr.args[0]
+    if expr.is_Float:
+        return sympy.Rational(expr)
+    return expr if expr.is_integer or not expr.args else expr.func(*map(_exact, expr.args))
 
 
 class DeclaredSizes(Sizes):
@@ -37,6 +50,23 @@ class DeclaredSizes(Sizes):
         for symbol, sizes in domain.ranges.items():
             high = INT64_MAX if sizes.high is None else sizes.high
             self._extents[symbol] = graph.add_symbol(sizes.low, high, sizes.opt)
+
+    def _translate(self, expr: sympy.Expr, among: torch.SymInt) -> Extent | None:
+        return super()._translate(expr, among) or self._scaled(expr)
+
+    def _scaled(self, expr: sympy.Expr) -> Extent | None:
+        """A size times a float, rounded down, as `interpolate` computes from a `scale_factor`."""
+        if type(expr).__name__ not in ("FloorToInt", "TruncToInt"):
+            return None
+        factor, rest = expr.args[0].as_coeff_Mul()
+        if not (factor.is_Float and factor > 0 and _is_to_float(rest)):
+            return None
+        size = self.integer(rest.args[0])
+        largest = high if (high := size.bounds()[1]) <= scaling.LARGEST else _LARGEST_UNBOUNDED
+        what = f"a product with {float(factor)}, which is known for sizes up to {largest}"
+        self._graph.require_less_equal(Extent(0), size, what)
+        self._graph.require_less_equal(size, Extent(largest), what)
+        return scaling.floor_of_product(size, float(factor), largest)
 
     def _add_symbol(self, expr: sympy.Expr, among: torch.SymInt) -> Extent:
         if not expr.free_symbols <= self._domain.ranges.keys():
@@ -57,9 +87,7 @@ class DeclaredSizes(Sizes):
             return -self.slack(condition.args[0]) + Extent(-1)
         if not condition.is_Relational:
             return self._add_symbol(condition, self._among)
-        difference = (condition.lhs - condition.rhs).replace(_is_to_float, lambda x: x.args[0])
-        exact = difference.xreplace({x: sympy.Rational(x) for x in difference.atoms(sympy.Float)})
-        excess = self.integer(exact.as_content_primitive()[1])
+        excess = self.integer(_exact(condition.lhs - condition.rhs).as_content_primitive()[1])
         at_least = {">": excess, "<": -excess, "!": excess.max(-excess), "=": excess.min(-excess)}
         is_strict = condition.rel_op in (">", "<", "!=")
         return at_least[condition.rel_op[0]] + Extent(-is_strict)

@@ -1,14 +1,15 @@
 """The sizes that a program serves."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import sympy
 
 from vitrify import internals
 from vitrify.exporting.obstacles import Obstacle, refusal
+from vitrify.internals.askers import Asker
 
 _FARTHEST = 2**16
 """A greater bound that nobody stated only keeps an index within its type, and is not checked."""
@@ -35,6 +36,8 @@ class Range:
     states_high: bool = False
     may_be_fixed: bool = False
     is_named: bool = False
+    may_be_zero: bool = False
+    """Whether it goes down to 0 if the model allows. `low` is then 1 until that is tried."""
 
     def within(self, other: "Range") -> "Range":
         low = max(self.low, other.low)
@@ -56,6 +59,7 @@ class Range:
             self.states_high or other.states_high,
             self.may_be_fixed and other.may_be_fixed,
             self.is_named or other.is_named,
+            self.may_be_zero and other.may_be_zero,
         )
 
     def of_root(self, factor: int, offset: int) -> "Range":
@@ -87,15 +91,32 @@ class Requirement:
 
     condition: sympy.Expr
     location: str = field(compare=False)
-    is_users: bool
-    """Whether the model's own code asked. Otherwise an operation did, perhaps only for a layout."""
-    fixes_a_number: bool = False
-    """Whether a number's value was taken, which the trace may then hold as a constant."""
+    asker: Asker
+
+    @property
+    def is_users(self) -> bool:
+        return self.asker is Asker.MODEL
+
+    def substituted(self, values: Mapping[Any, sympy.Expr]) -> "Requirement":
+        return replace(self, condition=sympy.sympify(self.condition.xreplace(values)))
 
     def allowing_one(self) -> sympy.Expr:
         """PyTorch takes a size of 1 for one of 2. The check against eager finds if that matters."""
         doubled = {symbol: sympy.Max(symbol, 2) for symbol in self.condition.free_symbols}
         return sympy.Or(self.condition, self.condition.xreplace(doubled))
+
+
+def requirement(expr: sympy.Expr, answer: Any, asker: Asker) -> Requirement | None:
+    """What it means that a number had this value. A layout's equality may explain a fixed size."""
+    if not expr.free_symbols:
+        return None
+    if expr.is_Relational or (expr.is_Boolean and not expr.is_Symbol):
+        condition = expr if answer else sympy.Not(expr)
+    else:
+        # The trace may hold the value as a constant, whatever it was needed for.
+        condition, asker = sympy.Eq(expr, answer), min(asker, Asker.OPERATION)
+    is_kept = asker is not Asker.LAYOUT or isinstance(condition, sympy.Eq)
+    return Requirement(condition, "", asker) if is_kept else None
 
 
 def evaluate(expr: sympy.Expr, point: Point) -> sympy.Expr:
@@ -105,7 +126,7 @@ def evaluate(expr: sympy.Expr, point: Point) -> sympy.Expr:
 def holds(condition: sympy.Expr, point: Point) -> bool:
     try:
         return bool(evaluate(condition, point))
-    except ZeroDivisionError:
+    except (ZeroDivisionError, AssertionError):  # PyTorch's Mod asserts that nothing is negative.
         return False
 
 
@@ -141,6 +162,10 @@ class Domain:
         fits = all(r.low <= point[s] <= (r.high or point[s]) for s, r in self.ranges.items())
         return point if fits and self.shapes_at(point) == list(map(tuple, shapes)) else None
 
+    def from_zero(self, symbols: Collection[sympy.Symbol]) -> "Domain":
+        ranges = {s: replace(r, low=0) if s in symbols else r for s, r in self.ranges.items()}
+        return replace(self, ranges=ranges)
+
     def describe(self, expr: sympy.Expr) -> str:
         names = {s: sympy.Symbol(r.name, integer=True) for s, r in self.ranges.items()}
         return internals.python_source(expr.xreplace(names))
@@ -167,10 +192,7 @@ class Domain:
     def solved(self, solution: Mapping[sympy.Symbol, sympy.Expr]) -> "Domain":
         """In new symbols, given what tracing found each of the old ones to be."""
         ranges: dict[sympy.Symbol, Range] = {}
-        requirements = [
-            replace(each, condition=sympy.sympify(each.condition.xreplace(solution)))
-            for each in self.requirements
-        ]
+        requirements = [each.substituted(solution) for each in self.requirements]
         # A size that keeps its own symbol comes first, to give the name and the optimum.
         for symbol in sorted(self.ranges, key=lambda old: not solution[old].is_Symbol):
             sizes, value = self.ranges[symbol], solution[symbol]
@@ -179,7 +201,7 @@ class Domain:
                 ranges[found[0]] = ranges.get(found[0], root).within(root)
             elif sizes.states_high and value.free_symbols:
                 where = f"the range of {sizes.name}"
-                requirements.append(Requirement(value <= sizes.high, where, is_users=True))
+                requirements.append(Requirement(value <= sizes.high, where, Asker.MODEL))
         shapes = [tuple(size.xreplace(solution) for size in shape) for shape in self.shapes]
         varying = [each for each in requirements if each.condition.free_symbols]
         return Domain(ranges, shapes, list(dict.fromkeys(varying)))
@@ -221,17 +243,19 @@ class Domain:
         }
 
     def probes(self) -> dict[str, Point]:
-        """Each size at 1 beside the others' optima, as the smallest shape may hide its effect."""
-        corners, enforced = list(self.corners().values()), self.enforced()
+        """Each size at 1 and at 0 beside the others' optima, which the smallest shape may hide."""
+        corners = list(self.corners().values())
+        needed = [each.allowing_one() for each in self.requirements if each.is_users]
         points = {
-            f"a size of 1 for {sizes.name}": self.optimal | {symbol: 1}
+            f"a size of {size} for {sizes.name}": self.optimal | {symbol: size}
+            for size in (1, 0)
             for symbol, sizes in self.ranges.items()
-            if sizes.low <= 1
+            if sizes.low <= size
         }
         return {
             name: point
             for name, point in points.items()
-            if point not in corners and all(holds(each, point) for each in enforced)
+            if point not in corners and all(holds(each, point) for each in needed)
         }
 
     def _farthest(self, is_low: bool) -> Point:
@@ -240,13 +264,14 @@ class Domain:
             end, step = (sizes.low, 1) if is_low else (sizes.largest, -1)
             if not (sizes.states_low if is_low else sizes.states_high):
                 conditions = [
-                    each.allowing_one() if each.is_users else each.condition
+                    each.condition if each.asker is Asker.LAYOUT else each.allowing_one()
                     for each in self.requirements
                     if symbol in each.condition.free_symbols
                 ]
+                # The probes try 0, at which most results are empty.
                 allowed = (
                     size
-                    for size in range(end, sizes.opt, step)[:_LONGEST_SEARCH]
+                    for size in range(max(end, 1), sizes.opt, step)[:_LONGEST_SEARCH]
                     if all(holds(each, point | {symbol: size}) for each in conditions)
                 )
                 end = next(allowed, sizes.opt)
@@ -254,23 +279,29 @@ class Domain:
         return point
 
     def enforced(self) -> dict[sympy.Expr, Requirement]:
-        """What each call must meet.
+        """What each call must meet, unless the core proves it from the ranges.
 
-        An operation's tests are left to the core, which infers every shape itself. A number that
-        it fixed, and that some corner changes, is left to the check at that corner.
+        Where an operation's condition fails at a corner, the check against eager decides for that
+        corner, and for no other size.
         """
-        corners = self.corners().values()
-        return {
-            each.allowing_one() if each.is_users else each.condition: each
-            for each in self.requirements
-            if each.is_users
-            or (each.fixes_a_number and all(holds(each.condition, point) for point in corners))
-        }
+        corners, found = self.corners().values(), {}
+        for each in self.requirements:
+            if each.asker is Asker.LAYOUT:
+                continue
+            condition = each.allowing_one()
+            symbols = condition.free_symbols
+            for point in () if each.is_users else corners:
+                if not holds(condition, point):
+                    condition |= sympy.And(*(sympy.Eq(s, point[s]) for s in symbols))
+            if each.is_users or condition not in found:
+                found[condition] = each
+        return found
 
     def broken_requirements(self) -> list[Obstacle]:
         obstacles = []
         corners = self.corners()
-        for condition, each in self.enforced().items():
+        users = {each.allowing_one(): each for each in self.requirements if each.is_users}
+        for condition, each in users.items():
             if broken := [name for name, at in corners.items() if not holds(condition, at)]:
                 obstacles.append(
                     Obstacle(

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from vitrify.exporting.slices import Slicer
+
 _INDICES = (torch.int32, torch.int64)
 
 
@@ -60,9 +62,15 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 
 
 class Reading(TorchFunctionMode):
+    def __init__(self, slicer: Slicer | None) -> None:
+        super().__init__()
+        self._slicer = slicer
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             func = _REPLACEMENTS.get(func, func)
+            if self._slicer and func in (_read, _assign):
+                args = (*self._slicer.apply(*args[:2]), *args[2:])
         return func(*args, **(kwargs or {}))

@@ -45,6 +45,24 @@ def _resized(
     return resized
 
 
+def later_calls(inputs: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    """For a model that changes as it is called: the same inputs, then others, then the same.
+
+    One that remembers an input gives itself away only once that differs.
+    """
+    generator = torch.Generator().manual_seed(1)
+
+    def other(x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            return (x * (1 - torch.rand(x.shape, generator=generator) / 2)).to(x.dtype)
+        rolled = x.roll(1) if x.dim() else x
+        return (x == 0).to(x.dtype) if rolled.equal(x) else rolled
+
+    yield inputs
+    yield list(map(other, inputs))
+    yield inputs
+
+
 def nudged(inputs: Sequence[Tensor]) -> list[Tensor]:
     """With each float moved by about as much as a few roundings move it."""
     generator = torch.Generator().manual_seed(0)

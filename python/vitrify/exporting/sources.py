@@ -1,16 +1,18 @@
 """What is exported: how to trace it, and how to call it in PyTorch."""
 
+import contextlib
+import itertools
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, nn
 
-from vitrify.exporting import exploring, paths
+from vitrify.exporting import exploring, paths, samples
 from vitrify.exporting.declared import read_domain
 from vitrify.exporting.exploring import Exploration
 from vitrify.exporting.interface import Interface
@@ -38,7 +40,8 @@ class Source(ABC):
     """Those of its `state_dict`."""
 
     @abstractmethod
-    def explore(self, point: Point) -> Exploration: ...
+    def explore(self, domain: Domain, point: Point, clamps: bool) -> Exploration:
+        """`domain` is its own, or a wider one. `clamps` asks for slices that serve every size."""
 
     @abstractmethod
     def explore_at(self, shapes: Sequence[Sequence[int]], result: Result) -> Sequence[Path] | None:
@@ -48,7 +51,10 @@ class Source(ABC):
     def call(
         self, inputs: Sequence[Tensor], result: Result, updates: Collection[Key]
     ) -> list[Outcome]:
-        """Calls it in PyTorch, and again if that changed it. Then leaves it as it was."""
+        """Calls it in PyTorch, and if that changed it, goes on with `samples.later_calls`.
+
+        Then leaves it as it was.
+        """
 
     def run_path(
         self,
@@ -57,20 +63,30 @@ class Source(ABC):
         updates: Collection[Key],
         sides: Sequence[bool] | None = None,
     ) -> Iterator[Outcome]:
-        """One call after another, which write only to copies."""
+        """A call on `inputs`, and then `samples.later_calls`. They write only to copies."""
         values: dict[Key, Tensor] = {
             name: tensor.detach().clone() if name in updates else tensor
             for name, tensor in self.stored.tensors.items()
         }
-        while True:
-            values |= {position: x.clone() for position, x in enumerate(inputs)}
+        values |= {name: view.of(values[view.base]) for name, view in self.stored.views.items()}
+        for call in itertools.chain([inputs], samples.later_calls(inputs)):
+            values |= {position: x.clone() for position, x in enumerate(call)}
             outputs, _, assigned = path.run(paths.Eager(path.module, sides), values)
             outputs = [x.clone() for x in outputs]
             values |= {key: x.clone() for key, x in assigned.items()}
             yield Outcome(outputs, {key: values[key].clone() for key in updates})
 
 
-def store(named: Mapping[str, Tensor]) -> Stored:
+def while_it_takes_them(later: Iterable[Outcome]) -> list[Outcome]:
+    """The model must take its first inputs again, but may refuse the others, or fill its cache."""
+    calls = iter(later)
+    outcomes = list(itertools.islice(calls, 1))
+    with contextlib.suppress(Exception):
+        outcomes += calls
+    return outcomes
+
+
+def store(named: Mapping[str, Tensor], keys: Collection[str]) -> Stored:
     for name, tensor in named.items():
         if not tensor.is_cpu or nn.parameter.is_lazy(tensor):
             raise refusal(
@@ -79,7 +95,7 @@ def store(named: Mapping[str, Tensor]) -> Stored:
                     "Load the model's weights, call it once if it is lazy, and move it to the CPU.",
                 )
             )
-    return Stored(named.items())
+    return Stored(named.items(), keys)
 
 
 class Code(Source):
@@ -91,8 +107,8 @@ class Code(Source):
         forward = function.forward if isinstance(function, nn.Module) else function
         self.interface = Interface.of(forward, args, kwargs)
         self.domain = read_domain(self.interface, forward, dynamic_shapes)
-        self.stored = store(self._tensors())
         self.keys = list(self.model.state_dict()) if self.model is not None else []
+        self.stored = store(self._tensors(), self.keys)
         self._subject = exploring.Subject(function, self.model, self.interface, self.stored)
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -101,8 +117,8 @@ class Code(Source):
         parameters = self.model.named_parameters(remove_duplicate=False)
         return dict([*parameters, *self.model.named_buffers(remove_duplicate=False)])
 
-    def explore(self, point: Point) -> Exploration:
-        return exploring.explore(self._subject, self.domain, point)
+    def explore(self, domain: Domain, point: Point, clamps: bool) -> Exploration:
+        return exploring.explore(replace(self._subject, clamps=clamps), domain, point)
 
     def explore_at(self, shapes: Sequence[Sequence[int]], result: Result) -> Sequence[Path]:
         domain = Domain({}, [tuple(map(sympy.Integer, shape)) for shape in shapes])
@@ -117,10 +133,10 @@ class Code(Source):
         writable = [
             x for n, x in tensors.items() if n in updates or not isinstance(x, nn.Parameter)
         ]
-        snapshot = Snapshot(self.model, writable)
+        snapshot = Snapshot(self._subject.function, writable)
 
-        def once() -> Outcome:
-            copies = [x.clone() for x in inputs]
+        def once(call: Sequence[Tensor]) -> Outcome:
+            copies = [x.clone() for x in call]
             args, kwargs = self.interface.call_with(copies)
             outputs = result.leaves(self._subject.function(*args, **kwargs))
             values: dict[Any, Tensor] = {**tensors, **self._tensors(), **dict(enumerate(copies))}
@@ -131,7 +147,8 @@ class Code(Source):
 
         try:
             with torch.compiler.set_stance("force_eager"):
-                first = once()
-                return [first, once()] if snapshot.has_changed() else [first]
+                first = once(inputs)
+                later = map(once, samples.later_calls(inputs)) if snapshot.has_changed() else ()
+                return [first, *while_it_takes_them(later)]
         finally:
             snapshot.restore()

@@ -3,6 +3,7 @@
 This file answers questions about operations, tensors and symbolic sizes.
 """
 
+import contextlib
 import functools
 import importlib
 import pkgutil
@@ -102,8 +103,18 @@ def _parameters(operation: Operation) -> list[tuple[str, Any, bool]]:
     ]
 
 
-_DTYPES_BY_CODE = {3: torch.int32, 4: torch.int64}
-"""A schema gives the default of a dtype as a number. These are all that ATen's schemas use."""
+@functools.cache
+def _dtypes_by_code() -> dict[int, torch.dtype]:
+    """A schema gives the default of a dtype as a number."""
+    names = {
+        x: str(x).removeprefix("torch.") for x in vars(torch).values() if type(x) is torch.dtype
+    }
+    found = {}
+    for dtype, name in names.items():
+        with contextlib.suppress(RuntimeError, IndexError):
+            schema = torch._C.parse_schema(f"f(ScalarType x={name}) -> ()")
+            found[schema.arguments[0].default_value] = dtype
+    return found
 
 
 def all_arguments(
@@ -113,7 +124,7 @@ def all_arguments(
     arguments = list(args)
     for name, default, is_dtype in _parameters(operation)[len(args) :]:
         if is_dtype and default is not None:
-            default = _DTYPES_BY_CODE[default]
+            default = _dtypes_by_code().get(default, default)
         arguments.append(kwargs.get(name, default))
     return arguments
 

@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from vitrify.internals import (
     Operation,
+    aliases,
     analysis,
     backports,
     interpolation,
@@ -104,7 +105,11 @@ def capture(
         keep_inference_input_mutations=True,
     )
     # The flag keeps random numbers that nothing reads, without which the later ones would differ.
-    with interpolation.kept_whole(), inductor_config.patch(fallback_random=True):
+    with (
+        interpolation.kept_whole(),
+        inductor_config.patch(fallback_random=True),
+        aliases.replaying_only_safe_views(module),
+    ):
         wrapped = analysis.skipped_if_pure(module, inputs, trace)
     return unwrapped or wrapped
 

@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,6 @@ SIGNALS = (RestartAnalysis, SkipFrame)
 COMPILE_LOCK = convert_frame.compile_lock
 """Dynamo holds this for the whole of a compile, the backend's part included."""
 
-THREADS_SHARE_THE_TRACING_FLAG = not hasattr(fx._symbolic_trace, "_is_fx_tracing_tls")
-
 is_exporting = contextvars.ContextVar("is_exporting", default=False)
 """Whether `vitrify.export` is tracing."""
 
@@ -32,13 +30,6 @@ class OutOfMemory(ShortenTraceback, MemoryError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, first_useful_frame=None)
-
-
-def set_defaults(settings: Mapping[str, object]) -> None:
-    """Changes defaults, since they reach all threads and yield to whatever the user sets."""
-    entries = torch._dynamo.config._config  # type: ignore[attr-defined]
-    for name in settings.keys() & entries.keys():
-        entries[name].default = settings[name]
 
 
 def current_model() -> object | None:

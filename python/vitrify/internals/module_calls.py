@@ -9,11 +9,6 @@ from torch import nn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-guard_hooks: Callable[[], Callable[[], None]] = torch._dynamo.config._make_closure_patcher(
-    skip_nnmodule_hook_guards=False
-)
-"""Makes this thread's new graphs notice hooks that come later, until its result is called."""
-
 
 def never_traced_alone(function: _Function) -> _Function:
     """Dynamo may inline the function, but starts no graph at it."""

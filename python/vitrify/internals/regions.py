@@ -11,10 +11,6 @@ _SHARED = -1
 """The region of the graphs that serve any call of `torch.compile`."""
 
 
-def drop_all_graphs() -> None:
-    torch._dynamo.reset_code_caches()
-
-
 def drop_graphs_with(compiled: Callable[..., Any]) -> None:
     """Under `isolate_recompiles`, graphs serve one result of `torch.compile`, and die with it."""
     region = getattr(compiled, "_isolate_recompiles_id", _SHARED)

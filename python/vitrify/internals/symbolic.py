@@ -2,10 +2,10 @@
 
 import contextlib
 import dis
-import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -18,15 +18,17 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.export import Dim, ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint
-from torch.fx.experimental import sym_node, symbolic_shapes
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot, make_fx
 from torch.utils import _pytree
 
 from vitrify import internals
-from vitrify.internals import dynamo, fakes, interpolation
+from vitrify.internals import askers, dynamo, fakes, interpolation, pooling
+from vitrify.internals.askers import Asker
 
-_GO_BETWEENS = (__file__, torch.__file__, sym_node.__file__, symbolic_shapes.__file__)
-"""The files between code that asks about a symbolic number, and the answer."""
+Answer: TypeAlias = Callable[[Any, Callable[[Any], Asker], Callable[[], Any]], Any]
+"""Gives the value of a symbolic number. It takes the number, what says who asks (given the value,
+or None if that depends on data), and what would give PyTorch's answer."""
 
 
 # dynamic_shapes
@@ -41,6 +43,7 @@ class Dimension(NamedTuple):
     factor: int = 1
     offset: int = 0
     may_be_fixed: bool = False
+    may_be_zero: bool = False
 
 
 def is_static_dim(dim: object) -> bool:
@@ -54,10 +57,14 @@ def is_dim(dim: object) -> bool:
 
 def read_dim(dim: Any) -> Dimension:
     if isinstance(dim, _DimHint):
-        return Dimension(None, dim.min or 0, dim.max, may_be_fixed=dim.type == Dim.AUTO.type)
+        is_auto = dim.type == Dim.AUTO.type
+        return Dimension(
+            None, dim.min or 0, dim.max, may_be_fixed=is_auto, may_be_zero=dim.min == 0
+        )
     if isinstance(dim, _DerivedDim):
         return read_dim(dim.root)._replace(factor=dim.fn(1) - dim.fn(0), offset=dim.fn(0))
-    return Dimension(dim.__name__, dim.min, dim.max if isinstance(dim.max, int) else None)
+    high = dim.max if isinstance(dim.max, int) else None
+    return Dimension(dim.__name__, dim.min, high, may_be_zero=dim.min == 0)
 
 
 # ExportedProgram
@@ -85,33 +92,33 @@ def guards(program: ExportedProgram) -> Callable[..., None] | None:
 
 
 @contextlib.contextmanager
-def answering(
-    tensors: Sequence[Tensor], answer: Callable[[Any, bool, Callable[[], Any]], Any]
-) -> Iterator[None]:
-    """Has `answer` give the value wherever Python needs that of a number traced with `tensors`.
-
-    It takes the number, whether code outside PyTorch asks, and what would give PyTorch's answer.
-    """
+def answering(tensors: Sequence[Tensor], answer: Answer) -> Iterator[None]:
+    """Has `answer` give the value wherever Python needs that of a number traced with `tensors`."""
     mode = torch._guards.detect_fake_mode(tensors)
     assert mode is not None
     sizes: Any = mode.shape_env
-    usual = sizes.evaluate_sym_node
-
-    def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
-        files = (f.f_code.co_filename for f, _ in traceback.walk_stack(inspect.currentframe()))
-        asker = next(file for file in files if file not in _GO_BETWEENS)
-        kind = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}[node.pytype]
-        # Whoever offers a fallback, as `guard_or_false` does, is right with either answer.
-        is_users = (
-            not asker.startswith(internals.TORCH_FOLDER) and kwargs.get("fallback_value") is None
-        )
-        return answer(kind(node), is_users, lambda: usual(node, *args, **kwargs))
-
-    sizes.evaluate_sym_node = evaluate
+    _intercept(sizes, answer)
     try:
         yield
     finally:
         del sizes.evaluate_sym_node
+
+
+def _intercept(sizes: Any, answer: Answer) -> None:
+    usual = sizes.evaluate_sym_node
+
+    def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
+        frame, fallback = sys._getframe(1), kwargs.get("fallback_value")
+
+        def who(value: Any) -> Asker:
+            is_unequal = isinstance(node.expr, sympy.Ne if value else sympy.Eq)
+            is_general = is_unequal or (fallback is not None and value == fallback)
+            return askers.identify(frame, fallback is not None, is_general)
+
+        kind = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}[node.pytype]
+        return answer(kind(node), who, lambda: usual(node, *args, **kwargs))
+
+    sizes.evaluate_sym_node = evaluate
 
 
 @contextlib.contextmanager
@@ -163,6 +170,7 @@ def is_raised_by_user(error: Exception) -> bool:
 def tracing_for_vitrify() -> Iterator[None]:
     """Turns on the kernels that otherwise serve only the backend's traces."""
     fakes.install()
+    pooling.install()
     token = dynamo.is_exporting.set(True)
     try:
         yield
@@ -173,8 +181,9 @@ def tracing_for_vitrify() -> Iterator[None]:
 class Tracer:
     """Traces any number of functions, in one set of symbols."""
 
-    def __init__(self) -> None:
+    def __init__(self, answer: Answer) -> None:
         self._sizes = symbolic_shapes.ShapeEnv()
+        _intercept(self._sizes, answer)
         self._mode = FakeTensorMode(shape_env=self._sizes, allow_non_fake_inputs=True)
         self._hints: dict[sympy.Expr, sympy.Expr] = {}
 
@@ -220,6 +229,8 @@ class Tracer:
 
         functionalize = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
         with (
+            # What `kept_whole` sets aside, another thread's backend would miss.
+            dynamo.COMPILE_LOCK,
             torch.no_grad(),
             tracing_for_vitrify(),
             self._mode,

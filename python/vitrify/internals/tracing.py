@@ -17,6 +17,8 @@ from torch._dynamo.exc import BackendCompilerFailed, Unsupported, UserError
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch.fx import Node
 
+from vitrify.internals import scope
+
 RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)(?:_at_\d+)+$")
 """The name of the rest of a function after a graph break."""
 
@@ -79,6 +81,7 @@ def afresh() -> Iterator[None]:
 @contextlib.contextmanager
 def follow(finished: Callable[[Frame], None]) -> Iterator[None]:
     """Calls `finished` after each attempt that this thread makes."""
+    scope.install()  # Within the block, it would be undone at the end.
     thread, frames = threading.get_ident(), list[Frame]()
     compile_frame = convert_frame._compile
     find_reasons = convert_frame.get_and_maybe_log_recompilation_reasons  # type: ignore[attr-defined]

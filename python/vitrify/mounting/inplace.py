@@ -18,6 +18,7 @@ from vitrify.quantizing.calibration import Calibration
 from vitrify.reporting import warn_of_idle_patterns
 
 _SWITCHES = "dynamic", "fullgraph", "regional"
+_LOSSY = frozenset(("quantization", "sparsify"))
 
 
 def read_settings(keywords: Mapping[str, Any]) -> Settings:
@@ -40,8 +41,9 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
     return Settings(options, switches["dynamic"], bool(switches["fullgraph"]), switches["regional"])
 
 
-def compile(target: Any, settings: Settings) -> Any:
-    compiled = _compile(target, settings)
+def compile(target: Any, settings: Settings, path: str = "") -> Any:
+    """`path` is that of a module within what the settings were given for."""
+    compiled = _compile(target, settings, path)
     if isinstance(calibration := settings.options.get("calibration"), Calibration):
         try:
             calibration.run(compiled)
@@ -51,7 +53,7 @@ def compile(target: Any, settings: Settings) -> Any:
     return compiled
 
 
-def _compile(target: Any, settings: Settings) -> Any:
+def _compile(target: Any, settings: Settings, path: str = "") -> Any:
     compiler = Compiler(settings)
     if isinstance(target, Function):
         if target.compiler is None or target.compiler.settings != settings:
@@ -63,7 +65,7 @@ def _compile(target: Any, settings: Settings) -> Any:
     if inspect.isroutine(target) or isinstance(target, functools.partial):
         _refuse_if_deferred(target)
         return Function(target, compiler)
-    _mount_modules(target, compiler)
+    _mount_modules(target, compiler, path)
     return target
 
 
@@ -125,13 +127,15 @@ def _refuse_if_deferred(function: Any) -> None:
         )
 
 
-def _mount_modules(target: object, compiler: Compiler) -> None:
-    found = walk.modules(target)
+def _mount_modules(target: object, compiler: Compiler, prefix: str) -> None:
+    found = {f"{prefix}.{path}".strip("."): x for path, x in walk.modules(target).items()}
     if not found:
         raise TypeError(f"vitrify.compile {walk.describe_search(target)}")
-    warn_of_idle_patterns(parse(compiler.settings.options).quantization, found)
+    if not prefix:
+        warn_of_idle_patterns(parse(compiler.settings.options).quantization, found)
     # Beside a model, modules without weights are transforms and losses: cheap, and of any size.
     chosen = {path: module for path, module in found.items() if _has_weights(module)} or found
+    chosen = _beside_quantized_parts(target, chosen, compiler.settings)
     inner = {id(child) for module in chosen.values() for child in module.children()}
     for path, module in chosen.items():
         if (mount := Mount.of(module)) and mount.compiler.settings == compiler.settings:
@@ -141,6 +145,41 @@ def _mount_modules(target: object, compiler: Compiler) -> None:
         entries = [] if id(module) in inner else ["forward"]
         entries += methods.computing_methods(module)
         Mount(module, path, compiler, entries).attach()
+
+
+def _beside_quantized_parts(
+    target: object, modules: dict[str, nn.Module], settings: Settings
+) -> dict[str, nn.Module]:
+    """Leaves out each part that a call of its own quantized, unless `settings` speak of that.
+
+    The modules around it then stay Python, as their graphs would take it in.
+    """
+    if not _LOSSY.isdisjoint(settings.options):
+        return modules
+    kept = {
+        path: module
+        for path, module in modules.items()
+        if module is not target and (mount := Mount.of(module)) and not mount.path
+        if any(mount.compiler.settings.options.get(name) for name in _LOSSY)
+    }
+    if not kept:
+        return modules
+    parts = {id(module) for module in kept.values()}
+    within = {id(inner) for module in kept.values() for inner in module.modules()}
+    around = [
+        module
+        for module in modules.values()
+        if id(module) not in within and not parts.isdisjoint(map(id, module.modules()))
+    ]
+    if around and settings.fullgraph:
+        raise OptionError(
+            f"{next(iter(kept))!r} was compiled with a quantization of its own, which one graph of "
+            "the whole cannot keep; give quantization in this call, or restore that module first"
+        )
+    for module in around:
+        _take_off(module)
+    left_out = within | set(map(id, around))
+    return {path: module for path, module in modules.items() if id(module) not in left_out}
 
 
 def _take_off(module: nn.Module) -> Mount | None:

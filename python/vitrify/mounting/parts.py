@@ -114,13 +114,11 @@ class Part:
         compiled = self.compiler.compiled(function, owner)
         module_calls.follow_compiles(_show_progress, _hide_progress)
         self.calls += 1
-        unguard_hooks = module_calls.guard_hooks()
         _thread.part = self
         try:
             return compiled(*args, **kwargs)
         finally:
             _thread.part = None
-            unguard_hooks()
 
 
 class Method(Part):

@@ -62,8 +62,9 @@ class Calibration:
         self._samples: Any = samples
         self.has_started = False
         self.is_running = False
-        self._seen: ByWeights[dict[int, _Seen]] = ByWeights()
-        """By the number of channels too, as a weight may also be used transposed."""
+        self._seen: ByWeights[dict[tuple[int, Hashable], _Seen]] = ByWeights()
+        """By the number of channels, as a weight may also be used transposed, and by the use. The
+        use None has all of them."""
         self.trials: ByWeights[list[Any]] = ByWeights()
         """The calls that each segment had, by the weights of its layers."""
 
@@ -71,15 +72,18 @@ class Calibration:
         """What was observed belongs to tensors of this process."""
         return Calibration, ((),), {"has_started": True}
 
-    def note(self, weight: "Tensor", peaks: "Tensor", rows: int) -> None:
+    def note(self, weight: "Tensor", use: Hashable, peaks: "Tensor", rows: int) -> None:
         """`peaks` holds the largest magnitude in each channel of activations that met `weight`."""
-        if rows and peaks.isfinite().all():
-            seen = self._seen.setdefault((weight,), {}).setdefault(len(peaks), _Seen(peaks))
+        if not (rows and peaks.isfinite().all()):
+            return
+        for key in ((len(peaks), use), (len(peaks), None)):
+            seen = self._seen.setdefault((weight,), {}).setdefault(key, _Seen(peaks))
             seen.peaks, seen.rows = seen.peaks.maximum(peaks), seen.rows + rows
 
-    def peaks(self, weight: "Tensor", channels: int) -> "Tensor | None":
+    def peaks(self, weight: "Tensor", use: Hashable, channels: int) -> "Tensor | None":
         """The magnitude to expect in each channel. Zeros alone say nothing of it."""
-        seen = (self._seen.get((weight,)) or {}).get(channels)
+        uses = self._seen.get((weight,)) or {}
+        seen = uses.get((channels, use)) or uses.get((channels, None))
         if seen is None or not seen.peaks.any():
             return None
         if seen.rows < LEAST_ROWS:

@@ -84,6 +84,11 @@ class Quantization:
         self._quantizer = quantizer
         self._layers = quantizer.layers()
         self._sources = [sizes + layer.source for layer in self._layers]
+        self._uses = [
+            (self._sources[:number].count(source), self._sources.count(source))
+            for number, source in enumerate(self._sources)
+        ]
+        """Which of how many layers with its weight each is. Other shapes' graphs agree on that."""
         self._options = options
         self._observer: programs.Loaded | None = None
         self._warned = topics_told()
@@ -98,9 +103,7 @@ class Quantization:
         choices = self._requests(names)
         if any(choice.sparse for choice in choices):
             self._warn_of_pruning(choices, arguments)
-        peaks = [
-            self._peaks(*pair) for pair in zip(self._layers, self._weights(arguments), strict=True)
-        ]
+        peaks = list(map(self._peaks, self._layers, self._weights(arguments), self._uses))
         for number, choice in enumerate(choices):
             if choice.scheme and choice.is_static and peaks[number] is None:
                 scheme = schemes.dynamic_counterpart(choice.scheme)
@@ -176,17 +179,17 @@ class Quantization:
         if self._observer is None:
             self._observer = programs.load(self._quantizer.observe(), self._options, Log(False))
         results = self._observer.run(*arguments)
-        for layer, weight in reversed(list(zip(self._layers, key, strict=True))):
+        for layer, weight, use in reversed(list(zip(self._layers, key, self._uses, strict=True))):
             if not layer.is_nested:
                 rows = int(results.pop())
-                calibration.note(weight, results.pop(), rows)
+                calibration.note(weight, use, results.pop(), rows)
         return results
 
-    def _peaks(self, layer: _core.Layer, weight: Tensor) -> Tensor | None:
+    def _peaks(self, layer: _core.Layer, weight: Tensor, use: tuple[int, int]) -> Tensor | None:
         calibration = self._options.calibration
         if calibration is None or layer.is_nested:
             return None
-        return calibration.peaks(weight, layer.channels)
+        return calibration.peaks(weight, use, layer.channels)
 
     # autoquant
 

@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -58,7 +57,8 @@ class Divergence(Report):
             yield f"It is computed by the registered decomposition {self.decomposition}."
         if self.pass_name:
             yield f"The pass {self.pass_name} causes it: it agrees if disabled_passes lists that."
-        yield f"{self.script} reproduces it with {counted(self.operations, 'operation')}."
+        script = self.script or "With script=PATH, a script is written that"
+        yield f"{script} reproduces it with {counted(self.operations, 'operation')}."
 
 
 @dataclass(frozen=True)
@@ -188,8 +188,9 @@ def _investigate(
         fewer = dataclasses.replace(options, disabled_passes=(*options.disabled_passes, name))
         return not judge.try_out(excerpt, fewer)
 
-    path = Path(script or Path(tempfile.mkdtemp(prefix="vitrify-"), "divergence.py"))
-    reproducer.write(path, excerpt, options, tolerance)
+    path = None if script is None else Path(script)
+    if path is not None:
+        reproducer.write(path, excerpt, options, tolerance)
     operation: Any = culprit.target
     registered = decompositions.registered(operation)
     return Divergence(

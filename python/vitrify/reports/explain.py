@@ -48,11 +48,11 @@ def explain(
     """Calls twice, as only a second call shows a graph that every call would compile again."""
     trails: dict[str, _Trail] = defaultdict(_Trail)
     captured: set[str] = set()
-    seen = len(records.statistics().records)
+    seen = records.statistics().graphs
 
     def finished(frame: tracing.Frame) -> None:
         nonlocal seen
-        trail, graphs = trails[names.running_part()], records.statistics().records[seen:]
+        trail, graphs = trails[names.running_part()], records.statistics().records_since(seen)
         seen += len(graphs)
         trail.frames.append(replace(frame, code=_undecorated(frame.code)))
         trail.own_graphs += graphs

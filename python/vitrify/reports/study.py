@@ -39,9 +39,9 @@ class Study:
         self,
         plain: Callable[..., Any],
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
-        settings: Sequence[tuple[Any, Settings]],
+        settings: Sequence[tuple[Any, Settings, str]],
     ) -> None:
-        """`settings` says what to compile, and how: `plain` itself, or modules inside it."""
+        """`settings` says what to compile, and how: `plain` itself, or modules by their paths."""
         self.name: str = _name(plain)
         self.modules = _modules_of(plain, arguments[0])
         self.outermost = {
@@ -68,10 +68,10 @@ class Study:
 
     def compile(self) -> None:
         """This may call the model, to calibrate it."""
-        for target, settings in self._settings:
+        for target, settings, path in self._settings:
             mount = Mount.of(target) if isinstance(target, nn.Module) else None
             if mount is None or mount.compiler.settings != settings:
-                compiled = inplace.compile(target, settings)
+                compiled = inplace.compile(target, settings, path)
                 self._compiled = compiled if target is self._plain else self._compiled
 
     def call_compiled(self) -> Outcome:
@@ -150,8 +150,8 @@ def study(
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", FallbackWarning)
-        settings = [(plain if target is model else target, each) for target, each in earlier]
-        subject = Study(plain, (tuple(args), dict(kwargs or {})), settings or [(plain, given)])
+        settings = [(plain if x is model else x, each, path) for x, each, path in earlier]
+        subject = Study(plain, (tuple(args), dict(kwargs or {})), settings or [(plain, given, "")])
         # What is prepared anew can be measured, and is not left to take the user's memory.
         subject.forget_weights()
         try:
@@ -179,11 +179,11 @@ def _check(model: object, args: object, kwargs: object) -> None:
     check_call(args, kwargs)
 
 
-def _earlier_settings(model: Any) -> list[tuple[Any, Settings]]:
+def _earlier_settings(model: Any) -> list[tuple[Any, Settings, str]]:
     if isinstance(model, Function):
-        return [(model, model.compiler.settings)] if model.compiler else []
+        return [(model, model.compiler.settings, "")] if model.compiler else []
     mounts = map(Mount.of, walk.modules(inplace.owner(model)).values())
-    return [(mount.module, mount.compiler.settings) for mount in mounts if mount]
+    return [(mount.module, mount.compiler.settings, mount.path) for mount in mounts if mount]
 
 
 def _name(plain: Any) -> str:

@@ -40,10 +40,10 @@ def is_tensor(value: object) -> bool:
 class Operand:
     """Something that the core reads, or writes if `is_written`. `label` names it in errors."""
 
-    __slots__ = ("_copy", "_value", "is_tensor", "view")
+    __slots__ = ("_copy", "_label", "_value", "is_tensor", "view")
 
     def __init__(self, value: Any, dtype: DType, label: str, is_written: bool = False) -> None:
-        self._value = value
+        self._value, self._label = value, label
         self._copy: NumPyArray | None = None
         self.is_tensor = False
         if isinstance(value, np.ndarray):
@@ -74,6 +74,17 @@ class Operand:
                 raise InputError(f"{label} must be {wanted.name}, not {array.dtype.name}")
             dtype = DType.bfloat16
         return _core.View(dtype, array.shape, array.strides, array.ctypes.data, array)
+
+    def require_apart_from(self, others: Sequence[Operand]) -> None:
+        """The core checks this too, but is shown only the copy of an array that was converted."""
+        for other in others:
+            is_hidden = other is not self and not (self._copy is None and other._copy is None)
+            are_arrays = not (self.is_tensor or other.is_tensor)
+            if is_hidden and are_arrays and np.shares_memory(self._value, other._value):
+                raise InputError(
+                    f"the program writes to {self._label}, which shares memory with "
+                    f"{other._label}; pass a copy"
+                )
 
     def finish_writing(self) -> None:
         if self.is_tensor:

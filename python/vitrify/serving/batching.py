@@ -8,26 +8,40 @@ import numpy as np
 
 from vitrify.errors import InputError
 from vitrify.serving.arrays import NumPyArray
-from vitrify.serving.program import Program
+from vitrify.serving.program import Program, keeps_rows_apart
 
 Arrays: TypeAlias = list[NumPyArray]
 """One for each of a program's inputs, or of its outputs."""
 
 
 class Batcher:
-    """No row of the program's results may depend on another row."""
+    """Joins, cuts and pads rows only if the program's graph proves that none affects another."""
 
     def __init__(self, program: Program) -> None:
         _require_batches(program)
         self.program = program
+        self.keeps_rows_apart = keeps_rows_apart(program)
         self._fewest = max(1, *(port.min_shape[0] for port in program.inputs))
         limits = (port.max_shape[0] for port in program.inputs)
         self._most = min((limit for limit in limits if limit is not None), default=None)
 
     def run(self, inputs: Arrays) -> Arrays:
-        """More rows than the program takes are cut into batches, and too few are padded."""
+        """One request. More rows than the program takes are cut, and too few are padded."""
         rows = self.count_rows(inputs)
-        step = self._most or max(rows, 1)
+        if self.keeps_rows_apart:
+            return self.run_records(inputs)
+        try:
+            return self._call(inputs)
+        except InputError as error:
+            if self._fewest <= rows <= (self._most or rows):
+                raise
+            reason = "The rows are not cut or padded to fit, as they may affect each other"
+            raise InputError(f"{error}. {reason}") from None
+
+    def run_records(self, inputs: Arrays) -> Arrays:
+        """Rows that have nothing to do with each other, as those of a dataset."""
+        rows = self.count_rows(inputs)
+        step = (self._most or max(rows, 1)) if self.keeps_rows_apart else 1
         pieces = [
             self._run_batch([array[start : start + step] for array in inputs])
             for start in range(0, max(rows, 1), step)
@@ -39,14 +53,15 @@ class Batcher:
     def run_together(self, requests: Sequence[Arrays]) -> list[Arrays | Exception]:
         """Joins the requests whose rows are alike. One that fails does not fail the others."""
         answers: dict[int, Arrays | Exception] = {}
-        groups = defaultdict(list)
+        groups: dict[object, list[int]] = defaultdict(list)
         for position, inputs in enumerate(requests):
             try:
                 self.count_rows(inputs)
             except InputError as error:
                 answers[position] = error
             else:
-                groups[tuple((array.dtype, array.shape[1:]) for array in inputs)].append(position)
+                kind = tuple((array.dtype, array.shape[1:]) for array in inputs)
+                groups[kind if self.keeps_rows_apart else position].append(position)
         for group in groups.values():
             found = self._run_group([requests[position] for position in group])
             answers.update(zip(group, found, strict=True))
@@ -84,9 +99,11 @@ class Batcher:
         if rows < self._fewest:
             # Copies of real rows cannot raise where those do not, as zeros could.
             inputs = [np.resize(array, (self._fewest, *array.shape[1:])) for array in inputs]
+        return [output[:rows] for output in self._call(inputs)]
+
+    def _call(self, inputs: Arrays) -> Arrays:
         pairs = zip(self.program.inputs, inputs, strict=True)
-        outputs = self.program.run(*(x.copy() if port.is_written else x for port, x in pairs))
-        return [output[:rows] for output in outputs]
+        return self.program.run(*(x.copy() if port.is_written else x for port, x in pairs))
 
 
 def read_json(program: Program, document: Any) -> Arrays:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vitrify import _core
+from vitrify import _core, cache_notice
 from vitrify.errors import InputError
 from vitrify.serving import arrays, structure_json
 from vitrify.serving.structure import Structure, rebuild
@@ -44,6 +44,7 @@ class Program:
 
     def __init__(self, archive: _core.Archive, threads: int | None = None) -> None:
         self.threads = threads
+        cache_notice.warn_if_unusable()
         self._model = _core.Model(archive, self._count_threads())
         inputs, outputs = self._model.inputs, self._model.outputs
         self._inputs = tuple(map(_describe, inputs))
@@ -88,6 +89,8 @@ class Program:
             for value, expected in zip(inputs, self._expected, strict=True)
         ]
         views = [operand.view for operand in operands]
+        for position in self._written:
+            operands[position].require_apart_from(operands)
         try:
             shapes = self._model.output_shapes(views)
         except _core.InternalError:
@@ -97,7 +100,13 @@ class Program:
         gives_tensors = any(operand.is_tensor for operand in operands)
         empty = arrays.empty_tensor if gives_tensors else arrays.empty_array
         outputs = list(map(empty, self._output_dtypes, shapes))
-        self._model.run(views, [view for _, view in outputs], self._count_threads())
+        try:
+            self._model.run(views, [view for _, view in outputs], self._count_threads())
+        except _core.IndexOutOfRange as error:
+            if not (messages := self._structure.assertions):
+                raise
+            listed = "".join(f"\n  {message}" for message in messages)
+            raise type(error)(f"{error}, or the model raises one of these:{listed}") from None
         for position in self._written:
             operands[position].finish_writing()
         return [
@@ -162,7 +171,7 @@ class Program:
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Program:
-    """Maps a saved program, and generates its code for this processor or takes it from the cache.
+    """Reads a saved program, and generates its code for this processor or takes it from the cache.
 
     Raises `BadFile` if the file is damaged, foreign or too new. Nothing in a file is executed.
     """
@@ -175,6 +184,11 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Program
 
 def structure_of(program: Program) -> Structure:
     return program._structure
+
+
+def keeps_rows_apart(program: Program) -> bool:
+    """Whether its graph proves that each row of the outputs depends on that row alone."""
+    return program._model.archive().keeps_rows_apart()
 
 
 def to_bytes(program: Program) -> bytes:

@@ -50,6 +50,8 @@ class Structure:
     result: Node
     weights: Sequence[str] = ()
     """The keys of the model's `state_dict`, whether or not the program reads them."""
+    assertions: Sequence[str] = ()
+    """The messages of the model's own checks. To the core, a failed one is a bad index."""
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The leaves of a call's arguments. A parameter that holds none may be left out."""

@@ -35,6 +35,8 @@ def to_json(structure: Structure) -> str:
         "result": _encode(structure.result),
         "weights": list(structure.weights),
     }
+    if structure.assertions:
+        document["assertions"] = list(structure.assertions)
     text = json.dumps(document, separators=(",", ":"))
     _Decoder().structure(json.loads(text))
     return text
@@ -110,7 +112,9 @@ class _Decoder:
         weights = _member(document, "weights", list)
         _require(all(isinstance(name, str) for name in weights), "a weight's name is not a string")
         result = self.node(_member(document, "result", dict), 0)
-        return Structure(parameters, positional, result, tuple(weights))
+        assertions = _member(document, "assertions", list) if "assertions" in document else []
+        _require(all(isinstance(text, str) for text in assertions), "a message is not a string")
+        return Structure(parameters, positional, result, tuple(weights), tuple(assertions))
 
     def node(self, document: Any, depth: int) -> Node:
         self._nodes += 1

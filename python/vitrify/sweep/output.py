@@ -24,7 +24,13 @@ def write_csv(model: str, rows: Sequence[Row], path: Path) -> None:
         for row in rows:
             measured = dataclasses.asdict(row.measured) if row.measured else {}
             setting = dataclasses.asdict(row.setting)
-            writer.writerow({"ckpt_id": model, **setting, **measured, "note": row.note})
+            texts = {"ckpt_id": _as_text(model), "note": _as_text(row.note)}
+            writer.writerow({**setting, **measured, **texts})
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would take a cell that starts in one of these ways for a formula."""
+    return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def table(model: str, rows: Sequence[Row]) -> Table:

@@ -69,7 +69,7 @@ TEST(Signature, NeedsEachSymbolInAnInput) {
               fails(ErrorKind::Invalid, "determines the size 's0'"));
 }
 
-TEST(Model, TakesTensorsOfAnyStridesEvenIfTheyOverlap) {
+TEST(Model, TakesTensorsOfAnyStridesUnlessAWrittenInputOverlapsAnother) {
   Sketch g;
   const Value a = g.input({2, 2});
   const Value b = g.input({2, 2});
@@ -78,11 +78,15 @@ TEST(Model, TakesTensorsOfAnyStridesEvenIfTheyOverlap) {
   Model model(saved(archive_of(g)));
   Floats x{1, 2, 3, 4};
   Floats y(8);
-  model.run(std::array{view(x, {2, 2}), view(x, {2, 2})}, std::array{view(y, {2, 2}, {8, 16})});
+  Floats same = x;
+  const std::array spread{view(y, {2, 2}, {8, 16})};
+  EXPECT_THAT([&] { model.run(std::array{view(x, {2, 2}), view(x, {2, 2})}, spread); },
+              fails(ErrorKind::Invalid, "shares memory with input"));
+  model.run(std::array{view(x, {2, 2}), view(same, {2, 2})}, spread);
   EXPECT_THAT(x, ElementsAre(2, 5, 5, 8));
   EXPECT_THAT(y, ElementsAre(1, 0, 9, 0, 4, 0, 16, 0));
   EXPECT_THAT(
-      [&] { model.run(std::array{view(x, {2, 2}), view(x, {2, 2})}, std::array{view(y, {8})}); },
+      [&] { model.run(std::array{view(x, {2, 2}), view(same, {2, 2})}, std::array{view(y, {8})}); },
       fails(ErrorKind::Invalid, "the output 'y0' is float32[8], but must be float32[2, 2]"));
 }
 

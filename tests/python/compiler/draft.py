@@ -36,10 +36,13 @@ def rule(weight, ranks=range(7), floats=False):
 
 
 class Draft(random.Random):
-    def __init__(self, seed):
+    def __init__(self, seed, lengths=None):
+        """With `lengths`, one axis of the first input takes each in turn."""
         super().__init__(seed)
         self.data = torch.Generator().manual_seed(seed)
         self.calls = 3 if self.chance(0.25) else 1
+        self.calls = len(lengths) if lengths else self.calls
+        self.lengths = lengths
         self.lines = []
         self.inexact = set()
 
@@ -92,6 +95,11 @@ class Draft(random.Random):
         return self.source([shape_of(e.shape) for e in x.examples], dtype or x.dtype, **how)
 
     def first_input(self):
+        if self.lengths:
+            shape = [self.choice(SIZES[:10]) for _ in range(self.randint(1, 4))]
+            axis = self.randrange(len(shape))
+            shapes = [[*shape[:axis], length, *shape[axis + 1 :]] for length in self.lengths]
+            return self.source(shapes, self.choice(FLOATS if self.chance(0.88) else OTHERS))
         shape = [self.size() for _ in range(self.choice((1, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5)))]
         long_axis = self.randrange(len(shape)) if self.chance(0.2) else None
         if long_axis is not None:

@@ -5,8 +5,8 @@ from draft import Draft, Unsuitable
 from programs import Program
 
 
-def generate(seed):
-    draft = Draft(seed)
+def generate(seed, lengths=None):
+    draft = Draft(seed, lengths)
     results = []
     wanted = draft.randint(2, 10)
     while len(results) < wanted:

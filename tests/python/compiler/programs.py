@@ -182,30 +182,38 @@ def check(program):
     torch.compiler.reset()
     options = {"require_full_compilation": True, **program.options}
     compiled = torch.compile(program.module(), backend="vitrify", fullgraph=True, options=options)
-    lines = {line.name: line for line in program.lines}
     for call in range(len(program.lines[0].examples)):
-        inputs = [copy.deepcopy(line.examples[call]) for line in program.inputs]
+        inputs = inputs_of(program, call)
         for line, tensor in zip(program.inputs, inputs, strict=True):
             for axis in filter(line.varies, range(line.rank)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         with torch.no_grad():
-            results = compiled(*inputs)
-        writes = {line.overwrites: line.name for line in program.lines}
-        left = [writes.get(line.name, line.name) for line in program.inputs]
-        allowed = None
-        for name, actual in zip([*program.outputs, *left], [*results, *inputs], strict=True):
-            expected = lines[name].examples[call]
-            if actual.dtype == expected.dtype and torch.equal(actual, expected):
-                continue
-            allowed = allowed or tolerances(program, call)
-            torch.testing.assert_close(
-                actual,
-                expected,
-                rtol=0,
-                atol=allowed[name],
-                equal_nan=True,
-                msg=lambda text, name=name, call=call: f"{name} in call {call}: {text}",
-            )
+            judge(program, call, compiled(*inputs), inputs)
+
+
+def inputs_of(program, call):
+    return [copy.deepcopy(line.examples[call]) for line in program.inputs]
+
+
+def judge(program, call, results, inputs):
+    """Raises unless a call gave, and left in its inputs, eager's values."""
+    lines = {line.name: line for line in program.lines}
+    writes = {line.overwrites: line.name for line in program.lines}
+    left = [writes.get(line.name, line.name) for line in program.inputs]
+    allowed = None
+    for name, actual in zip([*program.outputs, *left], [*results, *inputs], strict=True):
+        expected = lines[name].examples[call]
+        if actual.dtype == expected.dtype and torch.equal(actual, expected):
+            continue
+        allowed = allowed or tolerances(program, call)
+        torch.testing.assert_close(
+            actual,
+            expected,
+            rtol=0,
+            atol=allowed[name],
+            equal_nan=True,
+            msg=lambda text, name=name: f"{name} in call {call}: {text}",
+        )
 
 
 def failure_of(program):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from served import Accumulator, export_function, export_scorer, scorer_inputs
+from torch import nn
 
 import vitrify
 from vitrify.serving.batching import Batcher, read_json
@@ -75,3 +76,63 @@ def test_json_takes_the_dtypes_of_the_inputs(scorer):
 def test_json_is_never_rounded_or_wrapped_into_an_integer(scorer, ids):
     with pytest.raises(vitrify.InputError, match="input 'ids'"):
         read_json(scorer[1].program, {"x": [[0]], "ids": ids})
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv1d(3, 3, 3, padding=1)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+
+    def forward(self, x):
+        y = self.layer(self.convolution(x)).cumsum(1).clone()
+        y[:, 0] = 1
+        return y[torch.arange(x.shape[0]), x[..., 0].argmax(1)]
+
+
+def batcher_of(model, fewest=1, **options):
+    shapes = {"min_shape": (fewest, 3, 8), "opt_shape": (4, 3, 8), "max_shape": (8, 3, 8)}
+    return Batcher(vitrify.export(model, (vitrify.Input(**shapes),), **options))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "are_apart"),
+    [
+        (lambda: nn.Softmax(1), {}, True),
+        (lambda: Recurrent(8, 4, batch_first=True), {}, True),
+        (lambda: Encoder().eval(), {}, True),
+        (lambda: nn.Linear(8, 4), {"quantization": "int8dq"}, True),
+        (lambda: nn.Softmax(0), {}, False),
+        (lambda: Recurrent(8, 4), {}, False),
+        (lambda: nn.Linear(8, 4), {"quantization": "fp8dq"}, False),
+        (lambda: lambda x: x / x.shape[0], {}, False),
+        (lambda: lambda x: x + torch.arange(x.shape[0])[:, None, None], {}, False),
+        (lambda: lambda x: x.flip(0), {}, False),
+        (lambda: lambda x: x.transpose(0, 1).reshape(x.shape), {}, False),
+        (lambda: lambda x: x if x.sum() > 0 else -x, {}, False),
+    ],
+)
+def test_requests_are_joined_only_if_no_row_can_affect_another(make, options, are_apart):
+    batcher = batcher_of(make(), **options)
+    assert batcher.keeps_rows_apart == are_apart
+    requests = [[(torch.randn(rows, 3, 8) * rows).numpy()] for rows in (2, 1, 3)]
+    for inputs, outputs in zip(requests, batcher.run_together(requests), strict=True):
+        np.testing.assert_allclose(outputs[0], batcher.program.run(*inputs)[0], atol=1e-5)
+
+
+def test_a_fixed_batch_is_not_told_apart_by_position():
+    x, table = torch.randn(4, 4), torch.randn(4)
+    assert Batcher(export_function(lambda x: x + table, x)).keeps_rows_apart
+    assert not Batcher(export_function(lambda x: x + table[:, None], x)).keeps_rows_apart
+
+
+def test_rows_that_affect_each_other_are_not_cut_but_a_datasets_run_alone():
+    batcher, x = batcher_of(nn.Softmax(0)), torch.randn(9, 3, 8).numpy()
+    with pytest.raises(vitrify.InputError, match="may affect each other"):
+        batcher.run([x])
+    assert (batcher.run_records([x])[0] == 1).all()

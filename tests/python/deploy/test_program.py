@@ -1,5 +1,6 @@
 import copy
 import pickle
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -260,3 +261,35 @@ def test_it_loads_and_unpickles_where_only_numpy_can_be_imported(scorer, tmp_pat
             numpy.testing.assert_allclose(program(x, ids)["scores"], expected, atol=1e-5)
     """
     subprocess.run([sys.executable, "-c", source], cwd=tmp_path, check=True)
+
+
+def test_a_written_input_may_interleave_with_another_but_share_no_element():
+    program = export_function(lambda a, b: a.add_(1) * b, torch.ones(3), torch.ones(3))
+    x, swapped = torch.ones(6), np.ones(3, ">f4")
+    for a, b in ((x[:3], x[:3]), (x[:3], x[2:5]), (x[::2], x[2:5]), (swapped, swapped[::-1])):
+        with pytest.raises(vitrify.InputError, match="'a', which shares memory with input 'b'"):
+            program(a, b)
+    assert program(x[::2], x[1::2]).tolist() == [2, 2, 2]
+    assert x.tolist() == [2, 1] * 3
+
+
+@pytest.mark.parametrize(("rows", "has_folder"), [(100, True), (10_000, True), (10_000, False)])
+def test_writing_over_its_file_does_not_reach_a_program(rows, has_folder, tmp_path, monkeypatch):
+    path, ids = tmp_path / "model.vitrify", torch.arange(rows)
+    monkeypatch.setenv("TMPDIR", str(tmp_path if has_folder else tmp_path / "missing"))
+    old, new = (torch.nn.Embedding(rows, 64).requires_grad_(False) for _ in range(2))
+    vitrify.export(old, (ids,)).save(path)
+    vitrify.export(new, (ids,)).save(tmp_path / "new")
+    programs = [vitrify.load(path), vitrify.load(path)]
+    shutil.copyfile(tmp_path / "new", path)
+    assert_close(vitrify.load(path)(ids), new(ids))
+    path.write_bytes(b"")
+    assert_close([program(ids) for program in programs], [old(ids)] * 2)
+
+    # Both map one copy, as two processes would, and it goes with the last of them.
+    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    inodes = [row[4] for row in maps if str(tmp_path) in "".join(row[5:])]
+    is_shared = has_folder and rows > 100
+    assert (len(inodes), len(set(inodes))) == ((2, 1) if is_shared else (0, 0))
+    programs.clear()
+    assert not list(tmp_path.glob("vitrify-*/*"))

@@ -87,13 +87,13 @@ def test_a_side_that_raises_makes_the_program_raise():
     def root(_, x):
         if (x < 0).any():
             raise ValueError("negative")
-        assert x.max() < 100
+        assert x.max() < 100, "too large"
         return x.sqrt()
 
     program = vitrify.export(Call(root), (Input((3,)),))
     assert_agrees(program, Call(root), X)
-    for x in (-X, X * 100):
-        with pytest.raises(IndexError):
+    for x, message in ((-X, "ValueError: negative"), (X * 100, "AssertionError: too large")):
+        with pytest.raises(IndexError, match=message):
             program(x)
 
 

@@ -270,3 +270,79 @@ def test_an_exported_programs_guards_hold_and_its_range_can_be_restated(tmp_path
 def test_bad_arguments_are_refused(model, args, error, text):
     with pytest.raises(error, match=text):
         vitrify.export(model, args)
+
+
+class Memory:
+    last = None
+
+    def swap(self, x):
+        earlier, self.last = self.last, x.clone()
+        return x if earlier is None else earlier
+
+
+@pytest.mark.parametrize("holder", ["module", "object", "closure"])
+def test_a_last_input_that_python_keeps_is_refused_and_forgotten(holder):
+    memory = type("Module", (Memory, nn.Module), {"forward": Memory.swap})()
+    model = {
+        "module": memory,
+        "object": Call(lambda m, x: m.memory.swap(x), memory=Memory()),
+        "closure": lambda x: memory.swap(x),
+    }[holder]
+    assert "in a third call" in refusal(model, (Input((3,)),))
+    assert getattr(model, "memory", memory).last is None
+
+
+def test_an_attribute_that_is_only_written_is_no_state():
+    def keep(model, x):
+        model.seen = x * 2
+        return x + 1
+
+    assert_agrees(vitrify.export(Call(keep), (Input((3,)),)), Call(keep), torch.randn(3))
+
+
+def test_a_failed_export_leaves_a_scheduler_at_its_step():
+    class Scheduler:
+        def __init__(self):
+            self.index, self.sigmas, self.history = 0, [4.0, 3, 2, 1, 0], collections.deque()
+
+        def step(self, x):
+            self.index += 1
+            self.history.append(x)
+            return x * self.sigmas[self.index - 1]
+
+    scheduler = Scheduler()
+    for model in (scheduler.step, Call(lambda m, x: m.scheduler.step(x), scheduler=scheduler)):
+        refusal(model, (Input((3,)),))
+        assert (scheduler.index, len(scheduler.history)) == (0, 0)
+
+
+def test_an_attribute_that_views_a_parameter_follows_refit():
+    def build():
+        model = Call(lambda m, x: x @ m.turned + m.row + m.part, layer=nn.Linear(3, 4))
+        weight = model.layer.weight.detach()
+        model.turned, model.row = weight.T, weight[:, 1]
+        model.register_buffer("part", model.layer.bias.detach()[2:3], persistent=False)
+        return model
+
+    program, other = vitrify.export(build(), (Input((2, 3)),)), build()
+    program.refit(other.state_dict())
+    assert_agrees(program, other, torch.randn(2, 3))
+
+
+def test_one_wrong_integer_among_thousands_is_refused():
+    def rank(x):
+        best = x.argmax(1)
+        if torch.compiler.is_exporting():
+            best[7] += 1
+        return best
+
+    assert "is wrong in 1 of 5000 elements" in refusal(rank, (Input((5000, 4)),))
+
+
+def test_integers_may_differ_where_rounding_breaks_a_tie():
+    def choose(model, ids):
+        x = model.table(ids)
+        nudge = 1 + 2**-22 if torch.compiler.is_exporting() else 1 - 2**-22
+        return x * nudge > x * 1.0
+
+    vitrify.export(Call(choose, table=nn.Embedding(2, 50)), (Input((4,), dtype=torch.int64),))

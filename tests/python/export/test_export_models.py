@@ -133,3 +133,29 @@ def test_the_command_exports_a_function_and_a_pt2_file(tmp_path, capsys):
     assert main(["export", model, "-o", output, "--dynamic", "input:1=1..64"]) == 1
     assert "should vary" in capsys.readouterr().err
     assert main(["export", str(tmp_path / "absent.pt2"), "-o", output]) == 2
+
+
+def test_the_command_does_not_replace_its_input(tmp_path, capsys):
+    path = tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(*example()), path)
+    (tmp_path / "link").symlink_to(path)
+    before = path.read_bytes()
+    for output in (path, tmp_path / "link"):
+        assert main(["export", str(path), "-o", str(output)]) == 2
+        assert "would replace" in capsys.readouterr().err
+    assert path.read_bytes() == before
+
+
+def test_the_command_takes_all_that_the_tokenizer_makes(tmp_path):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cup", "of", "tea"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 16}
+    model = BertModel(BertConfig(vocab_size=9, num_hidden_layers=1, num_attention_heads=2, **sizes))
+    model.eval().save_pretrained(tmp_path)
+    tokenizer, output = BertTokenizer.from_pretrained(tmp_path), str(tmp_path / "model.vitrify")
+    ranges = ["--dynamic", "input_ids:0=1..4", "--dynamic", "input_ids:1=1..16"]
+    assert main(["export", str(tmp_path), "-o", output, *ranges]) == 0
+    batch = tokenizer(["a cup of tea", "tea"], padding=True, return_tensors="pt")
+    torch.testing.assert_close(vitrify.load(output)(**batch)[0], model(**batch)[0])

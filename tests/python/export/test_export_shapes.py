@@ -1,5 +1,7 @@
 """A program serves the whole range that was asked for, or export says why it cannot."""
 
+import contextlib
+import itertools
 import math
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import torch
 from exports import Call, assert_agrees, refusal, rows
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional as F
 
 import vitrify
 from vitrify import Input
@@ -233,3 +236,82 @@ def test_bad_dynamic_shapes_are_refused(shapes, text):
         vitrify.export(
             lambda x, y, k: x * k, (torch.ones(3), torch.ones(4), 2), dynamic_shapes=shapes
         )
+
+
+def assign_ends(x):
+    y = x.clone()
+    y[..., -4:] = 0
+    y[..., :3] += 1
+    return y
+
+
+AT_EVERY_WIDTH = {
+    "max_pool": lambda x: F.max_pool2d(x, 2, 2, 1, ceil_mode=True),
+    "avg_pool": lambda x: F.avg_pool2d(x, 2, 3, 1, ceil_mode=True),
+    "slices": lambda x: (x[..., :5] * 2, x[..., -4:] + 1, x[:, 0, ..., 3:6].sum(-1), x[..., 3::2]),
+    "assignments": assign_ends,
+}
+
+
+@pytest.mark.parametrize("opt", [4, 7])
+@pytest.mark.parametrize("name", AT_EVERY_WIDTH)
+def test_an_operation_that_tests_a_size_is_right_at_every_size(name, opt):
+    spec = Input(min_shape=(1, 2, 4, 2), opt_shape=(1, 2, 4, opt), max_shape=(1, 2, 4, 8))
+    program = vitrify.export(AT_EVERY_WIDTH[name], (spec,))
+    for width in range(2, 9):
+        assert_agrees(program, AT_EVERY_WIDTH[name], torch.randn(1, 2, 4, width))
+
+
+@pytest.mark.parametrize("opts", [(3, 5), (5, 3), (4, 4)])
+def test_a_slice_by_another_inputs_size_is_right_for_every_pair(opts):
+    def head(a, b):
+        return b[: a.shape[0]] * 2
+
+    program = vitrify.export(head, tuple(rows(1, opt, 6) for opt in opts))
+    for sizes in itertools.product(range(1, 7), repeat=2):
+        assert_agrees(program, head, *map(torch.randn, sizes))
+
+
+@pytest.mark.parametrize(
+    ("function", "refused"), [(lambda x: x[2:].squeeze() * 2, 3), (lambda x: x.chunk(4), 6)]
+)
+def test_a_size_at_which_an_operation_would_go_another_way_is_refused(function, refused):
+    program = vitrify.export(function, (torch.randn(8),), dynamic_shapes=({0: Dim("n", max=12)},))
+    assert_agrees(program, function, torch.randn(11))
+    with pytest.raises(vitrify.InputError):
+        program(torch.randn(refused))
+
+
+@pytest.mark.parametrize("dim", [Dim("n", min=0, max=40), Dim("n"), Dim.DYNAMIC(min=0)])
+def test_a_dim_may_start_at_zero(dim):
+    def running(x):
+        return x.cumsum(0), x.cummax(0).values, x[:3].sum(0)
+
+    program = vitrify.export(running, (torch.randn(4, 2),), dynamic_shapes=({0: dim},))
+    for length in (0, 1, 2, 17, 40):
+        assert_agrees(program, running, torch.randn(length, 2))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.max(), lambda x: x.sum() + (x.shape[0] > 0 and 1)]
+)
+def test_a_dim_starts_at_one_if_the_trace_does_not_hold_at_zero(function):
+    program = vitrify.export(function, (torch.randn(4),), dynamic_shapes=({0: Dim("n", max=9)},))
+    assert_agrees(program, function, torch.randn(1))
+    with contextlib.suppress(vitrify.InputError):
+        assert_agrees(program, function, torch.randn(0))
+
+
+@pytest.mark.parametrize(
+    ("factor", "mode"), [(0.7, "nearest"), (0.7, "bilinear"), (2**0.5, "nearest")]
+)
+def test_a_scale_factor_rounds_as_eagers_does_at_every_size(factor, mode):
+    def resize(x):
+        return F.interpolate(x, scale_factor=factor, mode=mode)
+
+    spec = Input(min_shape=(1, 1, 2, 2), opt_shape=(1, 1, 8, 9), max_shape=(1, 1, 1024, 1024))
+    program = vitrify.export(resize, (spec,))
+    for size in [*range(2, 24), *range(30, 400, 10)]:
+        # The coordinates of a long axis round, so its values change slowly.
+        x = torch.linspace(0, 1, size)[:, None] + torch.rand(3)
+        assert_agrees(program, resize, x[None, None])

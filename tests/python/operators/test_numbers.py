@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from agreement import check, compiled
+from checks import assert_runs_like_eager, compile_fully
 from torch.nn import functional
 
 INF, NAN = math.inf, math.nan
@@ -226,3 +227,32 @@ def test_running_totals_and_extremes_cross_their_blocks(length):
         lambda x: (*x.cummax(1), *x.cummin(1)),
     )
     check(scans, x, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "centre", "spread"),
+    [(torch.float32, 1e6, 1), (torch.float32, 0, 1e30), (torch.float64, 1e14, 1)],
+)
+def test_a_variance_survives_a_large_mean_and_squares_that_overflow(dtype, centre, spread):
+    x = (torch.randn(5, 1000, dtype=torch.float64) * spread + centre).to(dtype)
+    exact = x.double() - centre
+    expected = exact.std(1).to(dtype), exact.var().to(dtype)
+    actual = compile_fully(lambda x: (x.std(1), x.var()))(x)
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
+
+
+def test_the_angle_of_a_negative_zero_is_eagers():
+    assert_runs_like_eager(compile_fully(torch.angle), torch.angle, torch.tensor([-0.0, 0, -1, 1]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_integers_are_compared_with_a_float_in_the_default_dtype(dynamic):
+    def compare(x, bound):
+        return x > bound, x == bound
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        x = torch.arange(-2, 3) + 2**24
+        assert_runs_like_eager(compile_fully(compare, dynamic), compare, x, 2**24 + 0.5)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from agreement import assert_agrees, check, compiled
+from checks import assert_runs_like_eager, compile_fully
 from torch.nn import functional
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
@@ -192,3 +193,19 @@ def test_repeats_must_add_up_to_the_size_that_was_promised():
     for repeats in ([1, 1, 1, 1], [2, 2, 2, 2], [4, -1, 2, 1]):
         with pytest.raises(RuntimeError):
             optimized(x, torch.tensor(repeats))
+
+
+def test_indices_beyond_the_last_offset_count_as_they_do_in_eager():
+    def bags(weights, indices, offsets):
+        return [
+            functional.embedding_bag(
+                indices, weight, offsets, mode=mode, include_last_offset=True, padding_idx=padding
+            )
+            for weight in weights
+            for mode in ("sum", "mean", "max")
+            for padding in (None, 0)
+        ]
+
+    weights = [torch.randn(6, 3), torch.randn(3, 6).T, torch.randn(6, 3).double()]
+    inputs = weights, torch.tensor([1, 2, 3, 0, 5]), torch.tensor([0, 1, 3])
+    assert_runs_like_eager(compile_fully(bags), bags, *inputs)

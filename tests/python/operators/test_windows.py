@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from agreement import assert_agrees, check, compiled
+from checks import compile_fully
 from torch.nn import functional
 
 
@@ -133,3 +134,17 @@ def test_an_empty_batch_is_resized():
         return [functional.interpolate(x, scale_factor=2.0) for x in parts]
 
     check(resize, torch.randn(0, 2, 1, 12, 1))
+
+
+def test_an_infinity_reaches_only_the_outputs_of_a_transposed_convolution_that_see_it():
+    def upsample(x, weight, bias):
+        return [
+            functional.conv_transpose2d(x, weight[..., :size, :size], bias, stride, padding)
+            for size, stride, padding in [(3, 2, 0), (3, 2, 2), (1, 2, 0), (5, 3, 1), (4, 2, 1)]
+        ]
+
+    x, weight, bias = torch.randn(1, 4, 6, 6), torch.randn(4, 3, 5, 5), torch.randn(3)
+    x[0, 1, 2, 3] = torch.inf
+    expected = [y.float() for y in upsample(x.double(), weight.double(), bias.double())]
+    assert not any(y.isnan().any() for y in expected)
+    torch.testing.assert_close(compile_fully(upsample)(x, weight, bias), expected)

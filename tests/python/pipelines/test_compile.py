@@ -285,3 +285,20 @@ def test_tensors_are_found_in_a_dataclass_with_slots():
     model, twin = with_twin(Unpacker())
     assert_runs_like_eager(model, twin, Slotted(X))
     assert used(model) == ["forward"]
+
+
+@pytest.mark.parametrize("holder", ["object", "module"])
+def test_a_part_keeps_its_own_quantization_unless_the_whole_is_given_one(holder):
+    first, second, x = nn.Linear(64, 64), nn.Linear(64, 8), torch.randn(3, 64)
+    whole = nn.Sequential(first, second) if holder == "module" else [first, second]
+    run = whole if holder == "module" else lambda x: second(first(x))
+    exact = run(x)
+    quantized = second(vitrify.compile(first, quantization="int4wo")(x))
+    assert relative_error(quantized, exact) > 1e-2
+
+    vitrify.compile(whole)
+    runs = vitrify.statistics().runs
+    assert_same(run(x), quantized)
+    assert vitrify.statistics().runs == runs + 2
+    vitrify.compile(whole, quantization=None)
+    assert_same(run(x), exact)

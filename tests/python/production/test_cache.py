@@ -131,3 +131,19 @@ def test_the_command_says_what_is_wrong(cache, capsys, monkeypatch):
     monkeypatch.setenv("VITRIFY_CACHE_MB", "much")
     assert cli.main(["cache"]) == 2
     assert "VITRIFY_CACHE_MB" in capsys.readouterr().err
+
+
+def test_a_folder_that_was_opened_to_its_group_is_closed_again_and_used(cache):
+    x = torch.randn(11, 64)
+    compile_anew(perceptron(54), x)
+    for path in (cache, *cache.rglob("*")):
+        path.chmod(path.stat().st_mode | (0o2070 if path.is_dir() else 0o060))
+    assert compile_anew(perceptron(54), x)[1].kernels_compiled > 0
+    assert compile_anew(perceptron(54), x)[1].kernels_compiled == 0
+
+
+def test_a_folder_that_cannot_be_trusted_is_announced(cache):
+    (cache / "kernels").mkdir(parents=True)
+    (cache / "kernels").chmod(0o777)
+    with pytest.warns(RuntimeWarning, match="does not use its cache"):
+        compile_anew(perceptron(55), torch.randn(11, 64))

@@ -337,3 +337,29 @@ def test_prepared_weights_are_small_and_follow_the_model(options, share):
     scheme, sparse = options.get("quantization"), "sparsify" in options
     assert decibels(compiled(x), eager.linear(scheme, x, layer.weight, sparse=sparse)) > SAME
     assert vitrify.statistics().programs == programs
+
+
+def test_each_use_of_a_layer_has_its_own_calibrated_range():
+    class Thrice(nn.Linear):
+        def forward(self, x):
+            return [F.linear(x * scale, self.weight) for scale in (1, 30, 1000)]
+
+    model, x = Thrice(64, 32), torch.randn(300, 64)
+    results = compile_fully(model, quantization="int8sq", calibration=[x])(x)
+    assert all(decibels(*pair) > 35 for pair in zip(results, model(x), strict=True))
+
+
+@pytest.mark.parametrize("scheme", ["int8sq", "fp8sq"])
+def test_a_static_scheme_passes_a_nan_on_in_its_own_row(scheme):
+    model, x = nn.Linear(64, 8), torch.randn(4, 64)
+    compiled = compile_fully(model, quantization=scheme, calibration=[x.clone()])
+    x[2, 5] = torch.nan
+    assert torch.equal(compiled(x).isnan(), model(x).isnan())
+
+
+def test_static_convolutions_pass_a_nan_on_in_its_own_image():
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 3))
+    x = torch.randn(3, 16, 8, 8)
+    compiled = compile_fully(model, quantization="int8sq", calibration=[x.clone()])
+    x[1, 5, 3, 3] = torch.nan
+    assert torch.equal(compiled(x).isnan(), model(x).isnan())

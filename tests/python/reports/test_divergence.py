@@ -2,6 +2,7 @@ import inspect
 import json
 import math
 import runpy
+import tempfile
 
 import pytest
 import torch
@@ -129,3 +130,11 @@ def test_says_when_no_graph_is_to_blame():
 def test_a_folder_is_no_place_for_the_script(tmp_path):
     with pytest.raises(vitrify.OptionError, match="is a folder"):
         vitrify.find_divergence(*classifier(), script=tmp_path)
+
+
+def test_no_weight_is_written_anywhere_unasked(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    vitrify.register_decomposition(torch.ops.aten.tanh)(lambda x: x * 0.5)
+    found = vitrify.find_divergence(lambda x: x.tanh(), (torch.randn(4),))
+    assert (found.operation, found.script) == ("aten.tanh.default", None)
+    assert "script=" in str(found) and not list(tmp_path.rglob("*.pt"))

@@ -236,3 +236,11 @@ def test_names_from_the_model_stay_text():
 def test_refuses_with_the_cause(model, args, options, error, message):
     with pytest.raises(error, match=message):
         vitrify.explain(model, args, **options)
+
+
+def test_patterns_still_name_the_parts_of_a_compiled_pipeline():
+    pipe, x = Pipeline(), torch.randn(2, 16)
+    vitrify.compile(pipe, quantization={"encoder": "int8dq"})
+    layers = vitrify.explain(pipe, (x,)).layers
+    assert {layer.scheme for layer in layers if layer.part == "encoder"} == {"int8dq"}
+    assert all(layer.scheme == "none" for layer in layers if layer.part != "encoder")

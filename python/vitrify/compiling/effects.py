@@ -1,0 +1,42 @@
+"""What a graph does that must not be done twice, were its call to start again in PyTorch."""
+
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from vitrify import internals
+from vitrify.compiling import control, nodes
+
+_PURE_NAMESPACES = ("aten", "prims", "vitrify")
+
+on_fault: ContextVar[Callable[[Exception], None]] = ContextVar("on_fault")
+"""Who hears that a segment of the graph which is being compiled has failed in a call."""
+
+
+def calls_in(module: fx.GraphModule) -> Iterator[Node]:
+    """With those in its branches and loops."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            yield from (node for node in part.graph.nodes if node.op == "call_function")
+
+
+def is_random(call: Node) -> bool:
+    """Attention has the tag for its dropout, which the kernel for CPUs refuses."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ())
+    return is_tagged and "attention" not in internals.operation_name(call.target)
+
+
+def may_have_effect(call: Node) -> bool:
+    """A custom operation may print or count, whatever its schema says."""
+    if control.is_control(call):
+        regions = (nodes.traced(x) for x in call.all_input_nodes if x.op == "get_attr")
+        modules = (region for region in regions if isinstance(region, fx.GraphModule))
+        return any(may_have_effect(inner) for module in modules for inner in calls_in(module))
+    if not internals.is_operation(call.target):
+        return internals.is_higher_order(call.target)
+    namespace, name, *_ = internals.operation_name(call.target).split(".")
+    is_known = namespace in _PURE_NAMESPACES and name != "_print"
+    return not is_known or is_random(call) or internals.mutates(call.target)
