@@ -257,7 +257,7 @@ class Follower {
     return is_own && updates[target.axis] == node.type.shape[x.axis] ? x : Dependence{};
   }
 
-  static Dependence of_product(const Node& node, Dependences operands) {
+  static Dependence of_product(const Node& node, const Dependences& operands) {
     const int rank = node.type.rank();
     if (node.is<op::Convolution>()) {
       const bool is_batch = operands[0].kind == Rows && operands[0].axis == 0;

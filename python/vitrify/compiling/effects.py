@@ -12,7 +12,7 @@ from vitrify.compiling import control, nodes
 
 _PURE_NAMESPACES = ("aten", "prims", "vitrify")
 
-on_fault: ContextVar[Callable[[Exception], None]] = ContextVar("on_fault")
+on_fault: ContextVar[Callable[[Exception], None] | None] = ContextVar("on_fault", default=None)
 """Who hears that a segment of the graph which is being compiled has failed in a call."""
 
 

@@ -48,6 +48,8 @@ def _resuming(
 ) -> Callable[..., Any]:
     """Leaves a segment that fails to PyTorch, where starting again would repeat an effect."""
     note_fault, fallback = effects.on_fault.get(), functools.cache(in_torch)
+    if note_fault is None:  # A report runs the graph, and wants to see the fault.
+        return run
 
     def call(*arguments: Any) -> Sequence[Any]:
         try:

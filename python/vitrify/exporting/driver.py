@@ -182,9 +182,11 @@ def _trace(source: Source, way: _Try) -> _Traces:
     """A size may be fixed only by the value at which it was traced, so another is tried."""
     first, *others = way.domain.points_to_trace()
     traces = _trace_at(source, way, first)
-    for point in others if traces.fixes_a_size else ():
+    for point in others if traces.fixes_a_size or traces.domain.is_tied_to_the_example() else ():
         with contextlib.suppress(CompilationError):
-            if not (again := _trace_at(source, way, point)).obstacles:
+            again = _trace_at(source, way, point)
+            is_better = traces.fixes_a_size or not again.domain.is_tied_to_the_example()
+            if is_better and not again.obstacles:
                 return again
     return traces
 

@@ -181,9 +181,9 @@ class Domain:
         for symbol, sizes in self.ranges.items():
             least = min(sizes.opt, *(a * sizes.opt + b for s, a, b in forms if s == symbol))
             larger = max(2, min(sizes.opt + _CLEAR_OF_ONE, sizes.high or _FARTHEST))
-            if least <= 2:
+            if least <= 2 or sizes.opt != sizes.high:
                 second[symbol] = larger
-            elif sizes.opt == sizes.high:
+            else:
                 second[symbol] = max(3, (sizes.low + sizes.opt) // 2)
             if least <= 1:
                 first[symbol] = larger
@@ -296,6 +296,16 @@ class Domain:
             if each.is_users or condition not in found:
                 found[condition] = each
         return found
+
+    def is_tied_to_the_example(self) -> bool:
+        """Whether an operation met an equality by chance, such as `n // 2 == 1`."""
+        corners = self.corners().values()
+        return any(
+            isinstance(each.condition, sympy.Eq) and not holds(each.allowing_one(), point)
+            for each in self.requirements
+            if not each.is_users
+            for point in corners
+        )
 
     def broken_requirements(self) -> list[Obstacle]:
         obstacles = []

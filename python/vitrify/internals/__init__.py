@@ -109,7 +109,7 @@ def _dtypes_by_code() -> dict[int, torch.dtype]:
     names = {
         x: str(x).removeprefix("torch.") for x in vars(torch).values() if type(x) is torch.dtype
     }
-    found = {}
+    found: dict[Any, torch.dtype] = {}
     for dtype, name in names.items():
         with contextlib.suppress(RuntimeError, IndexError):
             schema = torch._C.parse_schema(f"f(ScalarType x={name}) -> ()")

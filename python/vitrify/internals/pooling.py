@@ -24,4 +24,4 @@ def install() -> None:
         overhang = torch.sym_min(after - dilation * (kernel - 1) + stride - 1, 0)
         return (size + before - 1 + overhang) // stride + 1
 
-    _meta_registrations.pooling_output_shape_pad_lr = count_windows  # type: ignore[assignment]
+    _meta_registrations.pooling_output_shape_pad_lr = count_windows

@@ -28,7 +28,7 @@ SETTINGS = {
     "skip_nnmodule_hook_guards": False,
 }
 
-_our_code: Any = ExactWeakKeyDictionary()  # type: ignore[no-untyped-call]
+_our_code: Any = ExactWeakKeyDictionary()
 _compiling: list[bool] = []
 """For each compile that is under way, the outermost first, whether it is Vitrify's."""
 
@@ -64,7 +64,7 @@ def _is_ours(backend: object) -> bool:
 
 def _apply_settings() -> Callable[[], object]:
     """A value that the user has set prevails."""
-    entries: Any = config._config  # type: ignore[attr-defined]
+    entries: Any = config._config
     changes: dict[str, Any] = {k: v for k, v in SETTINGS.items() if _is_unset(entries[k])}
     undo: Callable[[], object] = config._make_closure_patcher(**changes)()
     return undo

@@ -14,6 +14,10 @@ import vitrify
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 
+NO_SAMPLES = "it has no samples"
+NOT_CAPTURED = "PyTorch cannot capture it, whatever the backend"
+UNTESTED = (NO_SAMPLES, NOT_CAPTURED)
+
 
 def as_function(entry, samples):
     """One function of all the samples' tensors, which spares each sample a graph of its own."""
@@ -75,14 +79,14 @@ def check_entry(name, dtype, limit, dynamic=False):
         warnings.simplefilter("ignore")
         samples = choose_samples(entry, dtype, limit)
         if not samples:
-            return "it has no samples"
+            return NO_SAMPLES
         function, tensors = as_function(entry, samples)
         try:
             return _check(function, tensors, dynamic)
         except RuntimeError:
             if _survives_capture(function, tensors, dynamic):
                 raise
-            return "PyTorch cannot capture it, whatever the backend"
+            return NOT_CAPTURED
 
 
 def _check(function, tensors, dynamic):

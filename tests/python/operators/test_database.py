@@ -1,8 +1,11 @@
-"""PyTorch's operator samples: no wrong answer, and a floor under how many compile whole."""
+"""PyTorch's operator samples: no wrong answer, and a list of those that compile whole."""
+
+import re
+from pathlib import Path
 
 import pytest
 import torch
-from sweep import ENTRIES, accepted_errors, check_entry
+from sweep import ENTRIES, UNTESTED, accepted_errors, check_entry
 
 # One entry for each mechanism of the lowering.
 QUICK = """
@@ -22,7 +25,20 @@ QUICK_SAMPLES = 4
 SAMPLES = {torch.float32: 12, torch.bfloat16: 3, torch.int32: 3, torch.bool: 3}
 """How many of an entry's samples the whole sweep takes, for each dtype."""
 
-LEAST_COMPILED = 400
+PAGE = Path(__file__).parents[3] / "docs/operations.md"
+
+
+def pinned():
+    """The entries that the manual says compile fully. `make operations` writes the list anew."""
+    section = PAGE.read_text().partition("## Entries that compile fully")[2].partition("\n## ")[0]
+    return re.findall(r"`(.+?)`", section)
+
+
+def left_to_torch(name, dtype, limit, dynamic=False):
+    reason = check_entry(name, dtype, limit, dynamic)
+    if reason in UNTESTED:
+        pytest.skip(reason)
+    return reason
 
 
 def names(dtype):
@@ -40,22 +56,22 @@ def test_common_operations_compile_whole_and_agree(name):
     ("name", "dtype"), [(name, dtype) for dtype in SAMPLES for name in names(dtype)], ids=str
 )
 def test_no_answer_is_wrong(name, dtype, record_property):
-    record_property("left_to_torch", check_entry(name, dtype, SAMPLES[dtype]) or "")
+    record_property("left_to_torch", left_to_torch(name, dtype, SAMPLES[dtype]) or "")
 
 
 @pytest.mark.slow
-def test_most_entries_compile_whole(record_property):
-    limit = SAMPLES[torch.float32]
-    whole = sum(check_entry(name, torch.float32, limit) is None for name in names(torch.float32))
-    record_property("entries_compiled_whole", whole)
-    assert whole >= LEAST_COMPILED
+@pytest.mark.parametrize("name", pinned())
+def test_what_the_manual_lists_compiles_whole(name):
+    if f"PyTorch {torch.__version__.partition('+')[0]} " not in PAGE.read_text():
+        pytest.skip("the list is that of another release of PyTorch")
+    assert check_entry(name, torch.float32, SAMPLES[torch.float32], False) is None
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK.split())
-def test_no_answer_is_wrong_with_symbolic_sizes(name):
+def test_common_operations_compile_whole_and_agree_with_symbolic_sizes(name):
     dtype = torch.float32 if name in names(torch.float32) else torch.int32
-    check_entry(name, dtype, QUICK_SAMPLES, dynamic=True)
+    assert left_to_torch(name, dtype, QUICK_SAMPLES, dynamic=True) is None
 
 
 @pytest.mark.slow
