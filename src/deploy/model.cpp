@@ -14,6 +14,7 @@
 #include "cpu/device/memory.h"
 #include "cpu/device/parallel.h"
 #include "deploy/encoding.h"
+#include "deploy/overlap.h"
 #include "deploy/staging.h"
 #include "graph/print.h"
 
@@ -158,7 +159,7 @@ struct Model::Parts {
 };
 
 file::Archive open(const std::filesystem::path& path) {
-  const file::Bytes bytes = file::Bytes::map(path);
+  const file::Bytes bytes = file::Bytes::snapshot(path);
   try {
     return file::read_archive(bytes);
   } catch (const Error& error) {
@@ -196,6 +197,7 @@ void Model::run(std::span<const file::View> inputs, std::span<const file::View> 
     require_memory(inputs[i], "input", port.name);
     staging.add(inputs[i++], port.is_written ? Staging::Use::Update : Staging::Use::Read);
   }
+  require_apart(ports, inputs);
   for (size_t i = 0; const Port& port : ports.outputs()) {
     const Integers shape = ports.output_shape(i, sizes);
     const file::View& output = outputs[i++];

@@ -200,31 +200,39 @@ def check(program, device="cpu"):
     compiled = torch.compile(
         program.module(device), backend="vitrify", fullgraph=True, options=options
     )
-    lines = {line.name: line for line in program.lines}
     for call in range(len(program.lines[0].examples)):
-        inputs = [moved(line.examples[call], device) for line in program.inputs]
+        inputs = inputs_of(program, call, device)
         for line, tensor in zip(program.inputs, inputs, strict=True):
             for axis in filter(line.varies, range(line.rank)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         with torch.no_grad(), contextlib.nullcontext() if device == "cpu" else torch.device(device):
             results = compiled(*inputs)
-        results, inputs = ([tensor.cpu() for tensor in each] for each in (results, inputs))
-        writes = {line.overwrites: line.name for line in program.lines}
-        left = [writes.get(line.name, line.name) for line in program.inputs]
-        allowed = None
-        for name, actual in zip([*program.outputs, *left], [*results, *inputs], strict=True):
-            expected = lines[name].examples[call]
-            if actual.dtype == expected.dtype and torch.equal(actual, expected):
-                continue
-            allowed = allowed or tolerances(program, call)
-            torch.testing.assert_close(
-                actual,
-                expected,
-                rtol=0,
-                atol=allowed[name],
-                equal_nan=True,
-                msg=lambda text, name=name, call=call: f"{name} in call {call}: {text}",
-            )
+        judge(program, call, *([tensor.cpu() for tensor in each] for each in (results, inputs)))
+
+
+def inputs_of(program, call, device="cpu"):
+    return [moved(line.examples[call], device) for line in program.inputs]
+
+
+def judge(program, call, results, inputs):
+    """Raises unless a call gave, and left in its inputs, eager's values."""
+    lines = {line.name: line for line in program.lines}
+    writes = {line.overwrites: line.name for line in program.lines}
+    left = [writes.get(line.name, line.name) for line in program.inputs]
+    allowed = None
+    for name, actual in zip([*program.outputs, *left], [*results, *inputs], strict=True):
+        expected = lines[name].examples[call]
+        if actual.dtype == expected.dtype and torch.equal(actual, expected):
+            continue
+        allowed = allowed or tolerances(program, call)
+        torch.testing.assert_close(
+            actual,
+            expected,
+            rtol=0,
+            atol=allowed[name],
+            equal_nan=True,
+            msg=lambda text, name=name: f"{name} in call {call}: {text}",
+        )
 
 
 def failure_of(program, device="cpu"):
