@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import fx
@@ -24,9 +25,13 @@ def calls_in(module: fx.GraphModule) -> Iterator[Node]:
 
 
 def is_random(call: Node) -> bool:
-    """Attention has the tag for its dropout, which the kernel for CPUs refuses."""
-    is_tagged = torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ())
-    return is_tagged and "attention" not in internals.operation_name(call.target)
+    """Attention has the tag for its dropout, whether or not it has any."""
+    target: Any = call.target
+    if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
+        return False
+    names = [argument.name for argument in target._schema.arguments]
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    return "dropout_p" not in names or bool(given.get("dropout_p"))
 
 
 def may_have_effect(call: Node) -> bool:

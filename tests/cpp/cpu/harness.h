@@ -93,7 +93,7 @@ class OnEachIsa : public testing::TestWithParam<Isa> {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
-#define VITRIFY_ON_EACH_ISA(Suite)                                                        \
+#define VITRIFY_ON_EACH_ISA(Suite)                                                    \
   class Suite : public cpu::harness::OnEachIsa {};                                    \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(cpu::harness::runnable_isas()), \
                            [](const auto& test) { return std::string(test.param.name); })
