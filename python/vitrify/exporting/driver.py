@@ -182,11 +182,14 @@ def _trace(source: Source, way: _Try) -> _Traces:
     """A size may be fixed only by the value at which it was traced, so another is tried."""
     first, *others = way.domain.points_to_trace()
     traces = _trace_at(source, way, first)
-    for point in others if traces.fixes_a_size or traces.domain.is_tied_to_the_example() else ():
+    if not traces.fixes_a_size:
+        is_tied = traces.domain.is_tied_to_the_example()
+        others = way.domain.points_to_trace(moves_all=True)[1:] if is_tied else []
+    for point in others:
         with contextlib.suppress(CompilationError):
             again = _trace_at(source, way, point)
             is_better = traces.fixes_a_size or not again.domain.is_tied_to_the_example()
-            if is_better and not again.obstacles:
+            if is_better and not (again.obstacles or any(path.failure for path in again.paths)):
                 return again
     return traces
 

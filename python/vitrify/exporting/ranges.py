@@ -170,20 +170,20 @@ class Domain:
         names = {s: sympy.Symbol(r.name, integer=True) for s, r in self.ranges.items()}
         return internals.python_source(expr.xreplace(names))
 
-    def points_to_trace(self) -> list[Point]:
+    def points_to_trace(self, moves_all: bool = False) -> list[Point]:
         """The second is for when the first fixes a size by its mere value.
 
         PyTorch fixes one that it sees at 1, even after a step such as `x[1:]`, and may fix one that
-        is as long as a table of which it takes a part.
+        is as long as a table of which it takes a part. `moves_all` moves the other sizes too.
         """
         first, second = self.optimal, self.optimal
         forms = list(filter(None, map(affine, itertools.chain(*self.shapes))))
         for symbol, sizes in self.ranges.items():
             least = min(sizes.opt, *(a * sizes.opt + b for s, a, b in forms if s == symbol))
             larger = max(2, min(sizes.opt + _CLEAR_OF_ONE, sizes.high or _FARTHEST))
-            if least <= 2 or sizes.opt != sizes.high:
+            if least <= 2 or (moves_all and sizes.opt != sizes.high):
                 second[symbol] = larger
-            else:
+            elif sizes.opt == sizes.high:
                 second[symbol] = max(3, (sizes.low + sizes.opt) // 2)
             if least <= 1:
                 first[symbol] = larger

@@ -51,7 +51,7 @@ def install() -> None:
             _compiling.pop()
             undo()
 
-    convert_frame._compile = compile_frame  # type: ignore[assignment]
+    convert_frame._compile = compile_frame
     if not hasattr(fx._symbolic_trace, "_is_fx_tracing_tls"):
         _overlook_other_threads_traces()
 
@@ -64,7 +64,7 @@ def _is_ours(backend: object) -> bool:
 
 def _apply_settings() -> Callable[[], object]:
     """A value that the user has set prevails."""
-    entries: Any = config._config
+    entries: Any = config._config  # type: ignore[attr-defined]
     changes: dict[str, Any] = {k: v for k, v in SETTINGS.items() if _is_unset(entries[k])}
     undo: Callable[[], object] = config._make_closure_patcher(**changes)()
     return undo

@@ -315,3 +315,13 @@ def test_a_scale_factor_rounds_as_eagers_does_at_every_size(factor, mode):
         # The coordinates of a long axis round, so its values change slowly.
         x = torch.linspace(0, 1, size)[:, None] + torch.rand(3)
         assert_agrees(program, resize, x[None, None])
+
+
+def test_an_example_that_is_halved_to_one_does_not_fix_the_result():
+    def halve(x):
+        return F.max_pool2d(x, 2) + torch.ones(2, 1, 1)
+
+    spec = Input(min_shape=(2, 4, 2), opt_shape=(2, 4, 3), max_shape=(2, 4, 9))
+    program = vitrify.export(halve, (spec,))
+    for width in range(2, 10):
+        assert_agrees(program, halve, torch.randn(2, 4, width))

@@ -22,6 +22,9 @@ QUICK = """
 """
 QUICK_SAMPLES = 4
 
+NEED_A_FIXED_SIZE = {"searchsorted", "nn.functional.conv3d", "nn.functional.conv_transpose2d"}
+"""Of those, the ones whose lowering must know the length of a table or the size of a kernel."""
+
 SAMPLES = {torch.float32: 12, torch.bfloat16: 3, torch.int32: 3, torch.bool: 3}
 """How many of an entry's samples the whole sweep takes, for each dtype."""
 
@@ -71,7 +74,8 @@ def test_what_the_manual_lists_compiles_whole(name):
 @pytest.mark.parametrize("name", QUICK.split())
 def test_common_operations_compile_whole_and_agree_with_symbolic_sizes(name):
     dtype = torch.float32 if name in names(torch.float32) else torch.int32
-    assert left_to_torch(name, dtype, QUICK_SAMPLES, dynamic=True) is None
+    reason = left_to_torch(name, dtype, QUICK_SAMPLES, dynamic=True)
+    assert (reason is not None) == (name in NEED_A_FIXED_SIZE), reason
 
 
 @pytest.mark.slow

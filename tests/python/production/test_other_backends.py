@@ -27,7 +27,9 @@ def settings():
 
 @pytest.fixture(autouse=True)
 def vitrify_has_compiled():
+    before = settings()
     assert_runs_like_eager(compile_fully(torch.exp), torch.exp, torch.ones(2))
+    assert settings() == before
 
 
 def test_another_backend_sees_pytorchs_own_settings():
@@ -38,7 +40,9 @@ def test_another_backend_sees_pytorchs_own_settings():
         return module
 
     torch.compile(lambda x: x + 1, backend=other)(torch.ones(2))
-    assert seen == [PYTORCHS] == [settings()]
+    assert seen == [settings()]
+    entries = torch._dynamo.config._config
+    assert {name: entries[name].default for name in PYTORCHS} == PYTORCHS
     assert PYTORCHS.keys() >= scope.SETTINGS.keys()
 
 
