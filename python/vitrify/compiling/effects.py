@@ -29,9 +29,7 @@ def is_random(call: Node) -> bool:
     target: Any = call.target
     if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
         return False
-    names = [argument.name for argument in target._schema.arguments]
-    given = dict(zip(names, call.args, strict=False)) | call.kwargs
-    return "dropout_p" not in names or bool(given.get("dropout_p"))
+    return bool(internals.named_arguments(target, call.args, call.kwargs).get("dropout_p", True))
 
 
 def may_have_effect(call: Node) -> bool:

@@ -129,6 +129,13 @@ def all_arguments(
     return arguments
 
 
+def named_arguments(
+    operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = (name for name, _, _ in _parameters(operation))
+    return dict(zip(names, all_arguments(operation, args, kwargs), strict=True))
+
+
 # Tensors
 
 

@@ -141,7 +141,7 @@ class Forged : public testing::Test {
 
 TEST_F(Forged, NodesAreRefused) {
   const std::vector<std::pair<const char*, const char*>> cases{
-      {R"({"op": "materialize", "operands": [0]})", "value 3: there is no operation 'dense'"},
+      {R"({"op": "materialize", "operands": [0]})", "value 3: there is no operation 'materialize'"},
       {R"({"op": "input", "position": 7, "operands": []})", "no operation 'input'"},
       {R"({"op": "matmul", "operands": [0, 3]})", "value 3 is not yet defined"},
       {R"({"op": "concat", "operands": [0]})", "'axis' is missing"},
