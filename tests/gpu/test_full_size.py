@@ -22,7 +22,9 @@ CANDIDATES = 1 << 18
 """Random points, among which some fall in those blocks."""
 POINTS = 48
 POOL = 1 << 27
-"""Elements, which is more than any tensor of these steps has."""
+"""Elements, which is more than any activation of these steps has."""
+OPERAND_POOL = 3 << 27
+"""SDXL's keys and values for the prompt all come from one joined weight."""
 MARGIN = 1 << 21
 TOLERANCE = 4e-3
 """Four roundings of float16, over the largest of the results."""
@@ -38,7 +40,7 @@ class Pools:
         if (dtype, is_signed) not in self._pools:
             # The period is a prime, so no stride hides behind it.
             pattern = torch.randn(1000003) / 2 if is_signed else torch.rand(1000003) + 0.75
-            pool = torch.empty(POOL, dtype=dtype, device=GPU)
+            pool = torch.empty(OPERAND_POOL if is_signed else POOL, dtype=dtype, device=GPU)
             view = standin_control.host_view(pool, writes=True)
             for part in view.split(len(pattern)):
                 part.copy_(pattern[: len(part)])

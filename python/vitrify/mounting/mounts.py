@@ -43,7 +43,7 @@ class Mount:
         elif self._is_first_call(args, kwargs):
             with locks.mounting:
                 if "forward" not in self.parts and Mount.of(self.module) is self:
-                    vars(self.module)["forward"] = self._add("forward")
+                    vars(self.module)[parts.slot(self.module, "forward")] = self._add("forward")
         return module_calls.call_with_hooks(self.module, args, kwargs)
 
     def _is_first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -66,8 +66,9 @@ class Mount:
             module_calls.set_replicator(self.module, self._replicate_module)
             attributes["__reduce_ex__"] = self.reduce_module
             for method, part in self.parts.items():
-                if attributes.get(method) is part.hidden:
-                    attributes[method] = part
+                slot = parts.slot(self.module, method)
+                if attributes.get(slot) in (part.hidden, part.__wrapped__):
+                    attributes[slot] = part
 
     def detach(self) -> None:
         """A part that another library has wrapped since stays where that library put it."""
@@ -77,10 +78,10 @@ class Mount:
             module_calls.set_replicator(self.module, None)
             attributes.pop("__reduce_ex__", None)
             for method, part in self.parts.items():
-                if attributes.get(method) is part:
-                    del attributes[method]
-                    if part.hidden is not None:
-                        attributes[method] = part.hidden
+                if attributes.get(slot := parts.slot(self.module, method)) is part:
+                    del attributes[slot]
+                    if part.hidden is not None or slot != method:
+                        attributes[slot] = part.__wrapped__
 
     def set_compiling(self, is_compiling: bool) -> None:
         """Reaches the parts too that others hold."""

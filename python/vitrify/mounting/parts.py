@@ -121,6 +121,15 @@ class Part:
             _thread.part = None
 
 
+def slot(module: nn.Module, method: str) -> str:
+    """The attribute that a method's part takes.
+
+    That is beneath accelerate's hooks, which move weights, and which it takes off together with
+    whatever lies on top of them.
+    """
+    return "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
+
+
 class Method(Part):
     """Lies among a module's attributes, where it hides the method of its class."""
 
@@ -129,7 +138,7 @@ class Method(Part):
         super().__init__(owner if method == "forward" else f"{owner}.{method}", compiler, path)
         self.module = module
         self.method = method
-        self.hidden: Callable[..., Any] | None = vars(module).get(method)
+        self.hidden: Callable[..., Any] | None = vars(module).get(slot(module, method))
         """What another library had put in this place."""
         # Dynamo cannot look this up itself, in a class that was given to `allow_in_graph`.
         self._function: Callable[..., Any] = getattr(type(module), method)

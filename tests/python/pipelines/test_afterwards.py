@@ -214,3 +214,29 @@ def test_a_hook_on_all_modules_sees_those_inside_a_part(is_traced):
     runs = vitrify.statistics().runs
     assert_runs_like_eager(model, twin, X)
     assert vitrify.statistics().runs == runs + 1
+
+
+@pytest.mark.parametrize("hooks_first", [True, False])
+def test_accelerates_hooks_come_and_go_without_another_compile(hooks_first):
+    """diffusers takes them off and puts them back after each image of an offloaded pipeline."""
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Doubling(hooks.ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    model = Block()
+    expected = 2 * model(X)
+    if not hooks_first:
+        compile_fully(model)
+    hooks.add_hook_to_module(model, Doubling())
+    compile_fully(model)(X)
+    before = vitrify.statistics()
+    for _ in range(2):
+        hooks.remove_hook_from_module(model)
+        hooks.add_hook_to_module(model, Doubling())
+        assert_same(model(X), expected)
+    after = vitrify.statistics()
+    assert (after.graphs, after.runs) == (before.graphs, before.runs + 2)
+    assert_same(vitrify.restore(model)(X), expected)
+    assert vitrify.statistics().runs == after.runs
