@@ -97,6 +97,7 @@ class BodyEmitterFor : public BodyEmitter {
   BodyEmitterFor(TargetBuilder& builder, const Scheduled& kernel, const std::vector<Access>& writes)
       : BodyEmitter(builder, kernel, kernel.plain_loops(), writes) {}
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): these only narrow the types
   TargetBuilder& builder() const { return static_cast<TargetBuilder&>(BodyEmitter::builder()); }
   const Scheduled& kernel() const { return static_cast<const Scheduled&>(BodyEmitter::kernel()); }
 
@@ -107,6 +108,7 @@ class BodyEmitterFor : public BodyEmitter {
                             const Value& active) const {
     return BodyEmitterFor(BodyEmitter::with_lanes(variable, first, lanes, active));
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
   explicit BodyEmitterFor(BodyEmitter&& plain) : BodyEmitter(std::move(plain)) {}

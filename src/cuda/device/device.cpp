@@ -25,8 +25,7 @@ Marker::~Marker() {
   try {
     const Card::Current current(card_);
     driver().destroy_event(event_);
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): the context has gone, and it too
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it went with its context
   }
 }
 

@@ -9,7 +9,7 @@
 namespace ptx {
 
 // Thrown when a store lands on bytes whose readers were not recorded.
-struct UnrecordedReaders {};
+struct UnrecordedReaders : std::exception {};
 
 // Checks one launch's accesses to global memory.
 //
