@@ -21,7 +21,7 @@ class Parser {
         source.version = static_cast<int>(std::strtod(number.c_str(), nullptr) * 10 + 0.25);
       } else if (accept(".target")) {
         if (!token_.starts_with("sm_")) unexpected();
-        source.target = std::atoi(std::string(next().substr(3)).c_str());
+        source.target = std::stoi(std::string(next().substr(3)));
         while (accept(",")) next();
       } else if (accept(".address_size")) {
         expect("64");

@@ -90,6 +90,7 @@ const char* status_text(int status) {
   return texts->insert(description->text + (" (" + state().last_fault + ")")).first->c_str();
 }
 
+// NOLINTNEXTLINE(bugprone-std-exception-baseclass): handlers of faults must not catch it
 void refuse(Status status, std::string reason) { throw Refusal{status, std::move(reason)}; }
 
 const Card& card() {
@@ -122,7 +123,7 @@ int device_attribute(int attribute) {
 
 int driver_version() {
   const char* version = std::getenv("STANDIN_DRIVER");
-  return version ? std::atoi(version) : newest_driver;
+  return version ? std::stoi(version) : newest_driver;
 }
 
 State& state() {
