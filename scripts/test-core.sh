@@ -5,8 +5,8 @@ set -eu
 
 python=$1
 shift
-for topic in control_flow decompositions gradients memory offload options partition process \
-  recurrent shapes tracing updates weights; do
+for topic in control_flow decompositions gradients handover memory offload options partition process \
+  recurrent shapes tracing updates weights writes; do
   set -- "$@" "tests/python/test_$topic.py"
 done
 for file in deploy/test_program export/test_export_branches export/test_export_calls \

@@ -159,8 +159,8 @@ def find_divergence(
 def refresh(model: object) -> None:
     """Makes the next call prepare the weights of a module, or one tensor, again.
 
-    Changes to weights are noticed without this, except for an edit of a few elements of a large
-    tensor that PyTorch does not count, such as one through `.data`.
+    Changes to weights are noticed without this, except for a write through a raw address or a
+    DLPack view that was taken before the last call.
     """
     from vitrify.compiling import weights
 

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from torch import Tensor, fx
+from torch import fx
 
 from vitrify import _core, cache_notice, handover, internals, records
 from vitrify.compiling import effects, gradients, nodes, recurrent, strides, weights
@@ -20,7 +20,6 @@ from vitrify.reporting import Reporter
 scope.install()
 fakes.install()
 recurrent.keep_whole()
-weights.follow_optimisers()
 
 
 def backend(
@@ -81,7 +80,7 @@ def _compile(
     module: fx.GraphModule, inputs: Sequence[Any], reporter: Reporter
 ) -> Callable[..., Any]:
     cache_notice.warn_if_unusable()
-    weights.exclude_untracked_state(module, inputs)
+    weights.exclude_caches(module, inputs)
     recomputing = None
     if gradients.are_expected(module):
         recomputing = gradients.Recomputing(module)
@@ -138,16 +137,7 @@ def _compile(
             note_fault(fault)
         return module.forward(*arguments)
 
-    def call_and_announce_writes(*arguments: Any) -> Any:
-        """To another graph a written tensor may be a weight, and one with no count of writes."""
-        try:
-            return call(*arguments)
-        finally:
-            for position in written:
-                if isinstance(tensor := arguments[position], Tensor) and tensor.is_inference():
-                    weights.forget(tensor)
-
-    return call_and_announce_writes if written else call
+    return call
 
 
 def _raise_eagers_message(module: fx.GraphModule, arguments: Sequence[Any]) -> None:

@@ -18,7 +18,7 @@ mounting = threading.RLock()
 offloading = threading.Lock()
 """Held while a weight moves to a file."""
 weights = threading.RLock()
-"""Held while a weight that was written to gets its next generation."""
+"""Held while a weight is examined for writes."""
 
 _POLL_SECONDS = 0.01
 """Nothing beside a compile."""

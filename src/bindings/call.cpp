@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "base/error.h"
+#include "base/hash.h"
 
 namespace vitrify::bindings {
 namespace {
@@ -100,6 +101,29 @@ runtime::Argument Signature::read(Slot& slot, nb::object& tensor, std::span<cons
   const uint64_t version = slot.had_version || has_version(tensor) ? version_of(tensor) : 0;
   slot.had_version = version != 0;
   return {data, version};
+}
+
+WriteWatch::WriteWatch() {
+  const auto storage = nb::module_::import_("vitrify.internals.storage");
+  const auto writes = nb::module_::import_("vitrify.compiling.writes");
+  address_ = storage.attr("address");
+  is_unwritten_ = storage.attr("is_unwritten");
+  trusted_ = writes.attr("trusted");
+  examine_ = writes.attr("examine");
+}
+
+void WriteWatch::stamp(Signature::Call& call, const runtime::Program& program,
+                       std::span<const int> sources) const {
+  for (const int position : sources) {
+    runtime::Argument& input = call.inputs[position];
+    const nb::handle tensor = call.tensors[position];
+    const nb::tuple span =
+        nb::make_tuple(reinterpret_cast<uintptr_t>(input.data), program.source_bytes(position));
+    const nb::handle known =
+        is_unwritten_(tensor).is(Py_True) ? PyDict_GetItem(trusted_.ptr(), span.ptr()) : nullptr;
+    const auto generation = nb::cast<uint64_t>(known ? nb::borrow(known) : examine_(tensor, span));
+    input.version = hash_bytes(&generation, sizeof generation, input.version);
+  }
 }
 
 int64_t completed_runs() { return runs.load(); }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "runtime/device.h"
+#include "runtime/program.h"
 #include "tensor.h"
 
 namespace vitrify::bindings {
@@ -40,9 +40,9 @@ class Signature {
     std::vector<void*> outputs;
   };
 
-  /// Reads the sizes and the inputs, and allocates the outputs. `address`, if given, is asked for
+  /// Reads the sizes and the inputs, and allocates the outputs. `address` is asked for
   /// that of each input which is only read.
-  Call begin(const nb::args& arguments, nb::handle address = {});
+  Call begin(const nb::args& arguments, nb::handle address);
   /// Writes back the inputs that were updated in copies, and gives the results.
   nb::list finish(const nb::args& arguments, const Call& call) const;
 
@@ -55,6 +55,25 @@ class Signature {
   std::vector<std::pair<Layout, std::optional<int>>> outputs_;
   nb::object allocate_;
   nb::object conform_;
+};
+
+/// Tells a program which of its weights have changed, as python/vitrify/compiling/writes.py finds.
+class WriteWatch {
+ public:
+  WriteWatch();
+
+  /// Mixes its generation into the version of each input at `sources`.
+  void stamp(Signature::Call& call, const runtime::Program& program,
+             std::span<const int> sources) const;
+
+  /// Gives a tensor's address, and does not count as a write.
+  nb::handle address() const { return address_; }
+
+ private:
+  nb::object address_;
+  nb::object is_unwritten_;
+  nb::object trusted_;
+  nb::object examine_;
 };
 
 /// How many calls have finished, in the whole process.

@@ -3,7 +3,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/hash.h"
 #include "call.h"
 #include "compiler/compile.h"
 #include "cuda/device/device.h"
@@ -13,9 +12,7 @@
 namespace vitrify::bindings {
 namespace {
 
-// Python's lock guards these.
-/// Moves on whenever any weight is found to have been written to.
-uint64_t writes_noticed = 1;
+/// Python's lock guards it.
 bool isolates_buffers = false;
 
 /// A tensor of bytes. It may be made and dropped without Python's lock.
@@ -53,10 +50,7 @@ class CudaRunner {
       : ordinal_(ordinal),
         signature_(graph, dtypes, host.attr("allocate"), host.attr("conform"), ordinal, on_host),
         specialize_(std::move(specialize)),
-        address_(host.attr("address")),
-        is_unwritten_(host.attr("is_unwritten")),
-        host_(std::move(host)),
-        stamps_(graph.inputs().size()) {
+        host_(std::move(host)) {
     for (const Input& input : graph.inputs())
       element_bytes_.push_back(size_in_bytes(graph.dtype(input.value)));
   }
@@ -80,24 +74,12 @@ class CudaRunner {
     std::vector<int> sources;
   };
 
-  /// What is known of the weight that an input last had.
-  struct Stamp {
-    const void* data = nullptr;
-    uint64_t as_of = 0;  ///< In `writes_noticed`.
-    uint64_t generation = 0;
-  };
-
   nb::list run_program(const nb::args& arguments) {
     cuda::Card& card = cuda::Card::open(ordinal_);
-    Signature::Call call = signature_.begin(arguments, address_);
+    Signature::Call call = signature_.begin(arguments, writes_.address());
     const Leads leads = align(call);
     const Variant& variant = find_variant(leads);
-    for (const int position : variant.sources) {
-      runtime::Argument& input = call.inputs[position];
-      const uint64_t generation =
-          generation_of(stamps_[position], call.tensors[position], input.data);
-      input.version = hash_bytes(&generation, sizeof generation, input.version);
-    }
+    writes_.stamp(call, *variant.compiled.program, variant.sources);
     for (const auto& [position, lead] : leads) {
       call.inputs[position].data = static_cast<const std::byte*>(call.inputs[position].data) -
                                    lead * element_bytes_[position];
@@ -147,22 +129,12 @@ class CudaRunner {
     return variants_.try_emplace(key, compiled, compiled.program->sources()).first->second;
   }
 
-  uint64_t generation_of(Stamp& stamp, nb::handle tensor, const void* data) const {
-    if (!is_unwritten_(tensor).is(Py_True) || stamp.data != data || stamp.as_of != writes_noticed) {
-      const uint64_t as_of = writes_noticed;
-      stamp = {data, as_of, nb::cast<uint64_t>(host_.attr("generation")(tensor))};
-    }
-    return stamp.generation;
-  }
-
   int ordinal_;
   Signature signature_;
   nb::object specialize_;
-  nb::object address_;
-  nb::object is_unwritten_;
+  WriteWatch writes_;
   nb::object host_;
   std::vector<int> element_bytes_;
-  std::vector<Stamp> stamps_;
   std::map<std::pair<int, Leads>, Variant> variants_;
 };
 
@@ -191,7 +163,6 @@ void bind_cuda(nb::module_& module) {
   module.def("driver_version", &cuda::driver_version);
   module.def("open_card", [](int ordinal) { return cuda::Card::open(ordinal).target(); });
   module.def("with_unaligned_inputs", &cuda::with_unaligned_inputs);
-  module.def("note_write", [] { ++writes_noticed; });
   module.def("isolate_buffers", [](bool isolates) { isolates_buffers = isolates; });
 }
 

@@ -13,6 +13,7 @@
 #include "cpu/device/offload.h"
 #include "cpu/device/parallel.h"
 #include "reports.h"
+#include "cpu/device/contents.h"
 
 namespace vitrify::bindings {
 namespace {
@@ -31,6 +32,7 @@ class Runner {
   Runner(const Graph& graph, const Compiled& compiled, const nb::dict& dtypes, nb::object allocate,
          nb::object conform, nb::object count_threads, nb::object watch)
       : program_(compiled.program),
+        sources_(program_->sources()),
         description_(compiled.description),
         signature_(graph, dtypes, std::move(allocate), std::move(conform)),
         count_threads_(std::move(count_threads)),
@@ -49,7 +51,8 @@ class Runner {
 
  private:
   nb::list run_program(const nb::args& arguments) {
-    const Signature::Call call = signature_.begin(arguments);
+    Signature::Call call = signature_.begin(arguments, writes_.address());
+    writes_.stamp(call, *program_, sources_);
     cpu::Device device(cpu::threads_beside_pytorch(nb::cast<int>(count_threads_())),
                        begin_timed_run(description_, call.sizes));
     std::vector<int> prepared;
@@ -58,14 +61,16 @@ class Runner {
       prepared = program_->run(device, {call.sizes, call.inputs, call.outputs});
     }
     // Another program may have prepared them, under options that watch them differently.
-    if (!std::exchange(has_run_, true)) prepared = program_->sources();
+    if (!std::exchange(has_run_, true)) prepared = sources_;
     for (const int position : prepared) watch_(call.tensors.at(position));
     return signature_.finish(arguments, call);
   }
 
   std::shared_ptr<const runtime::Program> program_;
+  std::vector<int> sources_;
   std::shared_ptr<const PlanDescription> description_;
   Signature signature_;
+  WriteWatch writes_;
   nb::object count_threads_;
   nb::object watch_;
   bool has_run_ = false;
@@ -85,6 +90,10 @@ void bind_runner(nb::module_& module) {
 
   module.def("forget_weights",
              [](uintptr_t begin, size_t bytes) { runtime::forget_weights(pointer(begin), bytes); });
+  module.def("hash_contents", [](uintptr_t begin, size_t bytes, bool maps_file) {
+    const nb::gil_scoped_release unlocked;
+    return cpu::hash_contents(pointer(begin), bytes, maps_file);
+  });
   module.def("offload", [](uintptr_t begin, size_t bytes, int file) {
     const nb::gil_scoped_release unlocked;
     return cpu::offload(pointer(begin), bytes, file);

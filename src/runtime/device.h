@@ -94,8 +94,6 @@ class Device {
 
   /// Whether they may come from the store, and go to it.
   virtual bool keeps_weights() const { return true; }
-  /// Mixes into each weight's version what its contents show. It spans `bytes`, or is unused if 0.
-  virtual void fingerprint(std::span<Argument> /*weights*/, std::span<const int64_t> /*bytes*/) {}
   /// Hears that the launches so far fill `weight`, which other callers will read.
   virtual void publish(Memory& /*weight*/) {}
   /// Hears that the launches from now on read `weight`.

@@ -94,7 +94,6 @@ std::vector<int> Program::run(Device& device, const Call& call) const {
       for (size_t i = 0; i < states.size(); ++i) {
         if (source_bytes_[i] > 0) states[i] = call.inputs[i];
       }
-      device.fingerprint(states, source_bytes_);
       const size_t bytes = states.size() * sizeof(Argument);
       const Digest key{hash_bytes(states.data(), bytes, transforms_.high),
                        hash_bytes(states.data(), bytes, transforms_.low)};

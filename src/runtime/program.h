@@ -44,6 +44,8 @@ class Program {
 
   /// The positions of all the inputs from which something is prepared.
   std::vector<int> sources() const;
+  /// From the first byte of one of those to its last.
+  int64_t source_bytes(int position) const { return source_bytes_[position]; }
 
   // For an owner of the weights, who prepares them itself and need not watch for changes.
   const Executable& main() const { return *main_; }

@@ -1,6 +1,7 @@
 """Prepared weights follow the model's own, and go when it goes."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -94,14 +95,15 @@ def test_weights_are_checked_even_where_dynamo_skips_its_guards():
             compiled(x)
 
 
-def test_refresh_covers_a_sparse_edit_through_data():
+def test_refresh_covers_a_write_through_an_old_address():
     model, other, x = build(), build(), example()
     start = prepared_bytes()
     compiled = compile_fully(model)
     assert_runs_like_eager(compile_fully(other), other, x)
     others_share = prepared_bytes() - start
+    element = ctypes.c_float.from_address(model[4].weight[77, 33].data_ptr())
     assert_runs_like_eager(compiled, model, x)
-    model[4].weight.data[77, 33] += 5
+    element.value += 5
     vitrify.refresh(compiled)
     assert prepared_bytes() == start + others_share
     assert_runs_like_eager(compiled, model, x)

@@ -1,4 +1,4 @@
-"""PyTorch's side of a call on a GPU: its allocator, its streams and its weights."""
+"""PyTorch's side of a call on a GPU: its allocator and its streams."""
 
 import functools
 from collections.abc import Sequence
@@ -7,18 +7,15 @@ import torch
 from torch import Tensor
 
 from vitrify import _core
-from vitrify.compiling import layouts, weights
-from vitrify.internals import cuda, storage
+from vitrify.compiling import layouts
+from vitrify.internals import cuda
 
 
 class Host:
     """What `_core.CudaRunner` calls."""
 
     OutOfMemoryError = torch.OutOfMemoryError
-    address = staticmethod(storage.address)
     conform = staticmethod(layouts.conform)
-    generation = staticmethod(weights.generation)
-    is_unwritten = staticmethod(storage.is_unwritten)
     precision = staticmethod(cuda.tf32)
 
     def __init__(self, device: torch.device) -> None:

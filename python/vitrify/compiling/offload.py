@@ -19,10 +19,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from vitrify import _core, internals, locks
-from vitrify.compiling import layouts, weights
+from vitrify.compiling import layouts, mappings, writes
+from vitrify.internals.storage import address, start_of_storage
 
 _LEAST_BYTES = 32 * mmap.PAGESIZE
-"""Twice what stays in memory of any weight, for its fingerprint."""
+"""A smaller weight is not worth a file and a mapping."""
 
 _LEAST_SHARE = 1 / 4
 """With less of a weight than this in memory, it is in a file already."""
@@ -35,7 +36,7 @@ def watcher(setting: bool | Path) -> Callable[[Tensor], None]:
     """What to do with each weight from which something was prepared."""
 
     def watch_and_offload(tensor: Tensor) -> None:
-        weights.watch(tensor)
+        writes.confirm(tensor)
         try:
             with locks.offloading:
                 _offload(tensor, setting if isinstance(setting, Path) else None)
@@ -43,12 +44,12 @@ def watcher(setting: bool | Path) -> Callable[[Tensor], None]:
             message = f"offload_weights leaves weights in memory: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
-    return watch_and_offload if setting else weights.watch
+    return watch_and_offload if setting else writes.confirm
 
 
 def resident_bytes(tensor: Tensor) -> int:
     """The size of those pages of a tensor that are in memory, or of all if the system won't say."""
-    begin, size = tensor.data_ptr(), layouts.reach(tensor)
+    begin, size = address(tensor), layouts.reach(tensor)
     first, end = begin // mmap.PAGESIZE, -(-(begin + size) // mmap.PAGESIZE)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as table:
@@ -60,19 +61,20 @@ def resident_bytes(tensor: Tensor) -> int:
 
 
 def _offload(tensor: Tensor, folder: Path | None) -> None:
-    begin, size = tensor.data_ptr(), layouts.reach(tensor)
+    begin, size = address(tensor), layouts.reach(tensor)
     if size < _LEAST_BYTES or resident_bytes(tensor) < max(_LEAST_BYTES, size * _LEAST_SHARE):
         return
     storage = tensor.untyped_storage()
     # Only memory from PyTorch's own allocator is resizable, and only until NumPy has seen it.
     is_pytorchs = storage.resizable() and not tensor.is_pinned()
-    if not (is_pytorchs or storage.data_ptr() in _adopted or _maps_files_privately(begin, size)):
+    if not (is_pytorchs or start_of_storage(tensor) in _adopted or mappings.private_file(begin, size)):
         raise OSError("they are pinned, or shared with NumPy or with other processes")
-    with _new_file(folder) if folder else _new_file_on_a_disk() as file:
+    with _new_file(folder) if folder else _new_file_on_a_disk() as file, locks.weights:
         if is_pytorchs:
             _adopt(storage)
         if error := _core.offload(begin, size, file.fileno()):
             raise OSError(error, os.strerror(error))
+        writes.note_offloaded(tensor)
 
 
 def _adopt(storage: UntypedStorage) -> None:
@@ -88,16 +90,6 @@ def _adopt(storage: UntypedStorage) -> None:
 def _release(allocation: UntypedStorage) -> None:
     _adopted.remove(allocation.data_ptr())
     _core.unmap_files(allocation.data_ptr(), allocation.nbytes())
-
-
-def _maps_files_privately(begin: int, size: int) -> bool:
-    """True of a checkpoint that was mapped, whose memory no allocator will ever be given."""
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, permissions, _, _, inode = line.split()[:5]
-        low, high = (int(address, 16) for address in addresses.split(b"-"))
-        if low < begin + size and begin < high and (inode == b"0" or b"p" not in permissions):
-            return False
-    return True
 
 
 def _new_file(folder: Path) -> IO[bytes]:

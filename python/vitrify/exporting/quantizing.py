@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vitrify import _core
-from vitrify.compiling import weights
+from vitrify.compiling import writes
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning, InputError
 from vitrify.exporting.lowering import Lowered
@@ -67,7 +67,7 @@ def quantize(
         graph, peaks, choices = quantization.settle(arguments(example), names)
     finally:
         for tensor in kept.values():
-            weights.forget(tensor)
+            writes.forget(tensor)
     for each, choice in zip(names, choices, strict=True):
         log.note(f"{each[0] or 'a layer'}: {choice} {choice.note}")
     if count := sum(choice.note == IS_NESTED for choice in choices):

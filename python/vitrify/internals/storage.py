@@ -68,3 +68,23 @@ _hooks = _find_hooks()
 is_unwritten: Callable[[Tensor], bool] = _hooks.is_unwritten if _hooks else torch._C._is_cow_tensor
 mark_unwritten: Callable[[Tensor], None] = _hooks.mark_unwritten if _hooks else _clone_lazily
 """A storage that cannot be marked always seems to have been written to."""
+
+
+def is_own(tensor: Tensor) -> bool:
+    """Whether PyTorch allocated the memory. Copy-on-write takes no other, and that of `torch.load`
+    too, which cannot be resized.
+    """
+    if tensor.untyped_storage().resizable():
+        return True
+    if not tensor.is_cpu:
+        return False
+    _clone_lazily(tensor)
+    is_taken: bool = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    tensor.data_ptr()
+    return is_taken
+
+
+def may_have_arrays(tensor: Tensor) -> bool:
+    """NumPy's array forbids resizing for good, and holds the storage through a tensor of its own."""
+    owner = tensor.untyped_storage()
+    return not owner.resizable() and torch._C._storage_Use_Count(owner._cdata) > 2

@@ -67,10 +67,22 @@ class Calibration:
         use None has all of them."""
         self.trials: ByWeights[list[Any]] = ByWeights()
         """The calls that each segment had, by the weights of its layers."""
+        self._generations: ByWeights[int] = ByWeights()
+        self.has_expired = False
+        """Whether a weight has changed since, which makes all that was seen untrue."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What was observed belongs to tensors of this process."""
         return Calibration, ((),), {"has_started": True}
+
+    def check(self, weight: "Tensor", generation: int) -> None:
+        """Notes a weight's generation, or expires if it has had another."""
+        if self._generations.setdefault((weight,), generation) != generation:
+            self.expire()
+
+    def expire(self) -> None:
+        self.has_expired = True
+        self._seen, self.trials = ByWeights(), ByWeights()
 
     def note(self, weight: "Tensor", use: Hashable, peaks: "Tensor", rows: int) -> None:
         """`peaks` holds the largest magnitude in each channel of activations that met `weight`."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vitrify import _core
-from vitrify.compiling import programs, weights
+from vitrify.compiling import programs, writes
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning
 from vitrify.options import Options
@@ -43,6 +43,8 @@ class Choice:
 class Variant(NamedTuple):
     loaded: programs.Loaded
     peaks: list[Tensor]
+    witness: writes.Witness | None = None
+    """Of the weights, if the peaks depend on them."""
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         return self.loaded.run(*arguments, *self.peaks)
@@ -109,8 +111,11 @@ class Quantization:
                 scheme = schemes.dynamic_counterpart(choice.scheme)
                 choices[number] = Choice(scheme, choice.sparse, "it was not calibrated")
                 self._warn(
-                    f"The calibration gave some layers no finite inputs but zeros, so they use "
-                    f"{scheme} instead of {choice.scheme}. vitrify.explain names them."
+                    f"Weights have changed since the calibration, so {scheme} takes the place of "
+                    f"{choice.scheme}. Compile again to calibrate anew."
+                    if self._options.calibration and self._options.calibration.has_expired
+                    else f"The calibration gave some layers no finite inputs but zeros, so they "
+                    f"use {scheme} instead of {choice.scheme}. vitrify.explain names them."
                 )
         if any(choice.scheme == AUTOMATIC for choice in choices):
             choices = self._choose(choices, peaks, arguments)
@@ -151,7 +156,7 @@ class Quantization:
     @staticmethod
     def _forget(key: Sequence[Tensor]) -> None:
         for weight in key:
-            weights.forget(weight)
+            writes.forget(weight)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitrify import _core, locks
-from vitrify.compiling import programs
+from vitrify.compiling import programs, writes
 from vitrify.debug import Log
 from vitrify.errors import OptionError
 from vitrify.internals import frames
@@ -39,6 +39,7 @@ class QuantizedSegment(Quantization):
         self._traced_names = names
         self._log = log
         self._variants: ByWeights[Variant] = ByWeights()
+        self._watched: list[int] | None = None
 
         # Compiling the likely program now reports a fault where any other would be reported.
         likely = [
@@ -52,16 +53,34 @@ class QuantizedSegment(Quantization):
         self._describe(likely, names)
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
+        calibration = self._options.calibration
         variant = self._variants.get(map(arguments.__getitem__, self._sources))
+        if variant and variant.witness and calibration:
+            if not variant.witness.agrees(self._parameters(arguments)):
+                calibration.expire()
+            if calibration.has_expired:
+                self._variants, variant = ByWeights(), None
         if variant is None:
             with locks.settling:
-                calibration = self._options.calibration
-                if calibration and calibration.is_running:
-                    return self.observe(calibration, arguments)
+                if calibration:
+                    for weight in self._parameters(arguments):
+                        calibration.check(weight, writes.generation(weight))
+                    if calibration.is_running:
+                        return self.observe(calibration, arguments)
                 key = self._weights(arguments)
                 variant = self._variants.get(key) or self._settle(arguments)
                 self._variants.setdefault(key, variant)
         return variant(*arguments)
+
+    def _parameters(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """What calibrated scales depend on. A buffer may be state, which changes in each call."""
+        if self._watched is None:
+            self._watched = [
+                position
+                for position in self.weight_positions
+                if isinstance(arguments[position], nn.Parameter) or position in self._sources
+            ]
+        return [arguments[position] for position in self._watched]
 
     def _settle(self, arguments: Sequence[Any]) -> Variant:
         key, calibration = self._weights(arguments), self._options.calibration
@@ -75,9 +94,8 @@ class QuantizedSegment(Quantization):
         graph, peaks, choices = self.settle(arguments, names)
 
         is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
-        variant = Variant(
-            programs.load(graph, self._options, self._log if is_news else Log(False)), peaks
-        )
+        loaded = programs.load(graph, self._options, self._log if is_news else Log(False))
+        variant = Variant(loaded, peaks, writes.Witness(self._parameters(arguments)) if peaks else None)
         self.record.report, self.record.sqnr = variant.loaded.program.compiled.report, self.sqnr
         self._describe(choices, [each[0] for each in names])
         for layer in self.record.layers:

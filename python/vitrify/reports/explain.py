@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from vitrify import internals, records
-from vitrify.compiling import nodes, watching
+from vitrify.compiling import nodes, watching, writes
 from vitrify.internals import tracing
 from vitrify.mounting.parts import current as current_part
 from vitrify.records import GraphRecord
@@ -66,6 +66,7 @@ def explain(
             subject.compile()
             subject.call_compiled()
             subject.call_compiled()
+        hashed = writes.bytes_without_a_mark(_weights(subject.outermost.values()))
 
     for visit in recorder.visits:
         trails[visit.part].visits.append(visit)
@@ -95,9 +96,10 @@ def explain(
         layers=[x for part in trails.items() for x in _layers(*part)],
         sqnr=min((sqnr for sqnr in accuracies if sqnr is not None), default=None),
         memory=Memory(
-            _weight_bytes(roots.values()),
+            sum(x.numel() * x.element_size() for x in _weights(roots.values())),
             sum(part.prepared_bytes for part in parts),
             max((part.arena_bytes for part in parts), default=0),
+            hashed,
         ),
         compile_seconds=_stages(trails.values()),
     )
@@ -110,11 +112,11 @@ def _undecorated(code: types.CodeType) -> types.CodeType:
     return getattr(inspect.unwrap(function), "__code__", code) if is_outermost else code
 
 
-def _weight_bytes(modules: Iterable[nn.Module]) -> int:
+def _weights(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
     whole = nn.ModuleList(modules)
     tensors = itertools.chain(whole.parameters(), whole.buffers())
-    return sum(
-        inner.numel() * inner.element_size()
+    return (
+        inner
         for tensor in tensors
         if not nn.parameter.is_lazy(tensor)
         for inner in internals.inner_tensors(tensor)

@@ -55,6 +55,9 @@ class Memory:
     """Vitrify's folded, transformed and packed copies."""
     arena: int
     """The temporaries of the largest segment, at the sizes that were traced."""
+    hashed: int = 0
+    """The weights that every call reads to see if they changed, as NumPy or another process could
+    write to them."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,11 @@ class Explanation(Report):
             f"Memory: {memory(self.memory.weights)} of weights, {memory(self.memory.prepared)} of "
             f"prepared copies, {memory(self.memory.arena)} of temporaries."
         )
+        if self.memory.hashed:
+            yield (
+                f"Every call checks {memory(self.memory.hashed)} of weights for changes, since "
+                "NumPy or another process could write to them. A copy of the model needs no check."
+            )
         if self.not_compiled:
             yield f"Not called, or not captured: {', '.join(self.not_compiled)}."
         if len(self.parts) > 1:

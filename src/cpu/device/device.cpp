@@ -7,16 +7,11 @@
 #include "base/buffer.h"
 #include "base/checked.h"
 #include "base/fault.h"
-#include "base/hash.h"
-#include "cpu/device/fingerprint.h"
 #include "cpu/device/memory.h"
 #include "cpu/device/parallel.h"
 
 namespace vitrify::cpu {
 namespace {
-
-/// A fingerprint waits a microsecond or two for memory, so a large model's are shared out.
-constexpr size_t weights_per_task = 16;
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -76,20 +71,6 @@ void Device::run_together(std::span<const runtime::Launch> launches, Scratch scr
 bool Device::read(const void* condition) { return *static_cast<const uint8_t*>(condition) != 0; }
 
 bool Device::isolates_buffers() const { return GuardPageAllocator::is_on(); }
-
-void Device::fingerprint(std::span<runtime::Argument> weights, std::span<const int64_t> bytes) {
-  std::atomic<size_t> claimed = 0;
-  const bool is_worth_sharing = weights.size() >= 4 * weights_per_task;
-  parallel(is_worth_sharing ? threads_ : 1, [&](int /*thread*/) {
-    for (size_t first = 0; (first = claimed.fetch_add(weights_per_task)) < weights.size();) {
-      for (size_t i = first; i < std::min(first + weights_per_task, weights.size()); ++i) {
-        if (bytes[i] == 0) continue;
-        const uint64_t contents = cpu::fingerprint(weights[i].data, bytes[i]);
-        weights[i].version = hash_bytes(&contents, sizeof contents, weights[i].version);
-      }
-    }
-  });
-}
 
 void Device::finish_preparing() {
   if (times_ != nullptr) times_->clear();

@@ -24,7 +24,6 @@ class Device final : public runtime::Device {
   void launch(std::span<const runtime::Launch> launches) override;
   bool read(const void* condition) override;
   bool isolates_buffers() const override;
-  void fingerprint(std::span<runtime::Argument> weights, std::span<const int64_t> bytes) override;
   void finish_preparing() override;
 
  private:

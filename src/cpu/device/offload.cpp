@@ -10,8 +10,6 @@
 #include <cstdint>
 #include <span>
 
-#include "cpu/device/fingerprint.h"
-
 namespace vitrify::cpu {
 namespace {
 
@@ -44,14 +42,6 @@ int offload(void* data, size_t bytes, int file) {
   void* copy = mmap(nullptr, pages.size(), read_and_write, MAP_PRIVATE, file, 0);
   if (copy == MAP_FAILED) return errno;
 
-  // A write takes a private copy of one page, whereas a read would map its neighbours too.
-  const ptrdiff_t lead = pages.data() - static_cast<std::byte*>(data);
-  for (const size_t position : sampled_positions(bytes)) {
-    for (const size_t end : {position, position + sample_bytes - 1}) {
-      const ptrdiff_t at = static_cast<ptrdiff_t>(end) - lead;
-      if (at >= 0 && at < std::ssize(pages)) static_cast<volatile std::byte*>(copy)[at] = pages[at];
-    }
-  }
   // In one step, so that a thread which is reading the weight notices nothing.
   if (mremap(copy, pages.size(), pages.size(), MREMAP_MAYMOVE | MREMAP_FIXED, pages.data()) ==
       MAP_FAILED) {

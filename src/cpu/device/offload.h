@@ -7,7 +7,7 @@
 namespace vitrify::cpu {
 
 /// Writes the whole pages within a weight to the empty `file`, and maps that privately in their
-/// place. The pages that `fingerprint` samples stay in memory, so no call waits for the disk.
+/// place.
 ///
 /// The memory must be private to the process. Gives 0, or an `errno` and changes nothing.
 int offload(void* data, size_t bytes, int file);

@@ -11,7 +11,6 @@
 #include "base/error.h"
 #include "base/fault.h"
 #include "cpu/device/device.h"
-#include "cpu/device/fingerprint.h"
 #include "cpu/device/launch.h"
 #include "cpu/device/memory.h"
 
@@ -148,16 +147,6 @@ TEST_F(Preparing, AreMadeOnceWhenThreadsRace) {
   for (int i = 0; i < 6; ++i) threads.emplace_back([&] { EXPECT_EQ(run(shared, first), 6); });
   threads.clear();
   EXPECT_EQ(preparations, 1);
-}
-
-TEST(Fingerprint, NoticesAnyByteOfASmallWeight) {
-  std::vector<uint8_t> bytes(1000);
-  const uint64_t original = fingerprint(bytes.data(), bytes.size());
-  for (uint8_t& byte : bytes) {
-    byte = 1;
-    ASSERT_NE(fingerprint(bytes.data(), bytes.size()), original);
-    byte = 0;
-  }
 }
 
 TEST(Executable, ChecksTheSizesOfEveryCall) {
