@@ -8,12 +8,12 @@
 #include "bindings.h"
 #include "call.h"
 #include "compiler/compile.h"
+#include "cpu/device/contents.h"
 #include "cpu/device/device.h"
 #include "cpu/device/memory.h"
 #include "cpu/device/offload.h"
 #include "cpu/device/parallel.h"
 #include "reports.h"
-#include "cpu/device/contents.h"
 
 namespace vitrify::bindings {
 namespace {

@@ -14,7 +14,7 @@ from torch import nn
 
 import vitrify
 from vitrify import _core
-from vitrify.compiling import offload, weights
+from vitrify.compiling import offload, writes
 
 pytestmark = pytest.mark.filterwarnings("error:offload_weights")
 
@@ -51,8 +51,8 @@ def test_weights_leave_memory_and_calls_neither_bring_them_back_nor_prepare_agai
     tmp_path, monkeypatch
 ):
     prepared_from = []
-    watch = weights.watch
-    monkeypatch.setattr(weights, "watch", lambda x: (prepared_from.append(x.shape), watch(x)))
+    confirm = writes.confirm
+    monkeypatch.setattr(writes, "confirm", lambda x: (prepared_from.append(x.shape), confirm(x)))
     model = build()
     assert share_in_memory(model) == 1
     compiled, twin = offloaded(model, tmp_path)

@@ -31,6 +31,10 @@ def from_safetensors(path):
     return library.load_file(path)["w"]
 
 
+def held(view):
+    return lambda: view
+
+
 PLACES = {
     "allocated": lambda path: torch.randn(SIZE, SIZE),
     "loaded": reloaded,
@@ -44,9 +48,9 @@ PLACES = {
 # Each is given the weight before the first call, and gives what to write to.
 WAYS = {
     "data": lambda weight: lambda: weight.data,
-    "older_view": lambda weight: lambda view=weight.data[:]: view,
+    "older_view": lambda weight: held(weight.data[:]),
     "numpy": lambda weight: lambda: weight.detach().numpy(),
-    "older_array": lambda weight: lambda array=weight.detach().numpy(): array,
+    "older_array": lambda weight: held(weight.detach().numpy()),
 }
 
 

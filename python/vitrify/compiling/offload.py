@@ -67,7 +67,9 @@ def _offload(tensor: Tensor, folder: Path | None) -> None:
     storage = tensor.untyped_storage()
     # Only memory from PyTorch's own allocator is resizable, and only until NumPy has seen it.
     is_pytorchs = storage.resizable() and not tensor.is_pinned()
-    if not (is_pytorchs or start_of_storage(tensor) in _adopted or mappings.private_file(begin, size)):
+    if not (
+        is_pytorchs or start_of_storage(tensor) in _adopted or mappings.private_file(begin, size)
+    ):
         raise OSError("they are pinned, or shared with NumPy or with other processes")
     with _new_file(folder) if folder else _new_file_on_a_disk() as file, locks.weights:
         if is_pytorchs:

@@ -40,7 +40,7 @@ class _Memory:
 
     span: Span
     is_own: bool
-    """Whether PyTorch allocated it."""
+    """Whether PyTorch allocated it, for this process alone."""
     file: mappings.PrivateFile | None
     mark: int = 0
     """A number for the mark that it was last given, or 0 if it could not have one."""
@@ -92,8 +92,6 @@ def examine(tensor: Tensor, span: Span) -> int:
 
 def confirm(tensor: Tensor) -> None:
     """Drops what has just been prepared from a tensor, if another thread wrote to it meanwhile."""
-    if _is_alone():
-        return
     with locks.weights:
         memory = _follow(tensor)
         start = storage.address(tensor)
@@ -109,7 +107,9 @@ def note_offloaded(tensor: Tensor) -> None:
     memory = _follow(tensor)
     memory.file = mappings.PrivateFile(*memory.span)
     start = storage.address(tensor)
-    current = {span: x for span, x in memory.contents.items() if span[0] == start or span in trusted}
+    current = {
+        span: x for span, x in memory.contents.items() if span[0] == start or span in trusted
+    }
     _mark(memory, tensor)
     memory.contents = {span: x._replace(hash=memory.hash(span)) for span, x in current.items()}
 
@@ -130,7 +130,7 @@ class Witness:
 
 
 def forget(tensor: Tensor) -> None:
-    """Drops whatever was prepared from a tensor's storage, and has the next call look at it anew."""
+    """Drops whatever was prepared from a tensor's storage, and has the next call examine it."""
     with locks.weights:
         if memory := _memories.get(id(tensor.untyped_storage())):
             _drop(memory)
@@ -138,7 +138,9 @@ def forget(tensor: Tensor) -> None:
 
 def bytes_without_a_mark(tensors: Iterable[Tensor]) -> int:
     """How much of them every call must read."""
-    found = map(_memories.get, {id(tensor.untyped_storage()) for tensor in tensors if is_plain(tensor)})
+    found = map(
+        _memories.get, {id(tensor.untyped_storage()) for tensor in tensors if is_plain(tensor)}
+    )
     return sum(size for x in found if x and not (x.mark or x.file) for _, size in x.contents)
 
 
@@ -162,13 +164,13 @@ def _mark(memory: _Memory, tensor: Tensor) -> None:
     global _marks_given
     _marks_given += 1
     memory.distrust()
-    # The first sight of a GPU's weight is spared the wait, in which each call would prepare it.
-    may_race = (tensor.is_cpu or memory.mark) and not _is_alone()
-    memory.settles_at = time.monotonic() + SETTLING_SECONDS if may_race else 0
-    memory.mark = 0
+    had_mark, memory.mark = memory.mark, 0
     if (memory.is_own or memory.file) and not storage.may_have_arrays(tensor):
         storage.mark_unwritten(tensor)
         memory.mark = next(_numbers) if storage.is_unwritten(tensor) else 0
+    # A GPU's new weight is spared the wait, during which each call would prepare it.
+    may_race = (tensor.is_cpu or had_mark) and not _is_alone()
+    memory.settles_at = time.monotonic() + SETTLING_SECONDS if may_race else 0
 
 
 def _is_alone() -> bool:

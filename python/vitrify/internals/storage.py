@@ -71,13 +71,13 @@ mark_unwritten: Callable[[Tensor], None] = _hooks.mark_unwritten if _hooks else 
 
 
 def is_own(tensor: Tensor) -> bool:
-    """Whether PyTorch allocated the memory. Copy-on-write takes no other, and that of `torch.load`
-    too, which cannot be resized.
-    """
-    if tensor.untyped_storage().resizable():
-        return True
+    """Whether PyTorch allocated the memory, for this process alone."""
+    owner = tensor.untyped_storage()
     if not tensor.is_cpu:
-        return False
+        return owner.resizable()
+    if owner.resizable():
+        return not owner.is_shared()
+    # What `torch.load` has read cannot be resized. But copy-on-write takes only such memory.
     _clone_lazily(tensor)
     is_taken: bool = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
     tensor.data_ptr()
@@ -85,6 +85,6 @@ def is_own(tensor: Tensor) -> bool:
 
 
 def may_have_arrays(tensor: Tensor) -> bool:
-    """NumPy's array forbids resizing for good, and holds the storage through a tensor of its own."""
+    """An array forbids resizing for good, and holds the storage through a tensor of its own."""
     owner = tensor.untyped_storage()
     return not owner.resizable() and torch._C._storage_Use_Count(owner._cdata) > 2

@@ -95,7 +95,9 @@ class QuantizedSegment(Quantization):
 
         is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
         loaded = programs.load(graph, self._options, self._log if is_news else Log(False))
-        variant = Variant(loaded, peaks, writes.Witness(self._parameters(arguments)) if peaks else None)
+        variant = Variant(
+            loaded, peaks, writes.Witness(self._parameters(arguments)) if peaks else None
+        )
         self.record.report, self.record.sqnr = variant.loaded.program.compiled.report, self.sqnr
         self._describe(choices, [each[0] for each in names])
         for layer in self.record.layers:
