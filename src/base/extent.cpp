@@ -246,7 +246,7 @@ std::string Extent::to_string() const {
     std::string number = fmt::format("{}", coefficient);
     if (coefficient < 0) number.erase(0, 1);
     if (!text.empty()) text += coefficient < 0 ? " - " : " + ";
-    if (text.empty() && coefficient < 0) text += "-";
+    if (text.empty() && coefficient < 0) text += '-';
     text += factors.empty() ? number : number == "1" ? factors : number + "*" + factors;
   };
   for (const Term& term : terms()) append(term.coefficient, join(term.factors, "*", print));

@@ -55,7 +55,7 @@ const std::string& host_processor() {
 /// Zeros are valid indices, and as quick to multiply as any numbers.
 struct Zeros : cpu::Block {
   explicit Zeros(size_t bytes) : Block(bytes + 1) { touch(); }
-  ~Zeros() { runtime::forget_weights(data(), size()); }
+  ~Zeros() override { runtime::forget_weights(data(), size()); }
   Zeros(const Zeros&) = delete;
   Zeros& operator=(const Zeros&) = delete;
 

@@ -137,7 +137,7 @@ class Rules {
       total += std::exchange(in_[i].shape[concat.axis], in_[0].shape[concat.axis]);
       same_shape(in_[i].shape, in_[0].shape);
     }
-    size_at(concat.axis) = total;
+    size_at(concat.axis) = std::move(total);
     return in_[0];
   }
 

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from gpu_checks import GPU
-from sweep import ENTRIES, check_entry
-from test_database import QUICK, QUICK_SAMPLES
+from sweep import ENTRIES, QUICK, QUICK_SAMPLES, check_entry
 
 SAMPLES = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 2}
 

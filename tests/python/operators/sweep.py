@@ -16,6 +16,21 @@ ENTRIES = {entry.full_name: entry for entry in database.op_db}
 
 NO_SAMPLES = "it has no samples"
 NOT_CAPTURED = "PyTorch cannot capture it, whatever the backend"
+# One entry for each mechanism of the lowering.
+QUICK = """
+    add div.floor_rounding pow where clamp lerp bitwise_left_shift to
+    arange linspace tril diag_embed diagonal cat roll repeat unfold split unbind permute
+    slice_scatter nn.functional.pad.constant nn.functional.pad.reflect nn.functional.pixel_shuffle
+    gather index_select _unsafe_masked_index searchsorted
+    index_put scatter_reduce.mean masked_scatter topk
+    sum argmax any var_mean linalg.vector_norm cumsum softmax
+    native_layer_norm nn.functional.group_norm nn.functional.batch_norm nn.functional.rms_norm
+    addmm baddbmm mv nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d
+    nn.functional.conv_transpose2d nn.functional.max_pool2d nn.functional.avg_pool3d
+    nn.functional.adaptive_avg_pool2d nn.functional.interpolate.trilinear grid_sampler_2d
+"""
+QUICK_SAMPLES = 4
+
 UNTESTED = (NO_SAMPLES, NOT_CAPTURED)
 
 

@@ -5,25 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from sweep import ENTRIES, UNTESTED, accepted_errors, check_entry
-
-# One entry for each mechanism of the lowering.
-QUICK = """
-    add div.floor_rounding pow where clamp lerp bitwise_left_shift to
-    arange linspace tril diag_embed diagonal cat roll repeat unfold split unbind permute
-    slice_scatter nn.functional.pad.constant nn.functional.pad.reflect nn.functional.pixel_shuffle
-    gather index_select _unsafe_masked_index searchsorted
-    index_put scatter_reduce.mean masked_scatter topk
-    sum argmax any var_mean linalg.vector_norm cumsum softmax
-    native_layer_norm nn.functional.group_norm nn.functional.batch_norm nn.functional.rms_norm
-    addmm baddbmm mv nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d
-    nn.functional.conv_transpose2d nn.functional.max_pool2d nn.functional.avg_pool3d
-    nn.functional.adaptive_avg_pool2d nn.functional.interpolate.trilinear grid_sampler_2d
-"""
-QUICK_SAMPLES = 4
+from sweep import ENTRIES, QUICK, QUICK_SAMPLES, UNTESTED, accepted_errors, check_entry
 
 NEED_A_FIXED_SIZE = {"searchsorted", "nn.functional.conv3d", "nn.functional.conv_transpose2d"}
-"""Of those, the ones whose lowering must know the length of a table or the size of a kernel."""
+"""Of the quick entries, those whose lowering must know the length of a table or the size of a kernel."""
 
 SAMPLES = {torch.float32: 12, torch.bfloat16: 3, torch.int32: 3, torch.bool: 3}
 """How many of an entry's samples the whole sweep takes, for each dtype."""
