@@ -103,7 +103,7 @@ std::vector<file::Array> gather_inputs(const BenchCommand& command,
   }
   signature.bind(types);  // A shape that is out of range may be too large to fill.
 
-  std::mt19937_64 random;
+  std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): each run gets the same inputs
   std::vector<file::Array> inputs;
   for (size_t i = 0; i < ports.size(); ++i) {
     inputs.push_back(given[i] ? *given[i] : allocate(types[i].dtype, types[i].shape));

@@ -56,6 +56,8 @@ def test_the_extension_exports_only_its_entry_point():
 
 
 def test_twenty_models_of_one_class_all_stay_compiled():
+    with torch._dynamo.config.patch(recompile_limit=1):  # It leaves the default set by hand.
+        pass
     models = [nn.Sequential(nn.Linear(4, width), nn.ReLU()) for width in range(2, 22)]
     compiled = [torch.compile(model, backend="vitrify") for model in models]
     for pair in [*zip(compiled, models, strict=True)] * 2:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from vitrify import internals
+
 _TRIALS = 24
 """Each turns a tie about every other time, so one in millions is missed."""
 
@@ -27,7 +29,7 @@ class _Jitter(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         is_new = type(result) is Tensor and not any(result is x for x in args)
-        if torch.compiler.is_compiling() or not is_new or result._base is not None:
+        if torch.compiler.is_compiling() or not is_new or internals.is_view(result):
             return result
         operands = [x for x in args if type(x) is Tensor and x.layout == torch.strided]
         if result.layout != torch.strided or any(map(result.is_set_to, operands)):

@@ -150,6 +150,10 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def nearest_memory_format(tensor: Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(tensor)
 

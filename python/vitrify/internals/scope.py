@@ -13,7 +13,6 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary
-from torch.utils._config_module import _UNSET_SENTINEL
 
 from vitrify.internals import dynamo
 
@@ -63,16 +62,18 @@ def _is_ours(backend: object) -> bool:
 
 
 def _apply_settings() -> Callable[[], object]:
-    """A value that the user has set prevails."""
-    entries: Any = config._config  # type: ignore[attr-defined]
-    changes: dict[str, Any] = {k: v for k, v in SETTINGS.items() if _is_unset(entries[k])}
+    """A value other than PyTorch's default prevails.
+
+    Whether it was set says nothing: `config.patch` ends by setting the value that it found.
+    """
+    entries: Any = config._config
+    changes: dict[str, Any] = {
+        name: value
+        for name, value in SETTINGS.items()
+        if getattr(config, name) == entries[name].default
+    }
     undo: Callable[[], object] = config._make_closure_patcher(**changes)()
     return undo
-
-
-def _is_unset(entry: Any) -> bool:
-    override = entry.user_override
-    return (override.get() if hasattr(override, "get") else override) is _UNSET_SENTINEL
 
 
 def _overlook_other_threads_traces() -> None:

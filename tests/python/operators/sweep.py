@@ -14,8 +14,6 @@ import vitrify
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 
-NO_SAMPLES = "it has no samples"
-NOT_CAPTURED = "PyTorch cannot capture it, whatever the backend"
 # One entry for each mechanism of the lowering.
 QUICK = """
     add div.floor_rounding pow where clamp lerp bitwise_left_shift to
@@ -31,6 +29,8 @@ QUICK = """
 """
 QUICK_SAMPLES = 4
 
+NO_SAMPLES = "it has no samples"
+NOT_CAPTURED = "PyTorch cannot capture it, whatever the backend"
 UNTESTED = (NO_SAMPLES, NOT_CAPTURED)
 
 

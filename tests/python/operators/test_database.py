@@ -8,7 +8,7 @@ import torch
 from sweep import ENTRIES, QUICK, QUICK_SAMPLES, UNTESTED, accepted_errors, check_entry
 
 NEED_A_FIXED_SIZE = {"searchsorted", "nn.functional.conv3d", "nn.functional.conv_transpose2d"}
-"""Of the quick entries, those whose lowering must know the length of a table or the size of a kernel."""
+"""The quick entries whose lowering must know the length of a table or the size of a kernel."""
 
 SAMPLES = {torch.float32: 12, torch.bfloat16: 3, torch.int32: 3, torch.bool: 3}
 """How many of an entry's samples the whole sweep takes, for each dtype."""
