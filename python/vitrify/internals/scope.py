@@ -66,7 +66,7 @@ def _apply_settings() -> Callable[[], object]:
 
     Whether it was set says nothing: `config.patch` ends by setting the value that it found.
     """
-    entries: Any = config._config
+    entries: Any = vars(config)["_config"]
     changes: dict[str, Any] = {
         name: value
         for name, value in SETTINGS.items()

@@ -79,7 +79,7 @@ def is_own(tensor: Tensor) -> bool:
         return not owner.is_shared()
     # What `torch.load` has read cannot be resized. But copy-on-write takes only such memory.
     _clone_lazily(tensor)
-    is_taken: bool = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    is_taken: bool = torch._C._is_cow_tensor(tensor)
     tensor.data_ptr()
     return is_taken
 
