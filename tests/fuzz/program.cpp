@@ -58,7 +58,7 @@ bool is_small(const Graph& graph, const Integers& sizes) {
 }
 
 void plan_for(const cpu::Isa& isa, const file::Archive& archive) {
-  struct Planned {};
+  struct Planned : std::exception {};
   const auto stop_before_code = [](std::string_view stage, const std::string& /*text*/) {
     if (stage == "prepare") throw Planned();
   };

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo import config, convert_frame, eval_frame
+from torch._dynamo import config, convert_frame
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -78,15 +78,16 @@ def _apply_settings() -> Callable[[], object]:
 
 def _overlook_other_threads_traces() -> None:
     """Where all threads share FX's flag, a call would fail while any of them traces."""
-    usual = vars(eval_frame)["is_fx_symbolic_tracing"]
+    usual = vars(fx._symbolic_trace)["is_fx_symbolic_tracing"]
 
+    @functools.wraps(usual)
     def is_tracing() -> bool:
         if not usual():
             return False
         context = sys._getframe(1).f_locals.get("self")
         return not _is_ours(getattr(context, "callback", None))
 
-    vars(eval_frame)["is_fx_symbolic_tracing"] = is_tracing
+    vars(fx._symbolic_trace)["is_fx_symbolic_tracing"] = is_tracing
 
 
 def is_another_backend_compiling() -> bool:
