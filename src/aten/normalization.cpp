@@ -84,6 +84,13 @@ Tensor frozen_batch_norm(Wide x, Parameter weight, Parameter bias, Parameter mea
   return x * scale.along(1, x.rank()) + shift.along(1, x.rank());
 }
 
+/// With the mean and the inverse deviation, which are empty on the CPU and not on a GPU.
+Results saving_batch_norm(Wide x, Parameter weight, Parameter bias, Parameter mean,
+                          Parameter variance, Ignored /*momentum*/, double eps) {
+  const Tensor y = frozen_batch_norm(x, weight, bias, mean, variance, {}, eps);
+  return {y, *mean, rsqrt(*variance + eps)};
+}
+
 /// Normalises by the statistics of the batch, as instance norm does even in inference. Gives the
 /// output, the mean, the inverse deviation and the unbiased variance.
 Tensors measured_batch_norm(const Tensor& x, const Parameter& weight, const Parameter& bias,
@@ -101,7 +108,8 @@ Tensors measured_batch_norm(const Tensor& x, const Parameter& weight, const Para
 Results updating_batch_norm(Wide x, Parameter weight, Parameter bias, Wide mean, Wide variance,
                             bool training, double momentum, double eps) {
   if (!training) {
-    return {frozen_batch_norm(x, weight, bias, mean, variance, {}, eps), {}, {}, mean, variance};
+    return {frozen_batch_norm(x, weight, bias, mean, variance, {}, eps), mean,
+            rsqrt(variance + eps), mean, variance};
   }
   const Tensors batch = measured_batch_norm(x, weight, bias, eps);
   return {batch[0], batch[1], batch[2], momentum * batch[1] + (1 - momentum) * mean,
@@ -124,7 +132,7 @@ void add_normalization(Table& table) {
   table.add("native_layer_norm", layer_norm);
   table.add("rms_norm _fused_rms_norm", rms_norm);
   table.add("native_group_norm", group_norm);
-  table.add("_native_batch_norm_legit_no_training _batch_norm_no_update", frozen_batch_norm);
+  table.add("_native_batch_norm_legit_no_training _batch_norm_no_update", saving_batch_norm);
   table.add("cudnn_batch_norm",
             [](Wide x, Parameter weight, Parameter bias, Parameter mean, Parameter variance,
                bool training, Ignored /*momentum*/, double eps) {

@@ -87,13 +87,16 @@ runtime::Argument Signature::read(Slot& slot, nb::object& tensor, std::span<cons
                                   nb::handle address) const {
   const Layout& layout = slot.layout;
   const void* data = memory_of(tensor, layout, sizes, address);
-  if (!data || data != slot.checked) {
+  if (!data || data != slot.checked || !shape_of(tensor).equal(slot.shape) ||
+      !strides_of(tensor).equal(slot.strides)) {
     if (!has_layout(tensor, layout, sizes)) {
       tensor = conform_(tensor, to_tuple(layout.shape, sizes), to_tuple(layout.strides, sizes),
                         layout.dtype, layout.device);
       require(has_layout(tensor, layout, sizes), "a tensor is not laid out as it was traced");
       data = memory_of(tensor, layout, sizes, address);
     } else if (slot.check_once) {
+      slot.shape = shape_of(tensor);
+      slot.strides = strides_of(tensor);
       slot.checked = data;
     }
   }

@@ -21,10 +21,11 @@ class Signature {
     Layout layout;
     bool is_weight;
     bool is_written = false;
-    /// Dynamo's guards check most layouts already, so a model's hundreds of weights are checked
-    /// again only when they move.
+    /// A model's hundreds of weights are checked in full only when one of the three below changes.
     bool check_once = false;
     const void* checked = nullptr;
+    nb::object shape;
+    nb::object strides;
     /// Asking a tensor for a version that it lacks throws, which is slow.
     bool had_version = true;
   };

@@ -75,6 +75,15 @@ def _batch_norm(_: Any, *arguments: Any) -> tuple[Tensor, ...]:
     return *aten.native_batch_norm(*arguments), torch.empty(0, dtype=torch.uint8)
 
 
+def _native_batch_norm(operation: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    """CUDA gives the statistics in inference too, and always in float32 or wider."""
+    output, mean, scale, *rest = operation(*arguments)
+    wide = torch.promote_types(output.dtype, torch.float32)
+    if not mean.numel():
+        mean, scale = arguments[3].clone(), (arguments[4].to(wide) + arguments[-1]).rsqrt()
+    return output, mean.to(wide), scale.to(wide), *rest
+
+
 def _rms_norm(
     _: Any, values: Tensor, shape: list[int], weight: Tensor | None, epsilon: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -172,10 +181,13 @@ def _grid_sampler(_: Any, image: Tensor, grid: Tensor) -> Tensor:
 
 
 _KERNELS: dict[str, Kernel] = {
+    "_batch_norm_with_update": _native_batch_norm,
     "_convolution": _convolution,
     "_cudnn_rnn": _recurrent,
     "_fused_rms_norm": _rms_norm,
     "_log_softmax": _softmax,
+    "_native_batch_norm_legit": _native_batch_norm,
+    "_native_batch_norm_legit_no_training": _native_batch_norm,
     "_scaled_dot_product_cudnn_attention": _attention,
     "_scaled_dot_product_efficient_attention": _attention,
     "_scaled_dot_product_flash_attention": _attention,
@@ -185,4 +197,5 @@ _KERNELS: dict[str, Kernel] = {
     "convolution": _convolution,
     "cudnn_batch_norm": _batch_norm,
     "cudnn_grid_sampler": _grid_sampler,
+    "native_batch_norm": _native_batch_norm,
 }

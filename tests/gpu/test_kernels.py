@@ -208,7 +208,7 @@ def test_recurrent_layers(kind, dtype):
 def test_branches_loops_and_state():
     def steps(x, cache, position):
         cache.index_copy_(0, position, x[:1])
-        y = torch.cond(x.sum() > 0, lambda x: x @ x.T, lambda x: -(x @ x.T), (x,))
+        y = torch.cond(x.sum() > 0, lambda x: x @ x.t(), lambda x: -(x @ x.t()), (x,))
         start = torch.zeros((), dtype=torch.int64, device=x.device), y
         _, y = torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y.sin()), start)
         return y

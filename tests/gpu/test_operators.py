@@ -1,9 +1,10 @@
 """PyTorch's operator samples: no wrong answer, and whatever compiles for the CPU compiles here."""
 
 import pytest
+import standin_control
 import torch
 from gpu_checks import GPU
-from sweep import ENTRIES, QUICK, QUICK_SAMPLES, check_entry
+from sweep import ENTRIES, QUICK, QUICK_SAMPLES, UNTESTED, check_entry
 
 SAMPLES = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 2}
 
@@ -25,9 +26,11 @@ def test_common_operations_compile_whole_and_agree(name):
     ("name", "dtype"), [(name, dtype) for dtype in SAMPLES for name in names(dtype)], ids=str
 )
 def test_no_answer_is_wrong(name, dtype, record_property):
+    if name.startswith("sparse.") and standin_control.is_active():
+        pytest.skip("the stand-in cannot hold the sparse tensors of its samples")
     left = check_entry(name, dtype, SAMPLES[dtype], device=GPU)
     record_property("left_to_torch", left or "")
-    if left in ("it has no samples", "PyTorch cannot capture it, whatever the backend"):
+    if left in UNTESTED:
         pytest.skip(left)
     if left and dtype in ENTRIES[name].supported_dtypes("cpu"):
         assert check_entry(name, dtype, SAMPLES[dtype]), f"it compiles for the CPU, but {left}"

@@ -121,6 +121,7 @@ def test_the_fused_encoder_layer_compiles(settings, masks):
         assert_runs_like_eager(compiled, model, x, torch.tensor(lengths))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch cannot inline a region")
 def test_a_nested_compile_region_compiles():
     layer = nn.Linear(8, 8)
     block = torch.compiler.nested_compile_region(lambda x: layer(x).relu())

@@ -16,7 +16,13 @@ import vitrify
 from vitrify import _core
 from vitrify.compiling import offload, writes
 
-pytestmark = pytest.mark.filterwarnings("error:offload_weights")
+pytestmark = [
+    pytest.mark.filterwarnings("error:offload_weights"),
+    pytest.mark.skipif(
+        not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+        reason="this PyTorch cannot hand over a tensor's memory, and a warning says so",
+    ),
+]
 
 
 def build():

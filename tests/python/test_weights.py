@@ -90,6 +90,8 @@ def test_weights_are_checked_even_where_dynamo_skips_its_guards():
     with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
         model[4].weight.data = torch.randn(128, 256).t() / 10
         assert_runs_like_eager(compiled, model, x)
+        model[0].weight.data = model[0].weight.data.transpose(2, 3)
+        assert_runs_like_eager(compiled, model, x)
         model[4].weight.data = torch.randn(3, 128)
         with torch.no_grad(), pytest.raises(RuntimeError, match=r"traced a tensor as .*256, 128"):
             compiled(x)

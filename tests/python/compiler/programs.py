@@ -1,6 +1,5 @@
 """Straight-line tensor programs: how they run, how they are judged, and how they shrink."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -31,7 +30,7 @@ def repeated(count, step, tensor):
     def body(done, value):
         return done + 1, fresh(step(value))
 
-    start = torch.zeros((), dtype=torch.int64), fresh(tensor)
+    start = torch.zeros((), dtype=torch.int64, device=tensor.device), fresh(tensor)
     return torch.while_loop(lambda done, _: done < count, body, start)[1]
 
 
@@ -205,7 +204,7 @@ def check(program, device="cpu"):
         for line, tensor in zip(program.inputs, inputs, strict=True):
             for axis in filter(line.varies, range(line.rank)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        with torch.no_grad(), contextlib.nullcontext() if device == "cpu" else torch.device(device):
+        with torch.no_grad():
             results = compiled(*inputs)
         judge(program, call, *([tensor.cpu() for tensor in each] for each in (results, inputs)))
 

@@ -119,7 +119,8 @@ def cast(d, x):
 @rule(1, ranks=range(1, 7))
 def positions(d, x):
     axis = d.axis(x)
-    ramp = f"torch.arange({x}.shape[{axis}]).view({[-1] + [1] * (x.rank - axis - 1)})"
+    shape = [-1] + [1] * (x.rank - axis - 1)
+    ramp = f"torch.arange({x}.shape[{axis}], device={x}.device).view({shape})"
     return d.add(f"{x} + {ramp} % 5", rounds=True)
 
 

@@ -101,6 +101,8 @@ def test_each_has_a_lowering_or_a_call_here():
 
 @pytest.mark.parametrize("name", CALLS)
 def test_those_without_a_lowering_compile(name):
+    if "max_pool2d_with_indices_backward" in name and torch.__version__ < "2.12":
+        pytest.skip("PyTorch has no decomposition of it")
     call = torch.compiler.allow_in_graph(CALLS[name])
     check(lambda x: call(x), torch.randn(2, 4, 6, 7))
 
