@@ -221,6 +221,10 @@ def test_branches_loops_and_state():
         assert torch.equal(cache[position].cpu(), x[0])
 
 
+def test_our_own_decompositions_stay_on_the_device():
+    check(lambda x: ((x + 1).as_strided((2, 2), (3, 1)) * 2, F.pdist(x)), (randn(4, 6),))
+
+
 def test_empty_tensors_launch_no_empty_grid():
     check(lambda x, y: (x + 1, x.sum(0), x.T @ x, y + 1), (randn(0, 8), randn(3)))
 

@@ -34,7 +34,7 @@ def _places(x: Tensor, size: Any, stride: Any, storage_offset: Any) -> Tensor | 
         return None
     places = x.new_full((), first, dtype=torch.int64)
     for length, step in zip(size, stride, strict=True):
-        places = places[..., None] + torch.arange(length) * step
+        places = places[..., None] + torch.arange(length, device=x.device) * step
     return places
 
 
@@ -69,9 +69,9 @@ def _as_strided_scatter(
 def _pairwise_distances(x: Tensor, order: float = 2.0) -> Tensor:
     """Pair (i, j) with i < j has the number j - i - 1 within row i, which holds n - i - 1."""
     count = x.size(0)
-    rows = torch.arange(count)
+    rows = torch.arange(count, device=x.device)
     starts = rows * (2 * count - rows - 1) // 2
-    pairs = torch.arange(count * (count - 1) // 2)
+    pairs = torch.arange(count * (count - 1) // 2, device=x.device)
     marks = pairs.new_zeros(pairs.size(0) + 1).index_fill(0, starts[1:], 1)
     first = marks[:-1].cumsum(0)
     second = pairs - starts[first] + first + 1

@@ -29,6 +29,8 @@ def run(function, inputs):
     """The results, and then the inputs as the call left them, with random numbers repeatable."""
     inputs = copy.deepcopy(inputs)
     torch.default_generator.manual_seed(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(0)
     with torch.no_grad():
         return tree_leaves((function(*inputs), inputs))
 
