@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include <utility>
 #include "bindings.h"
 
 namespace vitrify::bindings {
@@ -18,21 +19,23 @@ struct StorageHooks {
   size_t hook_offset;
   size_t check_offset;  ///< Of the bool without which PyTorch does not look for a hook.
 
-  template <typename Field>
-  std::atomic_ref<Field> field(nb::handle tensor, size_t offset) const {
-    return std::atomic_ref(
-        *static_cast<Field*>(pointer(nb::cast<uintptr_t>(storage_of(tensor)) + offset)));
+  std::pair<std::atomic_ref<Hook>, std::atomic_ref<bool>> fields(nb::handle tensor) const {
+    const auto storage = nb::cast<uintptr_t>(storage_of(tensor));
+    return {std::atomic_ref(*static_cast<Hook*>(pointer(storage + hook_offset))),
+            std::atomic_ref(*static_cast<bool*>(pointer(storage + check_offset)))};
   }
 
+  /// A thread that was taking the hook off while it was put back may have cleared the bool since.
   bool is_unwritten(nb::handle tensor) const {
-    return field<Hook>(tensor, hook_offset).load() == do_nothing;
+    const auto [hook, is_checked] = fields(tensor);
+    return hook.load() == do_nothing && is_checked.load();
   }
 
   /// A storage that has another's hook keeps that.
   void mark_unwritten(nb::handle tensor) const {
-    Hook none = nullptr;
-    if (field<Hook>(tensor, hook_offset).compare_exchange_strong(none, do_nothing))
-      field<bool>(tensor, check_offset) = true;
+    const auto [hook, is_checked] = fields(tensor);
+    Hook found = nullptr;
+    if (hook.compare_exchange_strong(found, do_nothing) || found == do_nothing) is_checked = true;
   }
 };
 
