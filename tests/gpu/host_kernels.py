@@ -84,6 +84,14 @@ def _native_batch_norm(operation: Any, *arguments: Any) -> tuple[Tensor, ...]:
     return output, mean.to(wide), scale.to(wide), *rest
 
 
+def _topk(
+    _: Any, values: Tensor, count: int, axis: int = -1, largest: bool = True, *__: Any
+) -> tuple[Tensor, ...]:
+    """Of equal elements, the CPU's kernel takes whichever its partition leaves first."""
+    parts = values.sort(dim=axis, descending=largest, stable=True)
+    return tuple(x.narrow(axis, 0, count).contiguous() if x.dim() else x for x in parts)
+
+
 def _rms_norm(
     _: Any, values: Tensor, shape: list[int], weight: Tensor | None, epsilon: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -198,4 +206,5 @@ _KERNELS: dict[str, Kernel] = {
     "cudnn_batch_norm": _batch_norm,
     "cudnn_grid_sampler": _grid_sampler,
     "native_batch_norm": _native_batch_norm,
+    "topk": _topk,
 }

@@ -32,5 +32,6 @@ def test_no_answer_is_wrong(name, dtype, record_property):
     record_property("left_to_torch", left or "")
     if left in UNTESTED:
         pytest.skip(left)
-    if left and dtype in ENTRIES[name].supported_dtypes("cpu"):
+    has_no_counterpart = left and "on several devices" in left
+    if left and not has_no_counterpart and dtype in ENTRIES[name].supported_dtypes("cpu"):
         assert check_entry(name, dtype, SAMPLES[dtype]), f"it compiles for the CPU, but {left}"

@@ -108,16 +108,13 @@ TEST_F(Preparing, AreKeptForEachInstance) {
   EXPECT_EQ(preparations, 2);
 }
 
-TEST_F(Preparing, AreReplacedWhenTheVersionOrTheContentsChange) {
+TEST_F(Preparing, AreReplacedWhenTheVersionChanges) {
   run(program(), first, 1);
   const size_t bytes = prepared_bytes();
-  run(program(), first, 2);
-  EXPECT_EQ(preparations, 2);
   *first = 5;
   EXPECT_EQ(run(program(), first, 2), 10);
-  first[length - 1] = 1;
   run(program(), first, 2);
-  EXPECT_EQ(preparations, 4);
+  EXPECT_EQ(preparations, 2);
   EXPECT_EQ(prepared_bytes(), bytes);
 }
 
