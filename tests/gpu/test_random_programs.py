@@ -18,9 +18,9 @@ class StableTies(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name in ("sort", "argsort"):
-            return getattr(self, name)(*args, **kwargs)
-        return (self.topk if name == "topk" else function)(*args, **kwargs)
+        usual = function(*args, **kwargs)  # What it refuses stays refused.
+        is_sorting = name in ("sort", "argsort", "topk")
+        return getattr(self, name)(*args, **kwargs) if is_sorting else usual
 
     @staticmethod
     def sort(x, dim=-1, descending=False, stable=None):
