@@ -9,6 +9,8 @@ struct Policy {
   bool fuses = true;
   /// Whether a widening cast is always left to its readers, so that memory holds the narrow type.
   bool stores_narrow = false;
+  /// The bytes on whose multiples a region's kernels count on their inputs starting.
+  int region_alignment = 1;
 };
 
 /// Cuts a graph into groups, in one walk over its nodes. A value joins the kernel that produces its

@@ -140,8 +140,12 @@ void Fuser::visit_control(Value value) {
   for (const Value operand : node.operands) {
     const Extent dense = dense_offset(graph_.shape(operand), build::all_axes(graph_.rank(operand)));
     std::optional<Placement> placement = locate(graph_, result_, operand);
-    if (control.operands.size() < carried || !placement ||
-        !(placement->offset - dense).is_constant()) {
+    const auto can_be_read_in_place = [&] {
+      const int64_t origin =
+          placement->offset.constant_term() * size_in_bytes(graph_.dtype(operand));
+      return (placement->offset - dense).is_constant() && origin % policy_.region_alignment == 0;
+    };
+    if (control.operands.size() < carried || !placement || !can_be_read_in_place()) {
       placement = allocate_row_major(graph_[operand].type);
       write(operand, *placement);
     }

@@ -221,6 +221,15 @@ def test_branches_loops_and_state():
         assert torch.equal(cache[position].cpu(), x[0])
 
 
+def test_a_branch_may_read_a_view_that_starts_anywhere():
+    def branch(x):
+        part = (x + 1)[1:]
+        return torch.cond(x.sum() > 0, lambda y: y * 2, lambda y: y * 3, (part,))
+
+    x = torch.rand(65)
+    assert torch.equal(compile_on_gpu(branch)(on_gpu(x)).cpu(), (x + 1)[1:] * 2)
+
+
 def test_our_own_decompositions_stay_on_the_device():
     check(lambda x: ((x + 1).as_strided((2, 2), (3, 1)) * 2, F.pdist(x)), (randn(4, 6),))
 

@@ -201,7 +201,8 @@ std::optional<TileSchedule> attention_tile(const Target& target, DType dtype, co
 
 Plan make_plan(const Graph& graph, const Target& target, bool fuses) {
   return fusion::schedule_each<ScheduledKernel>(
-      fusion::make_plan(graph, {.fuses = fuses, .stores_narrow = true}),
+      fusion::make_plan(graph,
+                        {.fuses = fuses, .stores_narrow = true, .region_alignment = chunk_bytes}),
       [&](Kernel kernel, fusion::Slots& slots, const std::vector<Buffer>& buffers) {
         return Scheduler(std::move(kernel), target, graph.hints()).run(slots, buffers);
       });
