@@ -1,4 +1,4 @@
-// Winograd convolution; plan/winograd.h has the vocabulary.
+// Winograd convolution; cpu/select/winograd.h has the vocabulary.
 //
 // The transformed input is [position, patch, channel]. Either an earlier kernel has left it in the
 // arena, or a task first transforms its own block of patches into scratch memory. Then:
@@ -7,14 +7,16 @@
 //     for each position, and each tile of patches
 //       run the register tile over the channels, and leave the sums in scratch memory
 //     for each patch and each vector of filters
-//       transform the sums of all positions into pixels; run the body on each, and store
+//       transform the sums of all positions into pixels
+//       if an outlier has spoilt some, convolve the patch directly
+//       run the body on each pixel, and store
 
-#include <algorithm>
-
+#include "cpu/select/winograd.h"
 #include "codegen/arithmetic.h"
 #include "cpu/emit/microkernel.h"
 #include "cpu/emit/templates.h"
-#include "cpu/select/winograd.h"
+#include "cpu/emit/winograd_outliers.h"
+#include "cpu/emit/winograd_transforms.h"
 
 namespace vitrify::cpu {
 namespace {
@@ -22,92 +24,6 @@ namespace {
 using codegen::Pointer;
 using codegen::Value;
 using codegen::Values;
-
-/// The sum of `weights[i] * values[i]` over the `i` from `first` in steps of `step`, if it has
-/// terms.
-Value combination(std::span<const double> weights, const Values& values, size_t first,
-                  size_t step) {
-  std::vector<size_t> terms;
-  for (size_t i = first; i < weights.size(); i += step) {
-    if (weights[i] != 0) terms.push_back(i);
-  }
-  // Starting from a weight of one saves a multiplication.
-  std::ranges::stable_partition(terms, [&](size_t i) { return weights[i] == 1; });
-  Value sum;
-  for (const size_t i : terms) {
-    if (!sum) {
-      sum = weights[i] == 1 ? values[i] : values[i] * weights[i];
-    } else if (weights[i] == 1 || weights[i] == -1) {
-      sum = weights[i] == 1 ? sum + values[i] : sum - values[i];
-    } else {
-      sum = mul_add(values[i], weights[i], sum);
-    }
-  }
-  return sum;
-}
-
-/// A matrix, given by rows, times a vector.
-Values apply_matrix(std::span<const double> matrix, const Values& values) {
-  Values result;
-  for (size_t row = 0; row < matrix.size(); row += values.size()) {
-    result.push_back(combination(matrix.subspan(row, values.size()), values, 0, 1));
-  }
-  return result;
-}
-
-/// B^T times a vector. The rows for the points p and -p differ only in the sign of their odd
-/// columns, so they share their two halves.
-Values apply_input_matrix(const WinogradForm& form, const Values& values) {
-  if (form.doubles()) return apply_matrix(form.input, values);
-  const size_t side = values.size();
-  const auto row = [&](size_t i) { return form.input.subspan(i * side, side); };
-  Values result{combination(row(0), values, 0, 1)};
-  for (size_t i = 1; i + 1 < side; i += 2) {
-    const Value even = combination(row(i), values, 0, 2);
-    const Value odd = combination(row(i), values, 1, 2);
-    result.insert(result.end(), {even + odd, even - odd});
-  }
-  result.push_back(combination(row(side - 1), values, 0, 1));
-  return result;
-}
-
-/// A^T times a vector. Of the columns for p and -p, even rows take the sum and odd the difference.
-Values apply_output_matrix(const WinogradForm& form, const Values& values) {
-  if (form.doubles()) return apply_matrix(form.output, values);
-  const size_t side = values.size();
-  std::array<Values, 2> paired{values, values};
-  for (size_t i = 1; i + 1 < side; i += 2) {
-    paired[0][i] = values[i] + values[i + 1];
-    paired[1][i] = values[i] - values[i + 1];
-  }
-  Values result;
-  for (size_t i = 0; i < static_cast<size_t>(form.patch); ++i) {
-    const std::span<const double> row = form.output.subspan(i * side, side);
-    std::vector<double> weights(row.begin(), row.end());
-    for (size_t second = 2; second + 1 < side; second += 2) weights[second] = 0;
-    result.push_back(combination(weights, paired.at(i % 2), 0, 1));
-  }
-  return result;
-}
-
-using Matrix = Values (*)(const WinogradForm&, const Values&);
-
-/// M X M^T, for the side x side square that `read` gives. Hands each result to `write`.
-void transform(const WinogradForm& form, Matrix matrix, int side,
-               const std::function<Value(int, int)>& read,
-               const std::function<void(int, int, const Value&)>& write) {
-  std::vector<Values> rows;
-  for (int i = 0; i < side; ++i) {
-    Values row;
-    for (int j = 0; j < side; ++j) row.push_back(read(i, j));
-    rows.push_back(matrix(form, row));
-  }
-  for (int j = 0; j < std::ssize(rows.front()); ++j) {
-    Values column;
-    for (const Values& row : rows) column.push_back(row[j]);
-    for (int i = 0; const Value& value : matrix(form, column)) write(i++, j, value);
-  }
-}
 
 /// Where a patch lies.
 struct Corner {
@@ -128,6 +44,15 @@ Corner corner_of(BodyEmitter& emitter, const std::vector<ScheduledLoop>& loops,
   const Value line = unsigned_div(number, across);
   const Value image = unsigned_div(line, down);
   return {image, (line - image * down) * patch, (number - line * across) * patch};
+}
+
+/// An emitter at the first pixel of a patch's input.
+BodyEmitter at_source(BodyEmitter emitter, const Value& number) {
+  const std::vector<ScheduledLoop> source = emitter.kernel().loops_with(role::source);
+  const Corner corner = corner_of(emitter, source, number);
+  return emitter.with(source[0].variable, corner.image)
+      .with(source[1].variable, corner.y)
+      .with(source[2].variable, corner.x);
 }
 
 /// Asks for the pixels that the patch to the right adds.
@@ -155,11 +80,7 @@ void transform_input(BodyEmitter& emitter, const Interval& patches, const Pointe
   const Interval all{builder.index(0), emitter.index(channels.extent)};
 
   builder.loop(patches.begin, patches.end, 1, [&](const Value& number) {
-    BodyEmitter patch = emitter;
-    const Corner corner = corner_of(patch, source, number);
-    patch = patch.with(source[0].variable, corner.image)
-                .with(source[1].variable, corner.y)
-                .with(source[2].variable, corner.x);
+    BodyEmitter patch = at_source(emitter, number);
     const Pointer row = to + number * all.end;
     iterate(patch, channels, all, builder.target().loop_lanes(), {},
             [&](BodyEmitter& inner, const std::vector<Shift>& /*one*/, const Values& none) {
@@ -195,18 +116,18 @@ class WinogradEmitter {
         patches_in_hand_{deal_rows(emitter, patches_, block_.begin).begin,
                          deal_rows(emitter, patches_, block_.end).begin},
         block_patches_(tiles_.chunk * kernel_.tile.heights.front()),
-        transforms_input_(!kernel_.loops_with(role::source).empty()),
+        transforms_input_(kernel_.operands.size() == 2),
         input_stride_(position_stride((transforms_input_ ? block_patches_ : patches_.extent) *
                                       depth_.extent)),
         sums_stride_(position_stride(block_patches_ * width_).constant_term()) {}
 
   void run(BodyEmitter& emitter) {
-    input_ = emitter.advance(emitter.buffer(kernel_.operands[0]),
-                             kernel_.operands[0].offset.constant_term());
     if (transforms_input_) {
       input_ = builder_.scratch(DType::F32, sums_bytes()) +
                patches_in_hand_.begin * -emitter.index(depth_.extent);
       transform_input(emitter, patches_in_hand_, input_, input_stride_);
+    } else {
+      input_ = emitter.advance(emitter.buffer(kernel_.operands[2]), kernel_.operands[2].offset);
     }
     const Interval& panels = intervals_.at(panels_.variable);
     const ScheduledLoop& positions = kernel_.loop(role::position);
@@ -292,7 +213,12 @@ class WinogradEmitter {
   void finish(BodyEmitter& emitter) const {
     const std::vector<ScheduledLoop> result = kernel_.loops_with(Role::Row);
     const int lanes = builder_.target().loop_lanes();
-    const Pointer pixels = builder_.local(DType::F32, width_ * form_.patch * form_.patch);
+    const int64_t elements = width_ * form_.patch * form_.patch;
+    const Pointer pixels = builder_.local(DType::F32, elements);
+    // A narrow panel leaves some columns unwritten, which the test for outliers reads.
+    builder_.loop(builder_.index(0), builder_.index(elements), lanes, [&](const Value& element) {
+      builder_.store(pixels + element, builder_.constant(Scalar::real(DType::F32, 0), lanes));
+    });
     builder_.loop(patches_in_hand_.begin, patches_in_hand_.end, 1, [&](const Value& number) {
       BodyEmitter patch = emitter;
       const Corner corner = corner_of(patch, result, number);
@@ -307,27 +233,33 @@ class WinogradEmitter {
               builder_.store(pixels + column + (y * form_.patch + x) * width_, value);
             });
       });
-      store_patch(patch.with(result[0].variable, corner.image), result, corner, pixels);
+      const PatchResult computed{pixels, side_of(patch, corner.y, result[1]),
+                                 side_of(patch, corner.x, result[2])};
+      builder_.when(
+          is_spoilt(form_, computed),
+          [&] { convolve_directly(at_source(patch, number), width_of(patch), pixels); },
+          codegen::Odds::Rare);
+      store_patch(patch.with(result[0].variable, corner.image), result, corner, computed);
     });
   }
 
+  /// How many of a patch's pixels along `loop`, from `first`, lie within the result.
+  Value side_of(BodyEmitter& emitter, const Value& first, const ScheduledLoop& loop) const {
+    const Value whole = builder_.index(form_.patch);
+    return divide_exactly(loop.extent, form_.patch)
+               ? whole
+               : codegen::min(whole, emitter.index(loop.extent) - first);
+  }
+
   void store_patch(BodyEmitter emitter, const std::vector<ScheduledLoop>& result,
-                   const Corner& corner, const Pointer& pixels) const {
-    const auto side = [&](const Value& first, const ScheduledLoop& loop) {
-      const Value whole = builder_.index(form_.patch);
-      return divide_exactly(loop.extent, form_.patch)
-                 ? whole
-                 : codegen::min(whole, emitter.index(loop.extent) - first);
-    };
-    const Value height = side(corner.y, result[1]);
-    const Value width = side(corner.x, result[2]);
+                   const Corner& corner, const PatchResult& computed) const {
     finish_panel(emitter, emitter.variable(panels_.variable), DType::F32,
                  [&](BodyEmitter& strip, const FinishRow& finish_row) {
-                   builder_.loop(builder_.index(0), height, 1, [&](const Value& y) {
+                   builder_.loop(builder_.index(0), computed.height, 1, [&](const Value& y) {
                      const BodyEmitter line = strip.with(result[1].variable, corner.y + y);
-                     builder_.loop(builder_.index(0), width, 1, [&](const Value& x) {
+                     builder_.loop(builder_.index(0), computed.width, 1, [&](const Value& x) {
                        finish_row(line.with(result[2].variable, corner.x + x),
-                                  pixels + (y * form_.patch + x) * width_);
+                                  computed.pixels + (y * form_.patch + x) * width_);
                      });
                    });
                  });

@@ -164,7 +164,7 @@ void schedule_winograd(ScheduledKernel& kernel, const Target& target, const Inte
   ScheduledLoop& panels = kernel.loop(role::panels);
   // A task that transforms its own patches takes every panel, so that none is transformed twice,
   // and few patches, so that they stay in the L2 cache.
-  const bool transforms_input = !kernel.loops_with(role::source).empty();
+  const bool transforms_input = kernel.operands.size() == 2;
   const bool has_few_tasks =
       ceil_div(length(tiles, hints), 2 * tiles_per_fetch) * length(panels, hints) < wanted_tasks;
   const int64_t most =

@@ -125,7 +125,8 @@ class WinogradDefinition final : public OnDenseOperands<Winograd> {
   }
 
   Type infer_type(Graph& graph, const Types& in) const override {
-    require(in.size() == 2 && shape.size() == 4 && in[1].rank() == 4, "the ranks do not match");
+    require(in.size() == (is_transformed ? 3U : 2U), "the operands do not match");
+    require(shape.size() == 4 && in[0].rank() == 4 && in[1].rank() == 4, "the ranks do not match");
     graph.require_equal(ceil_div(shape[3], in[1].shape[3]), in[1].shape[0], "matching sizes");
     return {in[0].dtype, shape};
   }
@@ -142,13 +143,9 @@ class WinogradDefinition final : public OnDenseOperands<Winograd> {
     for (int axis = 0; axis < 3; ++axis) builder.add_loop(axis, shape[axis], Role::Row);
     builder.add_loop(3, shape[3], Role::Column);
     const Extent channel = builder.add_loop(rank + Depth, packed[2], Role::Depth);
-    // An input that is transformed already has two axes.
-    if (builder.operand(0).type.rank() == 2) {
-      builder.add_operand({0, 0});
-    } else {
-      add_source(builder, channel);
-    }
+    add_source(builder, channel);
     builder.add_operand({panel, position, channel, 0});
+    if (is_transformed) builder.add_operand({0, 0});
   }
 };
 

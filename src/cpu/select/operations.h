@@ -43,13 +43,15 @@ struct WinogradInput {
   auto operator<=>(const WinogradInput&) const = default;
 };
 
-/// A 3 x 3 convolution of that input, transformed already or not, with transformed weights
-/// [panels, positions, channels, width]. The result's `shape` is [batch, height, width, filters].
+/// A 3 x 3 convolution of such images with transformed weights [panels, positions, channels,
+/// width]. If it `is_transformed`, a third operand is what `WinogradInput` made of the images. The
+/// result's `shape` is [batch, height, width, filters].
 struct Winograd {
   static constexpr std::string_view name = "winograd";
   int tile_rows;
   int form;
   Shape shape;
+  bool is_transformed;
   auto operator<=>(const Winograd&) const = default;
 };
 

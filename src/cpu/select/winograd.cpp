@@ -19,6 +19,9 @@ constexpr std::array<double, 12> filter_2{1,    0,   0,
                                           0,    0,   1};
 constexpr std::array<double, 8> output_2{1, 1,  1, 0,
                                          0, 1, -1, 1};
+constexpr std::array<double, 12> taps_2{1, 0,  0, 0,
+                                        0, 1, -1, 0,
+                                        0, 0,  0, 1};
 constexpr std::array<double, 36> input_4{4,  0, -5,  0, 1, 0,
                                          0, -4, -4,  1, 1, 0,
                                          0,  4, -4, -1, 1, 0,
@@ -35,6 +38,9 @@ constexpr std::array<double, 24> output_4{1, 1,  1, 1,  1, 0,
                                           0, 1, -1, 2, -2, 0,
                                           0, 1,  1, 4,  4, 0,
                                           0, 1, -1, 8, -8, 1};
+constexpr std::array<double, 18> taps_4{4,  0, 0, 0, 0, 0,
+                                        0, -3, 3, 0, 0, 0,
+                                        0,  0, 0, 0, 0, 1};
 // The latter on the pixels a b b c c d, whose transform vanishes at the point -1.
 constexpr std::array<double, 20> input_doubled{4, -5,  1, 0,
                                                0, -8,  2, 0,
@@ -50,12 +56,15 @@ constexpr std::array<double, 20> output_doubled{1, 1, 1,  1, 0,
                                                 0, 1, 2, -2, 0,
                                                 0, 1, 4,  4, 0,
                                                 0, 1, 8, -8, 1};
+constexpr std::array<double, 15> taps_doubled{4, 0, 0,  0, 0,
+                                              0, 0, 6, -6, 0,
+                                              0, 0, 0,  0, 1};
 // clang-format on
 
 constexpr std::array<WinogradForm, 3> forms{
-    {{2, 2, input_2, filter_2, output_2},
-     {4, 4, input_4, filter_4, output_4},
-     {4, 2, input_doubled, filter_doubled, output_doubled}}};
+    {{2, 2, input_2, filter_2, output_2, taps_2},
+     {4, 4, input_4, filter_4, output_4, taps_4},
+     {4, 2, input_doubled, filter_doubled, output_doubled, taps_doubled}}};
 
 /// From this many patches on, there are enough blocks of them for each task to transform its own
 /// into scratch memory. With fewer, tasks share patches, which an earlier step transforms once.
@@ -114,12 +123,14 @@ Value winograd_convolve(Graph& graph, const Target& target, int number, Value in
   const Value panels =
       transform_weights(graph, form, weights, target.panel_width(graph.dtype(input)));
   const Extent patches = shape[0] * ceil_div(height, patch) * ceil_div(width, patch);
+  Values operands{input, panels};
   if (graph.estimate(patches) < many_patches) {
-    input =
-        graph.add(operation(WinogradInput{number, position_stride(patches * shape[3])}), {input});
+    operands.push_back(
+        graph.add(operation(WinogradInput{number, position_stride(patches * shape[3])}), {input}));
   }
   const Shape result{shape[0], height, width, graph.shape(weights)[0]};
-  return graph.add(operation(Winograd{target.isa.tile_rows, number, result}), {input, panels});
+  return graph.add(operation(Winograd{target.isa.tile_rows, number, result, operands.size() == 3}),
+                   operands);
 }
 
 }  // namespace vitrify::cpu

@@ -20,6 +20,7 @@ struct WinogradForm {
   std::span<const double> input;   ///< B^T: side x reach.
   std::span<const double> filter;  ///< G: side x 3.
   std::span<const double> output;  ///< A^T: patch x side.
+  std::span<const double> taps;    ///< A left inverse of G: 3 x side.
 
   bool doubles() const { return step < patch; }
   /// The side of a patch's input.

@@ -6,6 +6,8 @@ from checks import assert_runs_like_eager, compile_fully, relative_error
 from torch import nn
 from torch.nn import functional
 
+from vitrify import _core
+
 
 def stage(folder, name):
     return "".join(path.read_text() for path in sorted(folder.glob(f"*/*-{name}.txt")))
@@ -57,6 +59,38 @@ def test_winograd_can_be_turned_off(options, tmp_path):
     compiled = compile_fully(model, debug=tmp_path, **options)
     assert error_of(compiled, model, torch.randn(1, 64, 28, 28)) < 2e-6
     assert stage(tmp_path, "plan") and "winograd" not in stage(tmp_path, "plan")
+
+
+@pytest.mark.parametrize("outlier", [1e3, 1e6, -3.4e38, float("inf"), float("nan")])
+@pytest.mark.parametrize(
+    ("shape", "filters", "scale", "form"),
+    [
+        ((1, 64, 29, 26), 75, 1, 1),
+        ((1, 35, 97, 91), 47, 1, 1),
+        ((1, 256, 7, 6), 256, 1, 0),
+        ((1, 64, 15, 13), 64, 2, 2),
+    ],
+    ids=["few patches", "many", "small patches", "upsampled"],
+)
+def test_an_outlier_reaches_only_the_pixels_that_see_it(shape, filters, scale, form, outlier):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(shape[1], filters, 3, padding=1).requires_grad_(False)
+    layer.weight[::2, :, 1] = 0
+
+    def model(x, weight=layer.weight, bias=layer.bias):
+        return functional.conv2d(functional.interpolate(x, scale_factor=scale), weight, bias, 1, 1)
+
+    x = torch.randn(shape)
+    x[0, 5, 2, 2] = x[0, 9, -1, -1] = x[0, 0, 6, 0] = outlier
+    compiled = compile_fully(model)
+    runs = []
+    ((plan, sizes, _),) = _core.time_runs(lambda: runs.append(compiled(x)))
+    assert f"form {form}" in plan.ir(len(plan.describe(sizes)) - 1)
+    exact = model(x.double(), layer.weight.double(), layer.bias.double())
+    seen = model(x.double().abs(), layer.weight.abs().mean().double().expand_as(layer.weight), None)
+    is_finite = exact.isfinite()
+    torch.testing.assert_close(runs[0][~is_finite], exact[~is_finite].float(), equal_nan=True)
+    assert ((runs[0] - exact).abs() <= 1e-5 * seen)[is_finite].all()
 
 
 def test_winograd_sees_new_weights():
