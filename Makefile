@@ -17,7 +17,7 @@
 #   make test-sanitized  run the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-emulated   run the C++ tests on AArch64, and saved programs there and without AVX
 #   make fuzz        fuzz the readers of files                              ARGS="program" FUZZ_SECONDS=600
-#   make lint        check formatting, clang-tidy, ruff and mypy
+#   make lint        check formatting, clang-tidy, ruff, mypy and the imports
 #   make format      reformat all code
 #   make operations  sweep PyTorch's operator samples, and write docs/operations.md
 #   make setup       install all that the other targets need, but for the peers
@@ -137,6 +137,7 @@ lint: $(EXTRA)/lint $(EXTRA)/demo build/configured
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	@echo clang-tidy
 	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) scripts/tidy.sh $(BIN)
 

@@ -84,7 +84,7 @@ class Offloaded(Variant):
 
     def resident_weight_bytes(self) -> int:
         import vitrify
-        from vitrify.compiling.offload import resident_bytes
+        from vitrify.execution.offload import resident_bytes
 
         originals = sum(map(resident_bytes, self.model.parameters()))
         return originals + vitrify.statistics().prepared_bytes

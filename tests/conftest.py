@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 import torch
 
@@ -21,6 +23,12 @@ def private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VITRIFY_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def compiles_of_its_own(monkeypatch):
+    """Tests share machine code, but none finds a graph or a frame that another has compiled."""
+    monkeypatch.setattr("vitrify.build.IDENTITY", uuid.uuid4().hex)
 
 
 @pytest.fixture(autouse=True)

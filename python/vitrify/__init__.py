@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from vitrify import moved
 from vitrify._core import BadFile
 from vitrify.errors import (
     AccuracyWarning,
@@ -15,15 +16,15 @@ from vitrify.errors import (
     InputError,
     OptionError,
 )
-from vitrify.exporting.inputs import Input
 from vitrify.records import statistics
-from vitrify.serving.program import Program, load
+from vitrify.runtime.inputs import Input
+from vitrify.runtime.program import Program, load
 
 if TYPE_CHECKING:
-    from vitrify.mounting.parts import Part
-    from vitrify.reports.divergence import Divergence
-    from vitrify.reports.explanation import Explanation
-    from vitrify.reports.timings import Profile
+    from vitrify.frontend.inplace.entry_points import EntryPoint
+    from vitrify.tools.reports.divergence import Divergence
+    from vitrify.tools.reports.explanation import Explanation
+    from vitrify.tools.reports.timings import Profile
 
 __all__ = [
     "AccuracyWarning",
@@ -47,6 +48,8 @@ __all__ = [
     "statistics",
 ]
 
+moved.install()
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Target = TypeVar("_Target")
 _NOTHING: Any = object()
@@ -64,7 +67,7 @@ def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
     and `fullgraph` as `torch.compile` does, and `regional`, which says whether repeated blocks
     are compiled on their own.
     """
-    from vitrify.mounting import inplace
+    from vitrify.frontend.inplace import inplace
 
     settings = inplace.read_settings(options)
     if target is _NOTHING:
@@ -74,15 +77,15 @@ def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
 
 def restore(target: _Target) -> _Target:
     """Undoes `compile`. Returns the same object, or for a function the original."""
-    from vitrify.mounting import inplace
+    from vitrify.frontend.inplace import inplace
 
     restored: _Target = inplace.restore(target)
     return restored
 
 
-def compiled_parts(target: object) -> "dict[str, Part]":
+def compiled_parts(target: object) -> "dict[str, EntryPoint]":
     """The methods inside an object that have run compiled, by paths such as "unet.forward"."""
-    from vitrify.mounting import inplace
+    from vitrify.frontend.inplace import inplace
 
     return inplace.parts(target)
 
@@ -102,7 +105,7 @@ def export(
     checks the program against eager, and leaves the model as it was. Raises `CompilationError`,
     which lists every obstacle.
     """
-    from vitrify.exporting import driver
+    from vitrify.frontend.export import driver
 
     return driver.export(model, args, kwargs, dynamic_shapes, options)
 
@@ -115,7 +118,7 @@ def explain(
     It takes whatever `compile` does and can be called, with the same options. It calls the model
     twice, and leaves it as it was.
     """
-    from vitrify.reports import explain
+    from vitrify.tools.reports import explain
 
     return explain.explain(model, args, kwargs, options)
 
@@ -132,7 +135,7 @@ def profile(
 
     It takes what `explain` does. It times `calls` calls of each kind, or a second's worth.
     """
-    from vitrify.reports import profile
+    from vitrify.tools.reports import profile
 
     return profile.profile(model, args, kwargs, calls, options)
 
@@ -151,7 +154,7 @@ def find_divergence(
     It takes what `explain` does. `tolerance` is the relative error that floats may have. A script
     that reproduces the difference is written to `script`, if that is given.
     """
-    from vitrify.reports import divergence
+    from vitrify.tools.reports import divergence
 
     return divergence.find_divergence(model, args, kwargs, tolerance, script, options)
 
@@ -162,7 +165,7 @@ def refresh(model: object) -> None:
     Changes to weights are noticed without this, except for a write through a raw address or a
     DLPack view that was taken before the last call.
     """
-    from vitrify.compiling import weights
+    from vitrify.execution import weights
 
     weights.refresh(model)
 
@@ -174,6 +177,6 @@ def register_decomposition(operation: object) -> Callable[[_Function], _Function
     `torch.library.custom_op`. The function takes the same arguments, and may return
     `NotImplemented` for some of them. It applies to the graphs that are compiled from then on.
     """
-    from vitrify.compiling import decompositions
+    from vitrify.lowering import decompositions
 
     return decompositions.register(operation)

@@ -1,5 +1,5 @@
 import sys
 
-from vitrify.cli import main
+from vitrify.tools.cli import main
 
 sys.exit(main())

@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vitrify import _core
+from vitrify import _core, schemes
+from vitrify.calibration import Calibration
 from vitrify.errors import OptionError
-from vitrify.quantizing import schemes
-from vitrify.quantizing.calibration import Calibration
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """The modes of `torch.compile`. The last two set `max_autotune`, and Inductor gets any."""
@@ -70,12 +69,12 @@ def _passes(name: str, value: object) -> tuple[str, ...]:
 
 def _operation(item: object) -> str:
     """Spells an entry of `torch.ops` as "aten.add" or "aten.add.Tensor"."""
-    from vitrify import internals
+    from vitrify import _torch
 
-    text = item if isinstance(item, str) else internals.operation_name(item)
+    text = item if isinstance(item, str) else _torch.operation_name(item)
     text = text.removeprefix("torch.ops.").replace("::", ".")
-    if not internals.operation_exists(text):
-        raise _unknown("operation", item, internals.operation_names())
+    if not _torch.operation_exists(text):
+        raise _unknown("operation", item, _torch.operation_names())
     return text
 
 

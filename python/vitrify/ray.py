@@ -14,10 +14,10 @@ import numpy as np
 
 from vitrify import _core
 from vitrify.errors import InputError
-from vitrify.serving import batching
-from vitrify.serving.arrays import NumPyArray
-from vitrify.serving.program import Program, from_bytes, load, structure_of, to_bytes
-from vitrify.serving.structure import rebuild
+from vitrify.runtime import batching
+from vitrify.runtime.arrays import NumPyArray
+from vitrify.runtime.program import Program, from_bytes, load, structure_of, to_bytes
+from vitrify.runtime.structure import rebuild
 
 try:
     import ray

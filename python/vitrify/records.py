@@ -65,6 +65,8 @@ class GraphRecord:
     """The time spent in the backend, AOTAutograd's included."""
     own_seconds: float = 0.0
     """The part of that time which follows capture."""
+    cached: str | None = None
+    """What the cache on disk spared: all "tracing", or the "capture" that follows Dynamo's."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The releases of PyTorch whose private parts `internals` knows."""
+"""The releases of PyTorch whose private parts `_torch` knows."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,10 +7,19 @@ OLDEST = (2, 11)
 NEWEST = (2, 16)
 
 
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+def is_known(version: str) -> bool:
+    """What would break silently in a newer release, such as its own guards, is used only here."""
+    return OLDEST <= _numbers(version) <= NEWEST
+
+
 @contextlib.contextmanager
 def importing(version: str) -> Iterator[None]:
     """Refuses a release that is too old. A newer one is welcome until an import fails."""
-    release = tuple(int(part) for part in version.split(".")[:2])
+    release = _numbers(version)
     oldest, newest = (".".join(map(str, end)) for end in (OLDEST, NEWEST))
     facts = f"Vitrify compiles with PyTorch {oldest} to {newest}, and this is PyTorch {version}"
     comfort = "Saved programs load and run with any release, or none."

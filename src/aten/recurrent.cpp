@@ -1,4 +1,4 @@
-// Recurrent layers, as python/vitrify/compiling/recurrent.py keeps them whole through capture.
+// Recurrent layers, as python/vitrify/lowering/recurrent.py keeps them whole through capture.
 //
 // A layer is one loop over time, which steps both of its directions at once. What does not depend
 // on the state, the inputs' share of every step's gates, is one matmul ahead of the loop.

@@ -14,6 +14,7 @@ void bind_quantization(nb::module_& module);
 void bind_runner(nb::module_& module);
 void bind_cuda(nb::module_& module);
 void bind_storage(nb::module_& module);
+void bind_snapshot(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_reports(nb::module_& module);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include <utility>
 #include "base/error.h"
 #include "base/hash.h"
 
@@ -10,6 +11,10 @@ namespace vitrify::bindings {
 namespace {
 
 std::atomic<int64_t> runs{0};
+uint64_t epoch = 0;  ///< Python's lock guards it.
+
+/// More than the blocks of any model. Past it, most belong to models that have gone.
+constexpr size_t most_sets_of_weights = 256;
 
 void* memory_of(nb::handle tensor, const Layout& layout, std::span<const int64_t> sizes,
                 nb::handle address = {}) {
@@ -22,8 +27,8 @@ void* memory_of(nb::handle tensor, const Layout& layout, std::span<const int64_t
 
 }  // namespace
 
-Signature::Signature(const Graph& graph, const nb::dict& dtypes, nb::object allocate,
-                     nb::object conform, int device, const std::vector<int>& on_host)
+TensorInterface::TensorInterface(const Graph& graph, const nb::dict& dtypes, nb::object allocate,
+                                 nb::object conform, int device, const std::vector<int>& on_host)
     : symbols_(graph.symbols().size()),
       allocate_(std::move(allocate)),
       conform_(std::move(conform)) {
@@ -32,7 +37,7 @@ Signature::Signature(const Graph& graph, const nb::dict& dtypes, nb::object allo
   };
   for (const Input& input : graph.inputs()) {
     Slot slot{layout(input.value, input.strides), input.is_weight};
-    slot.check_once = input.is_weight && slot.layout.is_constant();
+    slot.is_bound = input.is_weight && slot.layout.is_constant();
     inputs_.push_back(std::move(slot));
   }
   for (const int position : on_host) inputs_.at(position).layout.device = -1;
@@ -42,18 +47,30 @@ Signature::Signature(const Graph& graph, const nb::dict& dtypes, nb::object allo
   }
 }
 
-Signature::Call Signature::begin(const nb::args& arguments, nb::handle address) {
+TensorInterface::Call TensorInterface::begin(const nb::args& arguments, nb::handle address) {
   require(arguments.size() == symbols_ + inputs_.size(),
           "expected {} sizes and {} tensors, but got {} arguments", symbols_, inputs_.size(),
           arguments.size());
   Call call{Integers(symbols_), std::vector<nb::object>(inputs_.size()),
             std::vector<runtime::Argument>(inputs_.size())};
   for (size_t id = 0; id < symbols_; ++id) call.sizes[id] = nb::cast<int64_t>(arguments[id]);
+  call.weights = weights_of(arguments);
   for (size_t position = 0; position < inputs_.size(); ++position) {
     Slot& slot = inputs_[position];
-    call.tensors[position] = nb::borrow(arguments[symbols_ + position]);
-    call.inputs[position] =
+    BoundWeight& bound = (*call.weights)[position];
+    const nb::handle given = PyTuple_GET_ITEM(arguments.ptr(), symbols_ + position);
+    call.tensors[position] = nb::borrow(given);
+    if (bound.tensor == given.ptr() && bound.snapshot.holds()) {
+      call.inputs[position] = bound.argument;
+      continue;
+    }
+    // The snapshot comes first, so that it shows a change that another thread makes meanwhile.
+    BoundWeight fresh{given.ptr()};
+    const bool is_watched = slot.is_bound && fresh.snapshot.watch_tensor(given);
+    if (is_watched) fresh.snapshot.watch_contents(given);
+    call.inputs[position] = fresh.argument =
         read(slot, call.tensors[position], call.sizes, slot.is_written ? nb::handle() : address);
+    bound = is_watched && call.tensors[position].is(given) ? std::move(fresh) : BoundWeight();
   }
 
   call.outputs.reserve(outputs_.size());
@@ -71,7 +88,21 @@ Signature::Call Signature::begin(const nb::args& arguments, nb::handle address) 
   return call;
 }
 
-nb::list Signature::finish(const nb::args& arguments, const Call& call) const {
+std::shared_ptr<TensorInterface::BoundWeights> TensorInterface::weights_of(
+    const nb::args& arguments) {
+  if (std::exchange(epoch_, epoch) != epoch || weights_.size() > most_sets_of_weights)
+    weights_.clear();
+  const auto first = std::ranges::find(inputs_, true, &Slot::is_bound);
+  const PyObject* key =
+      first == inputs_.end()
+          ? nullptr
+          : PyTuple_GET_ITEM(arguments.ptr(), symbols_ + (first - inputs_.begin()));
+  std::shared_ptr<BoundWeights>& weights = weights_[key];
+  if (!weights) weights = std::make_shared<BoundWeights>(inputs_.size());
+  return weights;
+}
+
+nb::list TensorInterface::finish(const nb::args& arguments, const Call& call) const {
   for (const auto& [layout, overwrites] : outputs_) {
     if (!overwrites) continue;
     const nb::handle given = arguments[symbols_ + *overwrites];
@@ -83,22 +114,15 @@ nb::list Signature::finish(const nb::args& arguments, const Call& call) const {
 }
 
 /// Replaces `tensor` by a copy if it does not lie as the program expects.
-runtime::Argument Signature::read(Slot& slot, nb::object& tensor, std::span<const int64_t> sizes,
-                                  nb::handle address) const {
+runtime::Argument TensorInterface::read(Slot& slot, nb::object& tensor,
+                                        std::span<const int64_t> sizes, nb::handle address) const {
   const Layout& layout = slot.layout;
   const void* data = memory_of(tensor, layout, sizes, address);
-  if (!data || data != slot.checked || !shape_of(tensor).equal(slot.shape) ||
-      !strides_of(tensor).equal(slot.strides)) {
-    if (!has_layout(tensor, layout, sizes)) {
-      tensor = conform_(tensor, to_tuple(layout.shape, sizes), to_tuple(layout.strides, sizes),
-                        layout.dtype, layout.device);
-      require(has_layout(tensor, layout, sizes), "a tensor is not laid out as it was traced");
-      data = memory_of(tensor, layout, sizes, address);
-    } else if (slot.check_once) {
-      slot.shape = shape_of(tensor);
-      slot.strides = strides_of(tensor);
-      slot.checked = data;
-    }
+  if (!has_layout(tensor, layout, sizes)) {
+    tensor = conform_(tensor, to_tuple(layout.shape, sizes), to_tuple(layout.strides, sizes),
+                      layout.dtype, layout.device);
+    require(has_layout(tensor, layout, sizes), "a tensor is not laid out as it was traced");
+    data = memory_of(tensor, layout, sizes, address);
   }
   if (!slot.is_weight) return {data};
   const uint64_t version = slot.had_version || has_version(tensor) ? version_of(tensor) : 0;
@@ -107,27 +131,39 @@ runtime::Argument Signature::read(Slot& slot, nb::object& tensor, std::span<cons
 }
 
 WriteWatch::WriteWatch() {
-  const auto storage = nb::module_::import_("vitrify.internals.storage");
-  const auto writes = nb::module_::import_("vitrify.compiling.writes");
+  const auto storage = nb::module_::import_("vitrify._torch.storage");
+  const auto writes = nb::module_::import_("vitrify.execution.writes");
   address_ = storage.attr("address");
   is_unwritten_ = storage.attr("is_unwritten");
   trusted_ = writes.attr("trusted");
   examine_ = writes.attr("examine");
 }
 
-void WriteWatch::stamp(Signature::Call& call, const runtime::Program& program,
+void WriteWatch::stamp(TensorInterface::Call& call, const runtime::Program& program,
                        std::span<const int> sources) const {
   for (const int position : sources) {
     runtime::Argument& input = call.inputs[position];
     const nb::handle tensor = call.tensors[position];
-    const nb::tuple span =
-        nb::make_tuple(reinterpret_cast<uintptr_t>(input.data), program.source_bytes(position));
-    const nb::handle known =
-        is_unwritten_(tensor).is(Py_True) ? PyDict_GetItem(trusted_.ptr(), span.ptr()) : nullptr;
-    const auto generation = nb::cast<uint64_t>(known ? nb::borrow(known) : examine_(tensor, span));
+    TensorInterface::BoundWeight& bound = (*call.weights)[position];
+    const bool is_bound = bound.tensor == tensor.ptr() && bound.argument.data == input.data;
+    uint64_t generation = is_bound ? bound.generation : 0;
+    if (generation == 0) {
+      const nb::tuple span =
+          nb::make_tuple(reinterpret_cast<uintptr_t>(input.data), program.source_bytes(position));
+      // Only Python marks a storage. So if it is marked after this, the snapshot has the mark.
+      const bool holds = is_bound && bound.snapshot.holds();
+      const nb::handle known =
+          is_unwritten_(tensor).is(Py_True) ? PyDict_GetItem(trusted_.ptr(), span.ptr()) : nullptr;
+      if (known && holds) bound.generation = nb::cast<uint64_t>(known);
+      generation = nb::cast<uint64_t>(known ? nb::borrow(known) : examine_(tensor, span));
+      // Memory that has no mark may have been written to without a change to the snapshot.
+      if (!known) bound = {};
+    }
     input.version = hash_bytes(&generation, sizeof generation, input.version);
   }
 }
+
+void unbind_weights() { ++epoch; }
 
 int64_t completed_runs() { return runs.load(); }
 

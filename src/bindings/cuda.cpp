@@ -48,7 +48,7 @@ class CudaRunner {
   CudaRunner(const Graph& graph, int ordinal, const std::vector<int>& on_host,
              const nb::dict& dtypes, nb::object host, nb::object specialize)
       : ordinal_(ordinal),
-        signature_(graph, dtypes, host.attr("allocate"), host.attr("conform"), ordinal, on_host),
+        interface_(graph, dtypes, host.attr("allocate"), host.attr("conform"), ordinal, on_host),
         specialize_(std::move(specialize)),
         host_(std::move(host)) {
     for (const Input& input : graph.inputs())
@@ -76,7 +76,7 @@ class CudaRunner {
 
   nb::list run_program(const nb::args& arguments) {
     cuda::Card& card = cuda::Card::open(ordinal_);
-    Signature::Call call = signature_.begin(arguments, writes_.address());
+    TensorInterface::Call call = interface_.begin(arguments, writes_.address());
     const Leads leads = align(call);
     const Variant& variant = find_variant(leads);
     writes_.stamp(call, *variant.compiled.program, variant.sources);
@@ -95,20 +95,20 @@ class CudaRunner {
           card, stream, [&](size_t bytes) { return std::make_shared<TensorMemory>(host_, bytes); },
           isolates, times);
       for (size_t i = 0; i < call.inputs.size(); ++i) {
-        if (signature_.inputs()[i].layout.device < 0)
+        if (interface_.inputs()[i].layout.device < 0)
           call.inputs[i].data = device.upload(call.inputs[i].data, element_bytes_[i]);
       }
       variant.compiled.program->run(device, {call.sizes, call.inputs, call.outputs});
     }
-    return signature_.finish(arguments, call);
+    return interface_.finish(arguments, call);
   }
 
   /// Kernels count on each buffer starting a chunk. A weight that does not gets code of its own,
   /// and any other input is copied.
-  Leads align(Signature::Call& call) const {
+  Leads align(TensorInterface::Call& call) const {
     Leads leads;
     for (int i = 0; i < std::ssize(call.inputs); ++i) {
-      const Signature::Slot& slot = signature_.inputs()[i];
+      const TensorInterface::Slot& slot = interface_.inputs()[i];
       const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(call.inputs[i].data) %
                                              cuda::chunk_bytes);
       if (lead == 0 || slot.layout.device < 0) continue;
@@ -130,7 +130,7 @@ class CudaRunner {
   }
 
   int ordinal_;
-  Signature signature_;
+  TensorInterface interface_;
   nb::object specialize_;
   WriteWatch writes_;
   nb::object host_;

@@ -8,6 +8,7 @@
 
 #include "aten/lower.h"
 #include "base/error.h"
+#include "base/extent_codec.h"
 #include "bindings.h"
 #include "graph/build.h"
 #include "graph/print.h"
@@ -61,6 +62,17 @@ void bind_extent(nb::module_& module) {
       .def("max", [](Ref a, Ref b) { return max(a, b); })
       .def("min", [](Ref a, Ref b) { return min(a, b); })
       .def("bounds", [](Ref a) { return std::pair(a.range().low, a.range().high); })
+      .def("__getstate__",
+           [](Ref a) {
+             Integers numbers;
+             encode(a, numbers);
+             return numbers;
+           })
+      .def("__setstate__",
+           [](Extent& blank, const Integers& state) {
+             std::span<const int64_t> numbers = state;
+             new (&blank) Extent(decode_extent(numbers));
+           })
       .def("__repr__", &Extent::to_string);
 }
 
@@ -78,6 +90,11 @@ void bind_graph(nb::module_& module) {
   nb::class_<Value>(module, "Value")
       .def(
           "__eq__", [](Value a, Value b) { return a == b; }, nb::is_operator())
+      .def("__getstate__", [](Value value) { return std::vector{value.index}; })
+      .def("__setstate__",
+           [](Value& blank, const std::vector<decltype(Value::index)>& state) {
+             new (&blank) Value{state.at(0)};
+           })
       .def("__hash__", [](Value value) { return value.index; });
 
   nb::class_<Graph>(module, "Graph")

@@ -11,6 +11,7 @@ NB_MODULE(_core, module) {
   bind_runner(module);
   bind_cuda(module);
   bind_storage(module);
+  bind_snapshot(module);
   bind_model(module);
   bind_reports(module);
 }

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 
-#include "base/disk_cache.h"
 #include "bindings.h"
 #include "compiler/tuner.h"
 #include "passes/fold_scales.h"
@@ -96,11 +95,6 @@ void bind_quantization(nb::module_& module) {
       .def("observe", [](Ref self) { return passes::observe(self.graph, self.layers); })
       .def("check_pruning", [](Ref self) { return passes::check_pruning(self.graph, self.layers); })
       .def("time", &Quantizer::time, nb::call_guard<nb::gil_scoped_release>());
-
-  module.def("recall", [](const std::string& key) { return disk_cache::find(digest(key)); });
-  module.def("remember", [](const std::string& key, const std::string& text) {
-    disk_cache::insert(digest(key), text);
-  });
 }
 
 }  // namespace vitrify::bindings

@@ -34,7 +34,7 @@ class Runner {
       : program_(compiled.program),
         sources_(program_->sources()),
         description_(compiled.description),
-        signature_(graph, dtypes, std::move(allocate), std::move(conform)),
+        interface_(graph, dtypes, std::move(allocate), std::move(conform)),
         count_threads_(std::move(count_threads)),
         watch_(std::move(watch)) {}
 
@@ -51,7 +51,7 @@ class Runner {
 
  private:
   nb::list run_program(const nb::args& arguments) {
-    Signature::Call call = signature_.begin(arguments, writes_.address());
+    TensorInterface::Call call = interface_.begin(arguments, writes_.address());
     writes_.stamp(call, *program_, sources_);
     cpu::Device device(cpu::threads_beside_pytorch(nb::cast<int>(count_threads_())),
                        begin_timed_run(description_, call.sizes));
@@ -63,13 +63,13 @@ class Runner {
     // Another program may have prepared them, under options that watch them differently.
     if (!std::exchange(has_run_, true)) prepared = sources_;
     for (const int position : prepared) watch_(call.tensors.at(position));
-    return signature_.finish(arguments, call);
+    return interface_.finish(arguments, call);
   }
 
   std::shared_ptr<const runtime::Program> program_;
   std::vector<int> sources_;
   std::shared_ptr<const PlanDescription> description_;
-  Signature signature_;
+  TensorInterface interface_;
   WriteWatch writes_;
   nb::object count_threads_;
   nb::object watch_;
@@ -90,6 +90,7 @@ void bind_runner(nb::module_& module) {
 
   module.def("forget_weights",
              [](uintptr_t begin, size_t bytes) { runtime::forget_weights(pointer(begin), bytes); });
+  module.def("unbind_weights", &unbind_weights);
   module.def("hash_contents", [](uintptr_t begin, size_t bytes, bool maps_file) {
     const nb::gil_scoped_release unlocked;
     return cpu::hash_contents(pointer(begin), bytes, maps_file);

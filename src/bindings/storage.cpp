@@ -1,6 +1,6 @@
 // PyTorch calls a storage's *hook*, if it has one, and then removes it, before it gives anything a
 // pointer through which to write. So a hook that does nothing is an exact sign that nothing has
-// been written. python/vitrify/internals/storage.py finds out where a `c10::StorageImpl` keeps it.
+// been written. python/vitrify/_torch/storage.py finds out where a `c10::StorageImpl` keeps it.
 
 #include <atomic>
 

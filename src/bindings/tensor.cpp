@@ -49,10 +49,6 @@ void* data_of(nb::handle tensor) {
   return data;
 }
 
-nb::object shape_of(nb::handle tensor) { return tensor.attr(names().shape); }
-
-nb::object strides_of(nb::handle tensor) { return tensor.attr(names().stride)(); }
-
 bool has_version(nb::handle tensor) { return !nb::cast<bool>(tensor.attr(names().is_inference)()); }
 
 uint64_t version_of(nb::handle tensor) {
@@ -68,8 +64,8 @@ bool has_layout(nb::handle tensor, const Layout& layout, std::span<const int64_t
       nb::cast<bool>(tensor.attr(names().is_neg)())) {
     return false;
   }
-  const auto shape = nb::cast<nb::tuple>(shape_of(tensor));
-  const auto strides = nb::cast<nb::tuple>(strides_of(tensor));
+  const auto shape = nb::cast<nb::tuple>(tensor.attr(names().shape));
+  const auto strides = nb::cast<nb::tuple>(tensor.attr(names().stride)());
   if (shape.size() != layout.shape.size()) return false;
   bool strides_match = true;
   for (size_t axis = 0; axis < shape.size(); ++axis) {

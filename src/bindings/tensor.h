@@ -22,8 +22,6 @@ struct Layout {
 nb::object to_tuple(const Shape& extents, std::span<const int64_t> sizes);
 
 void* data_of(nb::handle tensor);
-nb::object shape_of(nb::handle tensor);
-nb::object strides_of(nb::handle tensor);
 /// Whether the tensor counts the writes to it. Those made under `inference_mode` do not.
 bool has_version(nb::handle tensor);
 /// One more than the tensor's count of writes, or 0 if it keeps none.

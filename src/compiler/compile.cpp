@@ -178,6 +178,7 @@ Compiled assemble(const Graph& source, const passes::Hoisted& hoisted, For& choi
   const auto executable = kernels.link(hoisted.graph, main);
   const CompileReport report{.steps = static_cast<int>(main.steps.size()),
                              .kernels = kernels.distinct(),
+                             .kernels_emitted = kernels.emitted(),
                              .kernels_compiled = kernels.compiled(),
                              .alternatives_timed = choices.timed(),
                              .prepared_weights = static_cast<int>(weights.size()),

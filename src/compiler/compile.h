@@ -32,11 +32,15 @@ struct CompileOptions {
   bool allow_bfloat16 = false;
   /// Code is generated on no more threads than this, nor than the process may use.
   int most_threads = std::numeric_limits<int>::max();
+  /// Stands for the graph, the target, these options and this build. If it is set, a later process
+  /// finds the kernels by it.
+  std::optional<Digest> identity;
 };
 
 struct CompileReport {
   int steps = 0;               ///< Kernels launched in each call.
   int kernels = 0;             ///< Distinct kernels, those that prepare weights included.
+  int kernels_emitted = 0;     ///< Those of them for which IR was built.
   int kernels_compiled = 0;    ///< Those of them that no cache held.
   int alternatives_timed = 0;  ///< By tuning, not counting those whose times a cache held.
   int prepared_weights = 0;

@@ -5,7 +5,9 @@
 #include <memory>
 #include <optional>
 
+#include <atomic>
 #include "compiler/compile.h"
+#include "compiler/receipts.h"
 #include "fusion/plan.h"
 #include "graph/regions.h"
 #include "runtime/executable.h"
@@ -30,20 +32,35 @@ class KernelTable {
     for_each_kernel(plan, [&](const Scheduled& kernel) { kernels_.try_emplace(kernel); });
   }
 
-  /// Generates and compiles each distinct kernel.
+  /// Generates and compiles each distinct kernel for which no earlier process left a receipt.
   void build(const auto& target, const CompileOptions& options) {
     std::vector<typename Kernels::value_type*> pending;
     for (auto& entry : kernels_) pending.push_back(&entry);
     std::vector<std::string> listings(pending.size());
+    const Receipts known = options.identity ? find_receipts(*options.identity) : Receipts();
+    std::vector<std::pair<Digest, codegen::Receipt>> receipts(pending.size());
     share_out(distinct(), options.most_threads, [&](int number) {
       auto& [kernel, compiled] = *pending[number];
-      compiled = compile(kernel, target);
-      compiled->text = to_string(kernel);
+      auto& [name, receipt] = receipts[number];
+      const std::string text = to_string(kernel);
+      name = digest(std::to_string(number) + text);
+      if (const auto found = known.find(name); found != known.end()) {
+        receipt = found->second;
+        compiled = reload(kernel, target, receipt);
+      }
+      if (!compiled) {
+        compiled = compile(kernel, target, receipt);
+        ++emitted_;
+      }
+      compiled->text = text;
       compiled->tasks = kernel.task_count();
       compiled->multiply_adds = summarize(kernel).multiply_adds;
       if (!options.observer) return;
       listings[number] = compiled->text + '\n' + module_of(kernel, target).assembly() + '\n';
     });
+    if (options.identity && emitted_ > 0) {
+      keep_receipts(*options.identity, {receipts.begin(), receipts.end()});
+    }
     if (options.observer) options.observer("assembly", join(listings, "", std::identity()));
   }
 
@@ -54,6 +71,8 @@ class KernelTable {
   }
 
   int distinct() const { return static_cast<int>(kernels_.size()); }
+  /// For how many it built IR.
+  int emitted() const { return emitted_; }
   /// How many no cache held.
   int compiled() const {
     return static_cast<int>(
@@ -88,6 +107,7 @@ class KernelTable {
   }
 
   Kernels kernels_;
+  std::atomic<int> emitted_ = 0;
 };
 
 }  // namespace vitrify

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include <memory>
 #include "base/buffer.h"
 
 namespace vitrify::runtime {
@@ -22,10 +23,17 @@ std::vector<Lifetime> find_lifetimes(std::span<const Buffer> buffers,
 
 struct ArenaLayout {
   std::vector<int64_t> offsets;  ///< One for each lifetime, at the start of a cache line.
+  std::vector<int64_t> rooms;    ///< The bytes that each may take.
   int64_t bytes = 0;
 };
 
 /// Places buffers, at the given sizes, so that no two that are alive together overlap.
 ArenaLayout lay_out_arena(std::span<const Lifetime> lifetimes, std::span<const int64_t> sizes);
+
+/// The same after a call that was laid out as `last`, which is kept if it fits and wastes little. A
+/// buffer that has just outgrown its room gets some to spare, as a KV cache grows in every call.
+std::shared_ptr<const ArenaLayout> adapt_arena(std::span<const Lifetime> lifetimes,
+                                               std::span<const int64_t> sizes,
+                                               const std::shared_ptr<const ArenaLayout>& last);
 
 }  // namespace vitrify::runtime

@@ -9,6 +9,9 @@
 namespace vitrify::runtime {
 namespace {
 
+/// Enough for the buckets of a server, or a pipeline's few shapes.
+constexpr size_t most_bindings = 16;
+
 std::span<const std::shared_ptr<const Executable>> regions_of(const Command& each) {
   if (const auto* branch = std::get_if<command::Branch>(&each.action)) return branch->sides;
   if (const auto* loop = std::get_if<command::Repeat>(&each.action)) return {&loop->body, 1};
@@ -19,6 +22,7 @@ std::span<const std::shared_ptr<const Executable>> regions_of(const Command& eac
 
 struct Executable::Binding {
   std::vector<int64_t> sizes;
+  std::shared_ptr<const ArenaLayout> layout;
   std::vector<int64_t> offsets;  ///< In the arena, by buffer.
   std::vector<int64_t> tasks;    ///< By command. A loop's are its trips.
   std::vector<std::vector<std::shared_ptr<const Binding>>> regions;  ///< By command.
@@ -145,12 +149,17 @@ void Executable::check(std::span<const int64_t> sizes) const {
 
 std::shared_ptr<const Executable::Binding> Executable::bind(std::span<const int64_t> sizes) const {
   const ForkGuard guard;  // An atomic `shared_ptr` has a lock inside.
-  if (auto last = last_binding_.load(); last && std::ranges::equal(last->sizes, sizes)) return last;
+  const std::shared_ptr<const Bindings> recent = recent_.load();
+  for (const auto& known : *recent) {
+    if (std::ranges::equal(known->sizes, sizes)) return known;
+  }
   check(sizes);
 
   auto binding = std::make_shared<Binding>();
   binding->sizes.assign(sizes.begin(), sizes.end());
-  const ArenaLayout layout = lay_out_arena(lifetimes_, sizes);
+  binding->layout =
+      adapt_arena(lifetimes_, sizes, recent->empty() ? nullptr : recent->front()->layout);
+  const ArenaLayout& layout = *binding->layout;
   binding->arena_bytes = binding->regions_offset = layout.bytes;
   binding->offsets.resize(buffers_.size());
   for (size_t i = 0; i < lifetimes_.size(); ++i) {
@@ -173,7 +182,10 @@ std::shared_ptr<const Executable::Binding> Executable::bind(std::span<const int6
           std::max(binding->arena_bytes, checked::add(layout.bytes, inner.arena_bytes));
     }
   }
-  last_binding_.store(binding);
+  Bindings newer{binding};
+  std::copy_n(recent->begin(), std::min(recent->size(), most_bindings - 1),
+              std::back_inserter(newer));
+  recent_.store(std::make_shared<const Bindings>(std::move(newer)));
   return binding;
 }
 

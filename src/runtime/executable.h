@@ -58,7 +58,7 @@ class Executable {
   int64_t arena_bytes(std::span<const int64_t> sizes) const;
 
  private:
-  /// All that follows from the sizes. Calls mostly repeat them, so the last one is kept.
+  /// All that follows from the sizes. Calls mostly repeat them, so the latest few are kept.
   struct Binding;
   /// The commands of one call, with their addresses.
   class Frame;
@@ -73,7 +73,9 @@ class Executable {
   std::vector<Buffer> buffers_;
   std::vector<Command> commands_;
   std::vector<Lifetime> lifetimes_;
-  mutable std::atomic<std::shared_ptr<const Binding>> last_binding_;
+  using Bindings = std::vector<std::shared_ptr<const Binding>>;
+  mutable std::atomic<std::shared_ptr<const Bindings>> recent_{
+      std::make_shared<const Bindings>()};  ///< The newest first.
 };
 
 }  // namespace vitrify::runtime

@@ -11,7 +11,7 @@ from gpu_checks import on_gpu
 from torch import nn
 
 import vitrify
-from vitrify.cli import doctor
+from vitrify.tools.cli import doctor
 
 CALL = """
 import warnings, torch, eager_on_host
@@ -41,7 +41,7 @@ def test_an_old_card_gets_one_message_and_eagers_answers():
 
 @pytest.mark.standin
 def test_an_old_driver_is_named():
-    source = "from vitrify.cli import doctor; print(doctor._gpus())"
+    source = "from vitrify.tools.cli import doctor; print(doctor._gpus())"
     told = printed_by(source, STANDIN_DRIVER="10020")
     assert "the NVIDIA driver is for CUDA 10.2, and Vitrify needs 11.0 or later" in told
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import vitrify
 from vitrify import _core
-from vitrify.compiling import decompositions
+from vitrify.lowering import decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore::vitrify.FallbackWarning")
 

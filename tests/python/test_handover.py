@@ -6,9 +6,9 @@ from checks import fallback_warnings
 from torch._subclasses import FakeTensorMode
 
 import vitrify
+from vitrify._torch import dynamo
 from vitrify.backend import backend
-from vitrify.internals import dynamo
-from vitrify.mounting.inplace import read_settings
+from vitrify.frontend.inplace.inplace import read_settings
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch import nn
 
 import vitrify
 from vitrify import _core
-from vitrify.compiling import offload, writes
+from vitrify.execution import offload, writes
 
 pytestmark = [
     pytest.mark.filterwarnings("error:offload_weights"),

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from vitrify.cli import main
-from vitrify.sweep import output, processes, trial
-from vitrify.sweep.rows import Measurement, Row, Setting, grid, recommend
+from vitrify.tools.cli import main
+from vitrify.tools.sweep import output, processes, trial
+from vitrify.tools.sweep.rows import Measurement, Row, Setting, grid, recommend
 
 MODELS = """
 import os, signal, time, torch

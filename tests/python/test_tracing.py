@@ -4,14 +4,14 @@ from unittest import mock
 
 import pytest
 import torch
-from checks import assert_runs_like_eager, assert_same, compile_fully, compile_partly
+from checks import assert_runs_like_eager, compile_fully
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import vitrify.backend  # noqa: F401 - it installs the rules
-from vitrify.internals import analysis, dynamo, fakes
+from vitrify._torch import dynamo, fakes
 
 aten = torch.ops.aten
 
@@ -109,48 +109,3 @@ def test_what_no_rule_covers_is_traced_as_ever(dynamic):
 def test_sizes_that_do_not_fit_are_still_an_error(layer):
     with pytest.raises(RuntimeError), torch.no_grad():
         compile_fully(layer)(torch.randn(3, 4))
-
-
-@pytest.mark.parametrize(
-    ("function", "runs"),
-    [(lambda x: (x + 1).relu_(), 1), (lambda x: x.add_(1) * 2, 2), (lambda x: (x[1:], x + 1), 2)],
-)
-@pytest.mark.parametrize(
-    "make", [torch.randn, lambda n: torch.randn(n)[1:], lambda n: torch.randn(n)[1:].detach()]
-)
-def test_only_a_pure_graph_is_run_through_once(function, runs, make):
-    run = PropagateUnbackedSymInts.run
-    with mock.patch.object(PropagateUnbackedSymInts, "run", autospec=True, side_effect=run) as spy:
-        compile_fully(function)(make(4))
-    assert spy.call_count == runs
-
-
-def write(x):
-    x[0] += 1
-    return (x * 2,)
-
-
-def view(x):
-    return (x[1:], x * 2)
-
-
-def turn_gradients_off(x):
-    torch.set_grad_enabled(False)
-    return (x * 2,)
-
-
-@pytest.mark.parametrize("function", [write, view, turn_gradients_off])
-def test_a_wrong_guess_of_purity_is_noticed(function, monkeypatch):
-    def guess(module, _):
-        (output,) = module.graph.find_nodes(op="output")
-        return [node.meta["example_value"] for node in output.args[0]]
-
-    def outcome(function):
-        x = torch.arange(6.0).view(2, 3).clone()
-        with torch.enable_grad():
-            results = function(x)
-            results[0].add_(10)
-            return x, results, torch.is_grad_enabled()
-
-    monkeypatch.setattr(analysis, "_results_if_pure", guess)
-    assert_same(outcome(compile_partly(function)), outcome(function))

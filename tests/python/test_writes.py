@@ -11,8 +11,8 @@ from torch import nn
 
 import vitrify
 from vitrify import _core
-from vitrify.compiling import writes
-from vitrify.internals import storage
+from vitrify._torch import storage
+from vitrify.execution import writes
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

@@ -53,14 +53,19 @@ Loaded load(codegen::Module module) {
   }
   const ForkGuard guard;  // LLVM has locks of its own.
   const Digest key = fingerprint(module);
-  if (std::shared_ptr<const Code> code = registry.find(key)) return {code, Origin::Process};
-  if (const std::optional<std::string> object = disk_cache::find(key)) {
-    return {registry.insert(key, link_object(*object)), Origin::Disk};
-  }
+  if (std::optional<Loaded> known = find_code(key)) return *known;
   const std::string object = compile(std::move(module));
   const std::shared_ptr<const Code> code = link_object(object);
   disk_cache::insert(key, object);
-  return {registry.insert(key, code), Origin::Compiled};
+  return {registry.insert(key, code), Origin::Compiled, key};
+}
+
+std::optional<Loaded> find_code(const Digest& key) {
+  if (std::shared_ptr<const Code> code = registry.find(key)) return {{code, Origin::Process, key}};
+  const std::optional<std::string> object = disk_cache::find(key);
+  if (!object) return std::nullopt;
+  const ForkGuard guard;  // LLVM has locks of its own.
+  return {{registry.insert(key, link_object(*object)), Origin::Disk, key}};
 }
 
 }  // namespace vitrify::cpu

@@ -3,6 +3,8 @@
 #include <functional>
 #include <memory>
 
+#include <optional>
+#include "base/hash.h"
 #include "codegen/module.h"
 
 namespace vitrify::cpu {
@@ -22,6 +24,7 @@ enum class Origin : uint8_t { Process, Disk, Compiled };
 struct Loaded {
   std::shared_ptr<const Code> code;
   Origin origin;
+  Digest key;
 };
 
 /// Gives a module's machine code: the copy that this process still holds, or the one in the cache
@@ -29,6 +32,9 @@ struct Loaded {
 /// version. A cache that is damaged or cannot be written only costs time. Any number of threads
 /// may call this at once.
 Loaded load(codegen::Module module);
+
+/// The same for a key that `load` gave, unless its code is no longer kept.
+std::optional<Loaded> find_code(const Digest& key);
 
 /// Places an object file that was compiled for this processor in executable memory.
 std::shared_ptr<const Code> link_object(std::string_view object);

@@ -1,8 +1,20 @@
 #include "cpu/emit/generate.h"
 
+#include "base/extent_codec.h"
 #include "cpu/emit/templates.h"
 
 namespace vitrify::cpu {
+namespace {
+
+std::shared_ptr<CompiledKernel> as_kernel(const Loaded& loaded, const Extent& scratch_bytes) {
+  auto compiled = std::make_shared<CompiledKernel>();
+  compiled->code = loaded.code;
+  compiled->scratch_bytes = scratch_bytes;
+  compiled->is_new = loaded.origin == Origin::Compiled;
+  return compiled;
+}
+
+}  // namespace
 
 Generated generate(const ScheduledKernel& kernel, const Target& target) {
   Builder builder(target);
@@ -20,14 +32,20 @@ Generated generate(const ScheduledKernel& kernel, const Target& target) {
   return {builder.finish(), scratch_bytes};
 }
 
-std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target) {
+std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target,
+                                        codegen::Receipt& receipt) {
   Generated generated = generate(kernel, target);
   const Loaded loaded = load(std::move(generated.module));
-  auto compiled = std::make_shared<CompiledKernel>();
-  compiled->code = loaded.code;
-  compiled->scratch_bytes = generated.scratch_bytes;
-  compiled->is_new = loaded.origin == Origin::Compiled;
-  return compiled;
+  receipt = {loaded.key, {}};
+  encode(generated.scratch_bytes, receipt.facts);
+  return as_kernel(loaded, generated.scratch_bytes);
+}
+
+std::shared_ptr<CompiledKernel> reload(const ScheduledKernel& /*kernel*/, const Target& /*target*/,
+                                       const codegen::Receipt& receipt) {
+  const std::optional<Loaded> loaded = find_code(receipt.code);
+  std::span<const int64_t> facts = receipt.facts;
+  return loaded ? as_kernel(*loaded, decode_extent(facts)) : nullptr;
 }
 
 }  // namespace vitrify::cpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "codegen/module.h"
+#include "codegen/receipt.h"
 #include "cpu/device/device.h"
 #include "cpu/isa.h"
 #include "cpu/schedule/kernel.h"
@@ -19,6 +20,10 @@ inline codegen::Module module_of(const ScheduledKernel& kernel, const Target& ta
 }
 
 /// Generates a kernel, and loads it.
-std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target);
+std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target,
+                                        codegen::Receipt& receipt);
+/// Loads what `compile` made of the same kernel, or gives null if that is no longer kept.
+std::shared_ptr<CompiledKernel> reload(const ScheduledKernel& kernel, const Target& target,
+                                       const codegen::Receipt& receipt);
 
 }  // namespace vitrify::cpu

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/disk_cache.h"
+#include "base/extent_codec.h"
 #include "base/fork.h"
 #include "codegen/backend.h"
 #include "cuda/emit/templates.h"
@@ -109,14 +110,32 @@ class GeneratedKernel final : public CompiledKernel {
  public:
   GeneratedKernel(const ScheduledKernel& kernel, const Target& target)
       : kernel_(kernel), indices_(kernel), ordinal_(target.ordinal) {
-    Generated generated = generate(kernel, indices_.symbols(), indices_.usual_dtype());
     threads = kernel.threads;
     symbols = indices_.symbols();
     halts = kernel.halts;
+  }
+
+  codegen::Receipt build() {
+    Generated generated = generate(kernel_, symbols, indices_.usual_dtype());
     scratch_bytes = generated.scratch_bytes;
     shared_bytes = generated.shared_bytes;
     may_raise = generated.may_raise;
-    usual_ = load(std::move(generated.module), is_new);
+    codegen::Receipt receipt{fingerprint(generated.module), {shared_bytes, may_raise ? 1 : 0}};
+    encode(scratch_bytes, receipt.facts);
+    usual_ = load(receipt.code, std::move(generated.module), is_new);
+    return receipt;
+  }
+
+  bool restore(const codegen::Receipt& receipt) {
+    const std::optional<std::string> ptx = disk_cache::find(receipt.code);
+    if (!ptx) return false;
+    std::span<const int64_t> facts = receipt.facts;
+    shared_bytes = decode_number(facts);
+    may_raise = decode_number(facts) != 0;
+    scratch_bytes = decode_extent(facts);
+    if (ordinal_)
+      usual_ = Card::open(*ordinal_).load(receipt.code, [&] { return *ptx; }, shared_bytes);
+    return true;
   }
 
   Function function(std::span<const int64_t> sizes) const override {
@@ -124,14 +143,15 @@ class GeneratedKernel final : public CompiledKernel {
     if (wide_.load() == nullptr) {
       const ForkGuard guard;  // LLVM has locks of its own.
       bool was_compiled = false;
-      wide_ = load(generate(kernel_, symbols, DType::I64).module, was_compiled);
+      codegen::Module module = generate(kernel_, symbols, DType::I64).module;
+      const Digest key = fingerprint(module);
+      wide_ = load(key, std::move(module), was_compiled);
     }
     return wide_;
   }
 
  private:
-  Function load(codegen::Module module, bool& was_compiled) const {
-    const Digest key = fingerprint(module);
+  Function load(const Digest& key, codegen::Module module, bool& was_compiled) const {
     const auto find_ptx = [&] {
       if (std::optional<std::string> known = disk_cache::find(key)) return std::move(*known);
       std::string ptx = compile_to_assembly(std::move(module));
@@ -147,7 +167,7 @@ class GeneratedKernel final : public CompiledKernel {
   ScheduledKernel kernel_;
   Indices indices_;
   std::optional<int> ordinal_;
-  Function usual_;
+  Function usual_ = nullptr;
   mutable std::atomic<Function> wide_ = nullptr;
 };
 
@@ -158,8 +178,17 @@ codegen::Module module_of(const ScheduledKernel& kernel, const Target& /*target*
   return generate(kernel, indices.symbols(), indices.usual_dtype()).module;
 }
 
-std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target) {
-  return std::make_shared<GeneratedKernel>(kernel, target);
+std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target,
+                                        codegen::Receipt& receipt) {
+  const auto compiled = std::make_shared<GeneratedKernel>(kernel, target);
+  receipt = compiled->build();
+  return compiled;
+}
+
+std::shared_ptr<CompiledKernel> reload(const ScheduledKernel& kernel, const Target& target,
+                                       const codegen::Receipt& receipt) {
+  const auto compiled = std::make_shared<GeneratedKernel>(kernel, target);
+  return compiled->restore(receipt) ? compiled : nullptr;
 }
 
 }  // namespace vitrify::cuda

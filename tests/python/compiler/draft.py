@@ -42,6 +42,9 @@ class Draft(random.Random):
         self.data = torch.Generator().manual_seed(seed)
         self.calls = 3 if self.chance(0.25) else 1
         self.calls = len(lengths) if lengths else self.calls
+        self.changes_weights = not lengths and seed % 4 == 3
+        self.keeps_sizes = self.changes_weights and self.calls == 1
+        self.calls += self.keeps_sizes
         self.lengths = lengths
         self.lines = []
         self.inexact = set()
@@ -86,7 +89,8 @@ class Draft(random.Random):
             return values[tuple(map(slice, margins, [None] * rank, steps))]
 
         is_weight = len(set(shapes)) == 1 and self.chance(weight_chance)
-        examples = [draw(shapes[0])] * self.calls if is_weight else map(draw, shapes)
+        is_fixed = is_weight and not self.changes_weights
+        examples = [draw(shapes[0])] * self.calls if is_fixed else map(draw, shapes)
         self.lines.append(Line(f"v{len(self.lines)}", tuple(examples), is_weight=is_weight))
         return self.lines[-1]
 
@@ -111,7 +115,7 @@ class Draft(random.Random):
             shape[self.randrange(len(shape))] = 0
         shapes = [list(shape) for _ in range(self.calls)]
         for axis in self.sample(range(len(shape)), min(self.randint(1, 2), len(shape))):
-            if shape[axis] > 1 and self.calls > 1:
+            if shape[axis] > 1 and self.calls > 1 and not self.keeps_sizes:
                 shapes[1][axis] = shape[axis] * 2 + self.randint(0, 9)
                 shapes[2][axis] = self.randint(2, shape[axis] + 1)
         dtype = self.choice(FLOATS if self.chance(0.88) else OTHERS)

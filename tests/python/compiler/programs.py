@@ -3,6 +3,9 @@
 import copy
 import dataclasses
 import functools
+import math
+import operator
+import random
 import re
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -196,17 +199,89 @@ def check(program, device="cpu"):
     """Raises unless the whole program compiles, and gives and writes eager's values."""
     torch.compiler.reset()
     options = {"require_full_compilation": True, "gpu": "vitrify", **program.options}
-    compiled = torch.compile(
-        program.module(device), backend="vitrify", fullgraph=True, options=options
-    )
-    for call in range(len(program.lines[0].examples)):
-        inputs = inputs_of(program, call, device)
+    module = program.module(device)
+    compiled = torch.compile(module, backend="vitrify", fullgraph=True, options=options)
+
+    def run(inputs):
         for line, tensor in zip(program.inputs, inputs, strict=True):
             for axis in filter(line.varies, range(line.rank)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         with torch.no_grad():
-            results = compiled(*inputs)
-        judge(program, call, *([tensor.cpu() for tensor in each] for each in (results, inputs)))
+            return [tensor.cpu() for tensor in compiled(*inputs)]
+
+    for call in range(len(program.lines[0].examples)):
+        for number, line in enumerate(program.lines):
+            if line.is_weight and call and line.examples[call] is not line.examples[call - 1]:
+                WRITES[(number + call) % len(WRITES)](
+                    getattr(module, line.name), line.examples[call]
+                )
+        inputs = inputs_of(program, call, device)
+        judge(program, call, run(inputs), [tensor.cpu() for tensor in inputs])
+    check_outlier(program, call, run, device)
+
+
+def write_through_numpy(weight, values):
+    if not weight.is_cpu or weight.dtype == torch.bfloat16:
+        return weight.detach().copy_(values)
+    weight.numpy()[...] = values.numpy()
+
+
+WRITES = (
+    lambda weight, values: weight.data.copy_(values),
+    lambda weight, values: setattr(weight, "data", moved(values, weight.device)),
+    torch.inference_mode()(torch.Tensor.copy_),
+    write_through_numpy,
+)
+OUTLIERS = (1e6, -3.4e38, math.inf)
+
+
+def check_outlier(program, call, run, device):
+    """One wild element of an input must leave alone the results that do not depend on it."""
+    floats = [x for x in program.inputs if x.dtype.is_floating_point and x.examples[call].numel()]
+    if not floats:
+        return
+    draw = random.Random(program.source())
+    victim, outlier = draw.choice(floats), draw.choice(OUTLIERS)
+    place = tuple(map(draw.randrange, victim.examples[call].shape))
+
+    def spoilt(tensor, value):
+        tensor[place] = torch.tensor(value).to(tensor.dtype)
+        return tensor
+
+    def in_eager(value):
+        values = {}
+        for line in program.lines:
+            values[line.name] = (
+                evaluate(line.expression, values) if line.expression else line.examples[call]
+            )
+            if line is victim:
+                values[line.name] = spoilt(moved(line.examples[call], "cpu"), value)
+        return values
+
+    try:
+        trials = [in_eager(outlier), in_eager(math.nan)]
+        # Only some of eager's convolutions multiply a filter by the padding.
+        with torch.backends.mkldnn.flags(enabled=False):
+            trials.append(in_eager(math.nan))
+    except (RuntimeError, IndexError):  # It has become an index, or a divisor.
+        return
+    inputs = inputs_of(program, call, device)
+    spoilt(inputs[program.inputs.index(victim)], outlier)
+    lines, allowed = {line.name: line for line in program.lines}, None
+    for name, actual in zip(program.outputs, run(inputs), strict=True):
+        expected = lines[name].examples[call]
+        apart = functools.reduce(operator.and_, (trial[name] == expected for trial in trials))
+        if not torch.equal(actual[apart], expected[apart]):
+            allowed = allowed or tolerances(program, call)
+            torch.testing.assert_close(
+                actual[apart],
+                expected[apart],
+                rtol=0,
+                atol=allowed[name],
+                msg=lambda text, name=name: (
+                    f"{name} with {outlier} in {victim}{list(place)}: {text}"
+                ),
+            )
 
 
 def inputs_of(program, call, device="cpu"):

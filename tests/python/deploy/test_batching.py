@@ -5,7 +5,7 @@ from served import Accumulator, export_function, export_scorer, scorer_inputs
 from torch import nn
 
 import vitrify
-from vitrify.serving.batching import Batcher, read_json
+from vitrify.runtime.batching import Batcher, read_json
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,15 @@
 """The files in tests/formats stay for good, and must always open and give eager's answers."""
 
 import json
+import pickle
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import xxhash
 from safetensors import safe_open
 from safetensors.numpy import load_file
@@ -15,6 +19,9 @@ import vitrify
 ROOT = Path(__file__).parents[3]
 SAMPLES = sorted((ROOT / "tests" / "formats").glob("*/*.vitrify"))
 each_sample = pytest.mark.parametrize("path", SAMPLES, ids=lambda p: f"{p.parent.name}/{p.stem}")
+
+
+PICKLES = ROOT / "tests" / "formats" / "pickles"
 
 
 def check_answers(program, path):
@@ -72,3 +79,27 @@ def test_the_checksums_are_as_the_format_says(path):
         name: xxhash.xxh3_128_hexdigest(data[end:][slice(*entry["data_offsets"])])
         for name, entry in entries.items()
     }
+
+
+@pytest.mark.filterwarnings("ignore::vitrify.AccuracyWarning")
+@pytest.mark.parametrize(
+    "path", sorted(PICKLES.glob("*/*.pickle")), ids=lambda p: f"{p.parent.name}/{p.stem}"
+)
+def test_an_old_pickle_runs_compiled_and_pickles_again(path, no_gradients):
+    first = pickle.loads(path.read_bytes())
+    for stored, x, expected in (first, pickle.loads(pickle.dumps(first))):
+        runs = vitrify.statistics().runs
+        actual = (stored.values, stored.indices) if path.stem == "result" else stored(x)
+        torch.testing.assert_close(
+            actual, expected, rtol=0, atol=0.02 if "cal" in path.stem else 1e-6
+        )
+        assert path.stem in ("program", "result") or vitrify.statistics().runs > runs
+
+
+def test_an_old_pickle_finds_its_modules_in_a_new_process_without_pytorch():
+    script = """
+import pickle, sys
+assert pickle.loads(b"cvitrify.serving.program\\nfrom_bytes\\n.").__name__ == "from_bytes"
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "python", check=True)

@@ -12,15 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vitrify
-from vitrify.serving import structure_json
-from vitrify.serving.structure import (
-    MAX_DEPTH,
-    Structure,
-    flatten,
-    name_arguments,
-    rebuild,
-)
-from vitrify.serving.structure_json import MAX_NODES
+from vitrify.runtime import structure_json
+from vitrify.runtime.structure import MAX_DEPTH, Structure, flatten, name_arguments, rebuild
+from vitrify.runtime.structure_json import MAX_NODES
 
 A, B, C = np.zeros(1), np.ones(2), np.ones(3)
 Pair = collections.namedtuple("Pair", "left right")

@@ -8,7 +8,7 @@ from torch import nn
 
 import vitrify
 from vitrify import Input
-from vitrify.exporting.exploring import MOST_PATHS
+from vitrify.frontend.export.exploring import MOST_PATHS
 
 X = torch.tensor([0.5, 1.0, 2.0])
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 import vitrify
 from benchmarks import workloads
 from vitrify import _core
-from vitrify.cli import main
+from vitrify.tools.cli import main
 
 TOLERANCE = 1e-4
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import vitrify
 from vitrify import Input
-from vitrify.compiling import writes
-from vitrify.quantizing.schemes import SCHEMES
+from vitrify.execution import writes
+from vitrify.schemes import SCHEMES
 
 WIDTH = 512
 WEIGHTS = 2 * WIDTH * WIDTH

@@ -70,11 +70,11 @@ def test_the_search_for_private_uses_finds_them(source):
     assert list(private_uses(ast.parse(source), STANDARD_LIBRARY))
 
 
-def test_private_parts_of_pytorch_are_used_only_in_internals():
-    paths = [path for path in PACKAGE.rglob("*.py") if "internals" not in path.parts]
+def test_private_parts_of_pytorch_are_used_only_in_one_package():
+    paths = [path for path in PACKAGE.rglob("*.py") if "_torch" not in path.parts]
     assert paths
     trees = {path: ast.parse(path.read_text()) for path in paths}
-    own = STANDARD_LIBRARY.union({"_core"}, *map(defined_names, trees.values()))
+    own = STANDARD_LIBRARY.union({"_core", "_torch"}, *map(defined_names, trees.values()))
     uses = [f"{p}:{line}: {name}" for p in paths for line, name in private_uses(trees[p], own)]
     assert not uses, "\n".join(uses)
 
@@ -96,7 +96,7 @@ def test_a_newer_release_is_blamed_only_if_an_import_fails():
         raise AttributeError("gone")
 
 
-def test_a_newer_release_is_named_whichever_part_of_internals_it_breaks():
+def test_a_newer_release_is_named_whichever_private_part_it_breaks():
     source = (
         "import torch.export._trace as part, torch; del part._ignore_backend_decomps; "
         "torch.__version__ = '9.0.0'; import vitrify.backend"

@@ -5,7 +5,7 @@ import torch
 from agreement import check
 from torch.nn import functional
 
-from vitrify import _core, internals
+from vitrify import _core, _torch
 
 aten = torch.ops.aten
 
@@ -84,7 +84,7 @@ CALLS = {
 
 
 def core_operations():
-    names = (name.split(".") for name in internals.operation_names())
+    names = (name.split(".") for name in _torch.operation_names())
     overloads = (parts[1:] for parts in names if parts[0] == "aten" and len(parts) == 3)
     return {
         f"{name}.{overload}"

@@ -23,7 +23,7 @@ from small_models import (
 from torch import nn
 
 import vitrify
-from vitrify.mounting import inplace
+from vitrify.frontend.inplace import inplace
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

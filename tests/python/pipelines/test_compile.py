@@ -25,7 +25,7 @@ from small_models import (
 from torch import nn
 
 import vitrify
-from vitrify.mounting import blocks, progress
+from vitrify.frontend.inplace import blocks, progress
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

@@ -14,7 +14,8 @@ from serving import (
 )
 from torch import nn
 
-from vitrify import _core, cli
+from vitrify import _core
+from vitrify.tools import cli
 
 LOAD = """
     import resource, sys, numpy, vitrify

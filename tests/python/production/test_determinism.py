@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import vitrify
 from vitrify import _core
-from vitrify.quantizing.schemes import SCHEMES
+from vitrify.schemes import SCHEMES
 
 THREADS = (1, 2, 7)
 

@@ -10,7 +10,7 @@ from serving import PATIENCE, in_child
 from torch import nn
 
 import vitrify
-from vitrify.internals import scope
+from vitrify._torch import scope
 
 PYTORCHS = {
     "recompile_limit": 8,

@@ -91,7 +91,7 @@ def test_a_handler_may_call_the_program_whose_loop_it_interrupts():
         seen = []
 
         def call_within(_, frame):
-            if frame.f_globals["__name__"] == "vitrify.serving.program":
+            if frame.f_globals["__name__"] == "vitrify.runtime.program":
                 seen.append(program(2 * x, torch.tensor(3)))
 
         signal.signal(signal.SIGVTALRM, call_within)

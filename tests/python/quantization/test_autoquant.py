@@ -8,8 +8,8 @@ from checks import compile_fully, last_record
 from eager_schemes import decibels, layers, schemes
 from torch import nn
 
-from vitrify.quantizing import autoquant
-from vitrify.quantizing.segment import QuantizedSegment
+from vitrify.quantization import autoquant
+from vitrify.quantization.segment import QuantizedSegment
 
 TIMES = {None: 10.0, "int8wo": 4.0, "int8dq": 5.0, "int4wo": 2.0}
 NOISE = {None: 0, "int8wo": 1e-5, "int8dq": 2e-5, "int4wo": 1e-2}

@@ -13,8 +13,8 @@ from eager_schemes import SAME, decibels, layers, schemes
 from torch import nn
 
 import vitrify
+from vitrify.calibration import Calibration
 from vitrify.options import parse
-from vitrify.quantizing.calibration import Calibration
 
 
 class Block(nn.Module):

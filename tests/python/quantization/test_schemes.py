@@ -12,7 +12,7 @@ from footprint import prepared_bytes
 from torch import nn
 
 import vitrify
-from vitrify.quantizing.schemes import SCHEMES
+from vitrify.schemes import SCHEMES
 
 
 class Apart(nn.ModuleList):

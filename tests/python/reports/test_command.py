@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from vitrify import _core
-from vitrify.cli import main, models
+from vitrify.tools.cli import main, models
 
 CLASSIFIER = f"{subjects.__file__}:classifier"
 

@@ -1,6 +1,5 @@
 import inspect
 import json
-import math
 import runpy
 import tempfile
 
@@ -11,7 +10,7 @@ from subjects import Pipeline, classifier
 from torch import nn
 
 import vitrify
-from vitrify.compiling import decompositions
+from vitrify.lowering import decompositions
 
 
 @pytest.fixture(autouse=True)
@@ -88,14 +87,18 @@ def test_names_the_part_of_a_pipeline(tmp_path):
 
 
 def test_names_a_pass(tmp_path):
-    """Winograd's algorithm turns an infinity into NaNs."""
+    """Winograd's algorithm rounds more coarsely."""
     model = nn.Sequential(nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1))
     x = torch.randn(1, 64, 32, 32)
-    x[0, 0, 9, 9] = math.inf
-    found = vitrify.find_divergence(model, (x,), script=tmp_path / "case.py")
+    found = vitrify.find_divergence(model, (x,), tolerance=1.5e-6, script=tmp_path / "case.py")
     assert (found.operation, found.pass_name) == ("aten.convolution.default", "winograd")
-    assert json.loads(found.to_json())["error"] == "inf"
     assert_reproduces(found)
+
+
+def test_an_infinite_error_can_be_written_as_json():
+    x = torch.full((4,), 1e300, dtype=torch.float64)
+    found = vitrify.find_divergence(lambda x: x * 2, (x,), truncate_double=True)
+    assert json.loads(found.to_json())["error"] == "inf"
 
 
 def test_reproduces_a_difference_within_a_branch(tmp_path):

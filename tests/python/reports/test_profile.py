@@ -15,9 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import vitrify
-from vitrify.reports import roofline
-from vitrify.reports.comparison import leaves, worst_error
-from vitrify.reports.roofline import Roofline
+from vitrify.execution.comparison import leaves, worst_error
+from vitrify.tools.reports import roofline
+from vitrify.tools.reports.roofline import Roofline
 
 PAUSE = 0.25
 """A sleep that dwarfs the few microseconds that these models compute for, and any stall."""

@@ -1,0 +1,67 @@
+"""Has Dynamo leave more sizes symbolic than those that it has seen change, to trace less often."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.variables import builder
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+from vitrify._torch import replaced
+
+Sighting = tuple[str, Any]
+"""The name of a variable, and its sizes or its value, as Dynamo notes them."""
+
+Policy = Callable[[Tensor, Collection[int]], tuple[Collection[int], bool]]
+"""From the axes that changed: those to leave symbolic, and whether equal ones share a symbol."""
+
+
+def is_automatic() -> bool:
+    """Whether the user has left `dynamic` alone."""
+    config = torch._dynamo.config
+    return bool(config.automatic_dynamic_shapes and config.assume_static_by_default)
+
+
+@contextlib.contextmanager
+def following(policy: Policy | None, earlier: Sequence[Sighting]) -> Iterator[list[Sighting]]:
+    """Around a trace, under Dynamo's lock. Gives what the trace sees, and has it know `earlier`."""
+    parts = vars(builder)
+    describe, process = parts["_automatic_dynamic"], parts["process_automatic_dynamic"]
+    seen: list[Sighting] = []
+    pending: dict[str, list[Any]] = {}
+    for name, entry in earlier:
+        pending.setdefault(name, []).append(entry)
+
+    def note(tx: Any, name: str, entry: Any, **keywords: Any) -> Any:
+        for old in pending.pop(name, ()):
+            process(tx, name, old, **keywords)
+        if not keywords.get("is_unspecialized_nn_module"):
+            seen.append((name, entry))
+        return process(tx, name, entry, **keywords)
+
+    def widen(
+        tensor: Tensor, tx: Any, source: Any, is_static: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        context = describe(tensor, tx, source, is_static, *args, **kwargs)
+        if policy is None or is_static or type(tensor) is not Tensor:
+            return context
+        kinds = context.dynamic_sizes
+        changed = [axis for axis, kind in enumerate(kinds) if kind is DimDynamic.DYNAMIC]
+        axes, are_shared = policy(tensor, changed)
+        for axis in set(axes) - getattr(tensor, "_dynamo_static_indices", set()):
+            if kinds[axis] is DimDynamic.STATIC or (are_shared and axis in changed):
+                kinds[axis] = DimDynamic.DUCK if are_shared else DimDynamic.DYNAMIC
+        return context
+
+    with (
+        replaced(builder, "_automatic_dynamic", widen),
+        replaced(builder, "process_automatic_dynamic", note),
+    ):
+        yield seen
+
+
+def marks_of(tensor: Tensor) -> list[tuple[str, str]]:
+    """What `mark_dynamic` and its like have said of it."""
+    return sorted((name, str(x)) for name, x in vars(tensor).items() if name.startswith("_dynamo_"))

@@ -1,0 +1,153 @@
+"""Takes part in Dynamo's compile of a frame: gives it other guards, or code that was kept."""
+
+import builtins
+import contextlib
+import functools
+import importlib
+import inspect
+import itertools
+import types
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame
+from torch._dynamo.guards import GuardManagerWrapper
+from torch._dynamo.types import GuardedCode, wrap_guarded_code
+from torch._dynamo.utils import orig_code_map
+from torch._guards import GuardsSet
+
+from vitrify._torch import replaced, scope
+from vitrify._torch.guards.binding import FAILURES
+from vitrify._torch.guards.checking import Guards
+from vitrify._torch.guards.translate import Untranslatable, translate
+
+_RESUMED = "torch_dynamo_resume_in"
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A frame that Dynamo has compiled, and whose guards Vitrify checks."""
+
+    guards: Guards
+    values: Mapping[int, Any]
+    code: types.CodeType
+    """What runs in its place."""
+    installed: Mapping[str, object]
+    """The globals that Dynamo made for that."""
+    imports: Mapping[str, str]
+    inlined: list[types.CodeType]
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The rest of a function after a graph break."""
+
+    code: types.CodeType
+
+    @staticmethod
+    def of(value: object) -> "Resume | None":
+        if not isinstance(value, types.FunctionType):
+            return None
+        code = value.__code__
+        if value.__name__ == "_make_fn":
+            code = inspect.getclosurevars(value).nonlocals["code"]
+        return Resume(code) if code.co_name.startswith(_RESUMED) else None
+
+    def function(self, name: str, scope: dict[str, Any]) -> Callable[..., Any]:
+        if self.code.co_freevars:
+            return functools.partial(types.FunctionType, self.code, scope, name, None)
+        return types.FunctionType(self.code, scope, name)
+
+
+@contextlib.contextmanager
+def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
+    """Around a compile, under Dynamo's lock. The list gets an item if Vitrify's guards serve."""
+    found: list[Traced] = []
+    usual = convert_frame.DynamoOutput.build_guards
+
+    def build_guards(output: Any, code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
+        if code is not frame.code:
+            return usual(output, code, *args, **kwargs)
+        graph = output.tracer_output.output_graph
+        (sizes,) = (guard for guard in graph.guards if guard.create_fn_name() == "SHAPE_ENV")
+        with replaced(graph.tracing_context.guards_context, "dynamo_guards", GuardsSet({sizes})):
+            built = usual(output, code, *args, **kwargs)
+        try:
+            guards = Guards(*translate(graph, sizes.code_list or ()), scope_of(frame))
+            if (values := guards.start(frame.locals)) is None:
+                raise Untranslatable(guards.objection(frame.locals))
+        except (Untranslatable, *FAILURES) as reason:
+            frame.note(f"Dynamo's own guards serve, because {reason}")
+            return usual(output, code, *args, **kwargs)
+        built.guard_manager = _manager(frame, guards)
+        names = graph.installed_globals & set(_names_in(output.bytecode))
+        installed = {name: frame.globals[name] for name in names}
+        found.append(
+            Traced(
+                guards, values, output.bytecode, installed, graph.import_sources, graph.traced_code
+            )
+        )
+        return built
+
+    with replaced(convert_frame.DynamoOutput, "build_guards", build_guards):
+        yield found
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return itertools.chain(code.co_names, *inner)
+
+
+def scope_of(frame: scope.Frame) -> dict[str, Any]:
+    found = frame.globals.get("__builtins__", builtins)
+    return {"G": frame.globals, "B": found if isinstance(found, dict) else vars(found)}
+
+
+def _manager(frame: scope.Frame, guards: Guards) -> GuardManagerWrapper:
+    manager = GuardManagerWrapper()
+    manager.root.add_lambda_guard(guards, ["Vitrify's check"], None)
+    manager.global_scope, manager.closure_vars = {"G": frame.globals}, {}
+    manager.finalize()
+    return manager
+
+
+def backend_result(value: object) -> object:
+    """What the backend gave, if this is that as Dynamo installed it."""
+    return getattr(value, "_torchdynamo_orig_callable", None)
+
+
+def adopt(
+    frame: scope.Frame,
+    guards: Guards,
+    code: types.CodeType,
+    installed: Mapping[str, object],
+    imports: Mapping[str, str],
+    graphs: Mapping[str, Callable[..., Any]],
+) -> Any:
+    """What Dynamo's compile would have given. The names in `installed` and `graphs` are another
+    process's, so they are changed."""
+    for alias, module in imports.items():
+        frame.globals[alias] = importlib.import_module(module)
+    suffix = uuid.uuid4().hex
+    names = {name: f"{name}_{suffix}" for name in (*installed, *graphs)}
+    code = code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))
+    for name, value in installed.items():
+        frame.globals[names[name]] = (
+            value.function(name, frame.globals) if isinstance(value, Resume) else value
+        )
+    for name, graph in graphs.items():
+        frame.globals[names[name]] = torch.compiler.disable(graph)
+    weakref.finalize(code, _remove, frame.globals, list(names.values())).atexit = False
+    orig_code_map[code] = frame.code
+    convert_frame.output_codes.add(code)
+    label = f"Torch-Compiled Region: {frame.compile_id}"
+    return wrap_guarded_code(GuardedCode(code, _manager(frame, guards), frame.compile_id, label))
+
+
+def _remove(scope: dict[str, Any], names: list[str]) -> None:
+    for name in names:
+        scope.pop(name, None)

@@ -1,0 +1,1 @@
+"""Calling compiled code on PyTorch's tensors: weights, writes, gradients and fallbacks."""

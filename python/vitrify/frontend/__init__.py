@@ -1,0 +1,1 @@
+"""The three ways by which a model reaches the lowering."""

@@ -1,0 +1,1 @@
+"""From graphs of ATen operations to the core's."""

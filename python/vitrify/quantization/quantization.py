@@ -1,0 +1,265 @@
+"""Chooses what becomes of each layer of a graph, by the options, calibration and timing."""
+
+import hashlib
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vitrify import _core, schemes
+from vitrify.calibration import Calibration
+from vitrify.debug import Log
+from vitrify.errors import AccuracyWarning
+from vitrify.execution import programs, writes
+from vitrify.execution.reporting import callers_level, topics_told
+from vitrify.options import Options
+from vitrify.quantization import autoquant
+from vitrify.schemes import AUTOMATIC, SCHEMES
+
+MOST_TRIALS = 8
+"""How many of the calibration's calls `autoquant` keeps. It runs them again for each plan."""
+
+IS_NESTED = "calibration does not see into a branch or a loop"
+
+
+@dataclass(frozen=True)
+class Choice:
+    scheme: str | None = None
+    sparse: bool = False
+    note: str = ""
+
+    @property
+    def is_static(self) -> bool:
+        return self.scheme in SCHEMES and SCHEMES[self.scheme].is_static
+
+    def __str__(self) -> str:
+        return "+".join(filter(None, [self.scheme, "2:4" if self.sparse else None])) or "none"
+
+
+class Variant(NamedTuple):
+    loaded: programs.Loaded
+    peaks: list[Tensor]
+    witness: writes.Witness | None = None
+    """Of the weights, if the peaks depend on them."""
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        return self.loaded.run(*arguments, *self.peaks)
+
+
+class Trial:
+    """A call that can be made again. It keeps no weight alive, and changes no input."""
+
+    def __init__(self, segment: "Quantization", arguments: Sequence[Any]) -> None:
+        self.segment = segment
+        self._arguments = [
+            weakref.ref(argument) if position in segment.weight_positions else _copy(argument)
+            for position, argument in enumerate(arguments)
+        ]
+
+    def arguments(self) -> list[Any]:
+        return [x() if isinstance(x, weakref.ref) else _copy(x) for x in self._arguments]
+
+    def is_possible(self) -> bool:
+        return all(x() is not None for x in self._arguments if isinstance(x, weakref.ref))
+
+
+def _copy(argument: Any) -> Any:
+    return argument.detach().clone() if isinstance(argument, Tensor) else argument
+
+
+class Quantization:
+    """Chooses what becomes of each layer of a graph, for one set of weights.
+
+    `arguments` are those of the graph's runner: `sizes` numbers, and then its inputs.
+    """
+
+    def __init__(
+        self, quantizer: _core.Quantizer, sizes: int, weight_inputs: Sequence[int], options: Options
+    ) -> None:
+        self.weight_positions = {sizes + position for position in weight_inputs}
+        self.sqnr: float | None = None
+        """What `autoquant` measured last."""
+        self._quantizer = quantizer
+        self._layers = quantizer.layers()
+        self._sources = [sizes + layer.source for layer in self._layers]
+        self._uses = [
+            (self._sources[:number].count(source), self._sources.count(source))
+            for number, source in enumerate(self._sources)
+        ]
+        """Which of how many layers with its weight each is. Other shapes' graphs agree on that."""
+        self._options = options
+        self._observer: programs.Loaded | None = None
+        self._warned = topics_told()
+
+    def settle(
+        self, arguments: Sequence[Any], names: Sequence[Sequence[str]]
+    ) -> tuple[_core.Graph, list[Tensor], list[Choice]]:
+        """The quantized graph, the calibrated tensors that it takes last, and what was chosen.
+
+        Each layer has a list of names. The calibration must have run.
+        """
+        choices = self._requests(names)
+        if any(choice.sparse for choice in choices):
+            self._warn_of_pruning(choices, arguments)
+        peaks = list(map(self._peaks, self._layers, self._weights(arguments), self._uses))
+        for number, choice in enumerate(choices):
+            if choice.scheme and choice.is_static and peaks[number] is None:
+                scheme = schemes.dynamic_counterpart(choice.scheme)
+                choices[number] = Choice(scheme, choice.sparse, "it was not calibrated")
+                self._warn(
+                    f"Weights have changed since the calibration, so {scheme} takes the place of "
+                    f"{choice.scheme}. Compile again to calibrate anew."
+                    if self._options.calibration and self._options.calibration.has_expired
+                    else f"The calibration gave some layers no finite inputs but zeros, so they "
+                    f"use {scheme} instead of {choice.scheme}. vitrify.explain names them."
+                )
+        if any(choice.scheme == AUTOMATIC for choice in choices):
+            choices = self._choose(choices, peaks, arguments)
+        return *self._quantize(choices, peaks), choices
+
+    def _weights(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        return tuple(arguments[position] for position in self._sources)
+
+    def _requests(self, names: Sequence[Sequence[str]]) -> list[Choice]:
+        """What the options ask of each layer, as far as it can be done."""
+        return [self._request(*pair) for pair in zip(self._layers, names, strict=True)]
+
+    def _request(self, layer: _core.Layer, names: Sequence[str]) -> Choice:
+        rule = schemes.rule_for(self._options.quantization or (), names)
+        sparse = self._options.sparsify and not layer.is_convolution
+        if rule is None:
+            return Choice(sparse=sparse)
+        pattern, scheme = rule
+        if scheme is None:
+            return Choice(note=f"exempted by {pattern!r}")
+        if scheme != AUTOMATIC and layer.is_convolution and not SCHEMES[scheme].covers_convolutions:
+            return Choice(note=f"{scheme} does not cover convolutions")
+        if Choice(scheme).is_static and layer.is_nested:
+            return Choice(schemes.dynamic_counterpart(scheme), sparse, IS_NESTED)
+        return Choice(scheme, sparse)
+
+    def _quantize(
+        self, choices: Sequence[Choice], peaks: Sequence[Tensor | None]
+    ) -> tuple[_core.Graph, list[Tensor]]:
+        graph = self._quantizer.quantize([(choice.scheme, choice.sparse) for choice in choices])
+        pairs = zip(choices, peaks, strict=True)
+        return graph, [each for choice, each in pairs if choice.is_static and each is not None]
+
+    def _variant(self, choices: Sequence[Choice], peaks: Sequence[Tensor | None]) -> Variant:
+        graph, needed = self._quantize(choices, peaks)
+        return Variant(programs.load(graph, self._options, Log(False)), needed)
+
+    @staticmethod
+    def _forget(key: Sequence[Tensor]) -> None:
+        for weight in key:
+            writes.forget(weight)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, AccuracyWarning, stacklevel=callers_level())
+
+    def _warn_of_pruning(self, choices: Sequence[Choice], arguments: Sequence[Any]) -> None:
+        check = programs.load(self._quantizer.check_pruning(), Options(freeze=False), Log(False))
+        (changes,) = check.run(*arguments)
+        pairs = zip(choices, changes.tolist(), strict=True)
+        if any(choice.sparse and changed for choice, changed in pairs):
+            self._warn(
+                "sparsify=True drops weights that are not zero. A model that was not trained for "
+                "2:4 sparsity loses much of its accuracy."
+            )
+
+    # Calibration
+
+    def observe(self, calibration: Calibration, arguments: Sequence[Any]) -> list[Tensor]:
+        key = self._weights(arguments)
+        if self._options.is_automatic:
+            trials = calibration.trials.setdefault(key, [])
+            if len(trials) < MOST_TRIALS:
+                trials.append(Trial(self, arguments))
+        if self._observer is None:
+            self._observer = programs.load(self._quantizer.observe(), self._options, Log(False))
+        results = self._observer.run(*arguments)
+        for layer, weight, use in reversed(list(zip(self._layers, key, self._uses, strict=True))):
+            if not layer.is_nested:
+                rows = int(results.pop())
+                calibration.note(weight, use, results.pop(), rows)
+        return results
+
+    def _peaks(self, layer: _core.Layer, weight: Tensor, use: tuple[int, int]) -> Tensor | None:
+        calibration = self._options.calibration
+        if calibration is None or layer.is_nested:
+            return None
+        return calibration.peaks(weight, use, layer.channels)
+
+    # autoquant
+
+    def _choose(
+        self, requests: Sequence[Choice], peaks: Sequence[Tensor | None], arguments: Sequence[Any]
+    ) -> list[Choice]:
+        """Layers that read the same activations get one scheme, so that they can still join."""
+        families: dict[int, list[int]] = {}
+        for number, (layer, request) in enumerate(zip(self._layers, requests, strict=True)):
+            if request.scheme == AUTOMATIC:
+                families.setdefault(layer.family, []).append(number)
+        timings = [
+            self._time(family, requests[members[0]], all(peaks[i] is not None for i in members))
+            for family, members in families.items()
+        ]
+
+        def choices_for(plan: autoquant.Plan) -> list[Choice]:
+            choices = list(requests)
+            for members, scheme, times in zip(families.values(), plan, timings, strict=True):
+                note = ", ".join(f"{s or 'none'} {t * 1e3:.3g} ms" for s, t in times.items())
+                for number in members:
+                    choices[number] = Choice(scheme, requests[number].sparse, note)
+            return choices
+
+        key, calibration = self._weights(arguments), self._options.calibration
+        kept = (calibration and calibration.trials.get(key)) or []
+        trials = list(filter(Trial.is_possible, kept)) or [Trial(self, arguments)]
+
+        def outputs(plan: autoquant.Plan) -> list[Tensor]:
+            segments = {trial.segment for trial in trials}
+            variants = {each: each._variant(choices_for(plan), peaks) for each in segments}
+            results = [x for trial in trials for x in variants[trial.segment](*trial.arguments())]
+            self._forget(key)
+            return results
+
+        expected = outputs((None,) * len(families))
+        subject = f"{list(map(str, requests))} {_sample(key)}"
+        plan, self.sqnr = autoquant.recall_or_search(
+            subject,
+            timings,
+            lambda plan: autoquant.sqnr(outputs(plan), expected),
+            self._options.min_sqnr,
+        )
+        return choices_for(plan)
+
+    def _time(self, family: int, request: Choice, is_calibrated: bool) -> dict[str | None, float]:
+        is_convolution = self._layers[family].is_convolution
+        candidates: list[str | None] = [None]
+        candidates += [
+            scheme.name
+            for scheme in map(SCHEMES.__getitem__, autoquant.CANDIDATES)
+            if (is_calibrated or not scheme.is_static)
+            and (scheme.allows_sparsity or not request.sparse)
+            and (scheme.covers_convolutions or not is_convolution)
+        ]
+        seconds = self._quantizer.time(
+            family,
+            [(scheme, request.sparse) for scheme in candidates],
+            _core.threads_beside_pytorch(torch.get_num_threads()),
+            "bfloat16" in self._options.enabled_precisions,
+        )
+        return dict(zip(candidates, seconds, strict=True))
+
+
+def _sample(tensors: Sequence[Tensor]) -> str:
+    """Tells one model's weights from another's, in any process."""
+    firsts = [tensor[(0,) * (tensor.dim() - 1)].tolist() for tensor in tensors]
+    return hashlib.sha256(repr(firsts).encode()).hexdigest()

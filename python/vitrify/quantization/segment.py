@@ -1,0 +1,130 @@
+"""Runs a segment with its layers quantized.
+
+One graph serves every model of a class. Names, calibrated scales and `autoquant`'s choices belong
+to one model's weights, so the first call with each set of weights settles them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from vitrify import _core
+from vitrify._torch import locks
+from vitrify.calibration import ByWeights
+from vitrify.debug import Log
+from vitrify.execution import programs, writes
+from vitrify.options import Options
+from vitrify.quantization.quantization import Choice, Quantization, Variant
+from vitrify.records import LayerRecord, SegmentRecord
+from vitrify.schemes import AUTOMATIC
+
+
+class Caller(Protocol):
+    """What a front end knows of the call that is under way."""
+
+    def layer_names(self) -> Mapping[int, list[str]]:
+        """The modules that multiply by each tensor of the model, by its `id`."""
+
+    def model(self) -> Callable[..., Any]:
+        """What the user called, for a calibration that has yet to run."""
+
+
+class QuantizedSegment(Quantization):
+    """Takes the arguments of the graph's runner."""
+
+    def __init__(
+        self,
+        quantizer: _core.Quantizer,
+        names: Sequence[str],
+        sizes: int,
+        weight_inputs: Sequence[int],
+        caller: Caller,
+        options: Options,
+        log: Log,
+    ) -> None:
+        super().__init__(quantizer, sizes, weight_inputs, options)
+        self._traced_names = names
+        self._caller = caller
+        self._log = log
+        self._variants: ByWeights[Variant] = ByWeights()
+        self._watched: list[int] | None = None
+
+        # Compiling the likely program now reports a fault where any other would be reported.
+        likely = [
+            replace(choice, scheme=None) if choice.scheme == AUTOMATIC else choice
+            for choice in self._requests([[name] for name in names])
+        ]
+        loaded = programs.load(self._quantize(likely, [None] * len(likely))[0], options, log)
+        self.program = loaded.program
+        self.record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
+        """It describes the latest weights to be settled."""
+        self._describe(likely, names)
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        calibration = self._options.calibration
+        variant = self._variants.get(map(arguments.__getitem__, self._sources))
+        if variant and variant.witness and calibration:
+            if not variant.witness.agrees(self._parameters(arguments)):
+                calibration.expire()
+            if calibration.has_expired:
+                self._variants, variant = ByWeights(), None
+        if variant is None:
+            with locks.settling:
+                if calibration:
+                    for weight in self._parameters(arguments):
+                        calibration.check(weight, writes.generation(weight))
+                    if calibration.is_running:
+                        return self.observe(calibration, arguments)
+                key = self._weights(arguments)
+                variant = self._variants.get(key) or self._settle(arguments)
+                self._variants.setdefault(key, variant)
+        return variant(*arguments)
+
+    def _parameters(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """What calibrated scales depend on. A buffer may be state, which changes in each call."""
+        if self._watched is None:
+            self._watched = [
+                position
+                for position in self.weight_positions
+                if isinstance(arguments[position], nn.Parameter) or position in self._sources
+            ]
+        return [arguments[position] for position in self._watched]
+
+    def _settle(self, arguments: Sequence[Any]) -> Variant:
+        key, calibration = self._weights(arguments), self._options.calibration
+        owners = self._caller.layer_names()
+        names = [
+            owners.get(id(weight), [name])
+            for weight, name in zip(key, self._traced_names, strict=True)
+        ]
+        if calibration and not calibration.has_started:
+            calibration.run(self._caller.model())
+        graph, peaks, choices = self.settle(arguments, names)
+
+        is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
+        loaded = programs.load(graph, self._options, self._log if is_news else Log(False))
+        variant = Variant(
+            loaded, peaks, writes.Witness(self._parameters(arguments)) if peaks else None
+        )
+        self.record.report, self.record.sqnr = variant.loaded.program.compiled.report, self.sqnr
+        self._describe(choices, [each[0] for each in names])
+        for layer in self.record.layers:
+            self._log.note(f"{layer.name or 'a layer'} {layer.shape}: {layer.scheme} {layer.note}")
+        if calibration:
+            # What the unquantized runs prepared would otherwise stay as long as the model.
+            self._forget(key)
+        return variant
+
+    def _describe(self, choices: Sequence[Choice], names: Sequence[str]) -> None:
+        self.record.layers = [
+            LayerRecord(
+                name,
+                "convolution" if layer.is_convolution else "linear",
+                (layer.rows, layer.depth, layer.columns),
+                str(choice),
+                choice.note,
+            )
+            for layer, choice, name in zip(self._layers, choices, names, strict=True)
+        ]

@@ -1,0 +1,1 @@
+"""The reports, the sweep of `vitrify bench`, and the command."""

@@ -1,0 +1,148 @@
+#include "snapshot.h"
+
+#include <cstddef>
+#include <optional>
+
+namespace vitrify::bindings {
+namespace {
+
+constexpr size_t word = sizeof(uint64_t);
+
+/// Places lie all over the heap, and a model's run has just emptied the caches.
+constexpr size_t prefetch_distance = 12;
+
+/// Where PyTorch keeps things, in words. python/vitrify/_torch/snapshots.py finds that out.
+struct TensorFields {
+  size_t impl;           ///< In a Python tensor.
+  size_t impl_size;      ///< Up to its last field.
+  size_t rank;           ///< In a `TensorImpl`.
+  size_t autograd_size;  ///< Of an `AutogradMeta`, up to the flag of `requires_grad`.
+  size_t storage_size;
+};
+std::optional<TensorFields> tensor_fields;
+
+// The first fields of a `TensorImpl`. Like its storage and its version counter, it starts with a
+// table of methods and a count of references.
+constexpr size_t header = 2;
+constexpr size_t storage_field = 2;
+constexpr size_t autograd_field = 3;
+constexpr size_t version_field = 5;
+/// Sizes and strides of a higher rank lie elsewhere.
+constexpr uint64_t most_inline_rank = 5;
+
+const uint64_t* follow(const void* object, size_t field) {
+  return static_cast<const uint64_t* const*>(object)[field];
+}
+
+}  // namespace
+
+void Snapshot::watch(const void* begin, size_t bytes) {
+  const Place place{static_cast<const uint64_t*>(begin), (bytes + word - 1) / word};
+  if (place.count == 0) return;
+  places_.push_back(place);
+  copies_.insert(copies_.end(), place.words, place.words + place.count);
+}
+
+int64_t Snapshot::first_change() const {
+  const uint64_t* copy = copies_.data();
+  for (size_t i = 0; i < places_.size(); ++i) {
+    if (i + prefetch_distance < places_.size()) {
+      const Place& later = places_[i + prefetch_distance];
+      __builtin_prefetch(later.words);
+      __builtin_prefetch(later.words + later.count / 2);
+      __builtin_prefetch(later.words + later.count - 1);
+    }
+    const auto [words, count] = places_[i];
+    uint64_t difference = 0;
+    for (size_t j = 0; j < count; ++j) difference |= words[j] ^ copy[j];
+    if (difference != 0) return static_cast<int64_t>(i);
+    copy += count;
+  }
+  return -1;
+}
+
+void Snapshot::watch_class_of(nb::handle object) { watch(&object.ptr()->ob_type, word); }
+
+void Snapshot::watch_fields(nb::handle object) {
+  // The rest of a function holds the interpreter's notes, which change as it runs.
+  const size_t end = PyFunction_Check(object.ptr()) ? offsetof(PyFunctionObject, func_doc)
+                                                    : Py_TYPE(object.ptr())->tp_basicsize;
+  watch_class_of(object);
+  watch(object.ptr() + 1, end - sizeof(PyObject));
+}
+
+bool Snapshot::watch_dict_of(nb::handle object) {
+  PyObject* const* slot = _PyObject_GetDictPtr(object.ptr());
+  if (slot == nullptr || *slot == nullptr) return false;
+  watch(static_cast<const void*>(slot), word);
+  return true;
+}
+
+bool Snapshot::watch_class(nb::handle type) {
+  // A change takes the tag away, and a look-up gives the class one that none has had.
+  const auto* fields = reinterpret_cast<const PyTypeObject*>(type.ptr());
+  nb::hasattr(type, nb::steal(PyUnicode_InternFromString("__call__")));
+  if (!PyType_Check(type.ptr()) || fields->tp_version_tag == 0) return false;
+  watch(&fields->tp_version_tag, sizeof fields->tp_version_tag);
+  return true;
+}
+
+bool Snapshot::watch_items(nb::handle container) {
+  PyObject* const object = container.ptr();
+  if (PyList_Check(object) || PyTuple_Check(object)) {
+    const size_t fields =
+        PyList_Check(object) ? offsetof(PyListObject, allocated) : sizeof(PyVarObject);
+    watch(&object->ob_type, fields - offsetof(PyObject, ob_type));
+    watch(static_cast<const void*>(PySequence_Fast_ITEMS(object)), Py_SIZE(object) * word);
+    return true;
+  }
+#if PY_VERSION_HEX < 0x030E0000
+  if (PyDict_Check(object)) {
+    // Its size, and then its version (PEP 509), which no other state of any dictionary has had.
+    watch(&reinterpret_cast<const PyDictObject*>(object)->ma_used + 1, word);
+    return true;
+  }
+#endif
+  return false;
+}
+
+bool Snapshot::watch_tensor(nb::handle tensor) {
+  if (!tensor_fields) return false;
+  const uint64_t* impl = follow(tensor.ptr(), tensor_fields->impl);
+  if (impl[tensor_fields->rank] > most_inline_rank) return false;
+  watch(&tensor.ptr()->ob_type, tensor_fields->impl * word);
+  watch(impl + header, (tensor_fields->impl_size - header) * word);
+  if (const uint64_t* autograd = follow(impl, autograd_field)) {
+    watch(autograd + tensor_fields->autograd_size - 1, word);
+  }
+  return true;
+}
+
+void Snapshot::watch_contents(nb::handle tensor) {
+  if (!tensor_fields) return;
+  const uint64_t* impl = follow(tensor.ptr(), tensor_fields->impl);
+  if (const uint64_t* storage = follow(impl, storage_field)) {
+    watch(storage + header, (tensor_fields->storage_size - header) * word);
+  }
+  if (const uint64_t* version = follow(impl, version_field)) watch(version + header, word);
+}
+
+void bind_snapshot(nb::module_& module) {
+  nb::class_<Snapshot>(module, "Snapshot")
+      .def(nb::init<>())
+      .def("watch_fields", &Snapshot::watch_fields)
+      .def("watch_class_of", &Snapshot::watch_class_of, nb::arg().none())
+      .def("watch_dict_of", &Snapshot::watch_dict_of)
+      .def("watch_class", &Snapshot::watch_class)
+      .def("watch_items", &Snapshot::watch_items)
+      .def("watch_tensor", &Snapshot::watch_tensor)
+      .def("watch_contents", &Snapshot::watch_contents)
+      .def("first_change", &Snapshot::first_change)
+      .def("__len__", &Snapshot::size);
+  module.def("describe_tensors", [](size_t impl, size_t impl_size, size_t rank,
+                                    size_t autograd_size, size_t storage_size) {
+    tensor_fields = {impl, impl_size, rank, autograd_size, storage_size};
+  });
+}
+
+}  // namespace vitrify::bindings
