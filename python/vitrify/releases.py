@@ -16,6 +16,11 @@ def is_known(version: str) -> bool:
     return OLDEST <= _numbers(version) <= NEWEST
 
 
+def is_newest(version: str) -> bool:
+    """What leans on the details of Dynamo's tracing is used only here."""
+    return _numbers(version) == NEWEST
+
+
 @contextlib.contextmanager
 def importing(version: str) -> Iterator[None]:
     """Refuses a release that is too old. A newer one is welcome until an import fails."""

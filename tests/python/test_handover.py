@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 
 import vitrify
 from vitrify._torch import dynamo
-from vitrify.backend import backend
+from vitrify.frontend.dynamo.backend import backend
 from vitrify.frontend.inplace.inplace import read_settings
 
 

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import vitrify.backend  # noqa: F401 - it installs the rules
+import vitrify.frontend.dynamo.backend  # noqa: F401 - it installs the rules
 from vitrify._torch import dynamo, fakes
 
 aten = torch.ops.aten

@@ -46,7 +46,7 @@ COMPOSITE_KEYS = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeI
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
     """Changes a part of PyTorch for as long as a block lasts."""
-    original = getattr(owner, name)
+    original = inspect.getattr_static(owner, name)
     setattr(owner, name, value)
     try:
         yield

@@ -15,10 +15,16 @@ from typing import Any
 
 import torch
 from torch._dynamo import convert_frame
-from torch._dynamo.guards import GuardManagerWrapper
+from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper, make_dupe_guard
+from torch._dynamo.source import (
+    is_from_global_source,
+    is_from_local_source,
+    is_from_skip_guard_source,
+)
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 from torch._dynamo.utils import orig_code_map
-from torch._guards import GuardsSet
+from torch._dynamo.variables import builder
+from torch._guards import GuardsSet, Source
 
 from vitrify._torch import replaced, scope
 from vitrify._torch.guards.binding import FAILURES
@@ -74,7 +80,11 @@ def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
             return usual(output, code, *args, **kwargs)
         graph = output.tracer_output.output_graph
         (sizes,) = (guard for guard in graph.guards if guard.create_fn_name() == "SHAPE_ENV")
-        with replaced(graph.tracing_context.guards_context, "dynamo_guards", GuardsSet({sizes})):
+        # This only has Dynamo write out its conditions on sizes.
+        with (
+            replaced(graph.tracing_context.guards_context, "dynamo_guards", GuardsSet({sizes})),
+            replaced(GuardBuilder, "add_python_lambda_leaf_guard_to_root", lambda *_, **__: None),
+        ):
             built = usual(output, code, *args, **kwargs)
         try:
             guards = Guards(*translate(graph, sizes.code_list or ()), scope_of(frame))
@@ -93,8 +103,20 @@ def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
         )
         return built
 
-    with replaced(convert_frame.DynamoOutput, "build_guards", build_guards):
+    with (
+        replaced(convert_frame.DynamoOutput, "build_guards", build_guards),
+        replaced(builder, "make_dupe_guard", _alias_guard),
+    ):
         yield found
+
+
+def _alias_guard(source: Source, first: Source | None) -> Callable[..., None] | None:
+    """Dynamo has none if one is a global and the other is not, and then guards on neither."""
+    if not first or first == source or is_from_skip_guard_source(first):
+        return None
+    if not all(is_from_local_source(x) or is_from_global_source(x) for x in (source, first)):
+        return make_dupe_guard(source, first)
+    return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=first)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Which device computes each call of a graph."""
 
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -22,6 +23,10 @@ _INDEXING = (
 """These take their indices from the CPU too."""
 
 
+_known: weakref.WeakKeyDictionary[object, torch.device | None] = weakref.WeakKeyDictionary()
+"""For the calls that capture found to be alike."""
+
+
 def is_host_scalar(value: object) -> bool:
     """PyTorch lets these meet the tensors of any device."""
     return isinstance(value, Tensor) and value.is_cpu and value.dim() == 0
@@ -39,6 +44,14 @@ def _tensors(call: Node) -> Iterator[object]:
 
 def of(call: Node) -> torch.device | None:
     """None if its tensors are on several."""
+    if (alike := call.meta.get("alike")) is None:
+        return _find(call)
+    if alike not in _known:
+        _known[alike] = _find(call)
+    return _known[alike]
+
+
+def _find(call: Node) -> torch.device | None:
     found = {t.device for t in _tensors(call) if isinstance(t, Tensor) and not is_host_scalar(t)}
     results = (tensor for tensor, holders in nodes.results(call) if holders)
     if any(map(is_host_scalar, results)):

@@ -99,7 +99,7 @@ def test_a_newer_release_is_blamed_only_if_an_import_fails():
 def test_a_newer_release_is_named_whichever_private_part_it_breaks():
     source = (
         "import torch.export._trace as part, torch; del part._ignore_backend_decomps; "
-        "torch.__version__ = '9.0.0'; import vitrify.backend"
+        "torch.__version__ = '9.0.0'; import vitrify.frontend.dynamo.backend"
     )
     command = [sys.executable, "-c", source]
     done = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True)

@@ -63,10 +63,13 @@ class Guards:
     ) -> None:
         self._program, self._objects, self._scope = program, objects, scope
         self._state, self._keys = GlobalStateGuard(), modes.dispatch_keys()
-        self._lessons = Lessons()
+        # Each compile adds to the globals.
+        self._lessons = Lessons(
+            {i for i, step in enumerate(program.steps) if step.kind == "globals"}
+        )
         self._checks: dict[tuple[int, ...], tuple[Check, str | None, list[weakref.ref[Any]]]] = {}
         """By the addresses of the modules among the arguments, each with its first verdict."""
-        paths = "".join(f"{program.name(number)}, " for number in program.owners)
+        paths = "".join(f"{program.source(number)}, " for number in program.owners)
         self._owners: Callable[[Any], tuple[Any, ...]] = eval(f"lambda L: ({paths})", dict(SCOPE))
 
     def __call__(self, frame: Mapping[str, Any]) -> bool:

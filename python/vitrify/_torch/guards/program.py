@@ -156,6 +156,15 @@ class Program:
     conditions: list[str] = field(default_factory=list)
     """On sizes. In these, `size3` and `stride3` are those of the tensor `value3`."""
 
-    def name(self, number: int) -> str:
+    def source(self, number: int) -> str:
         step = self.steps[number]
-        return step.source("" if step.kind in ROOTS else self.name(step.parent))
+        return step.source("" if step.kind in ROOTS else self.source(step.parent))
+
+    def name(self, number: int) -> str:
+        """As a user would write it."""
+        step = self.steps[number]
+        if step.kind in ROOTS:
+            return step.source("")
+        return step._replace(kind="item" if step.kind == "entry" else step.kind).source(
+            self.name(step.parent)
+        )

@@ -4,7 +4,7 @@ import copy
 import re
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from vitrify._torch.guards.program import (
     TensorKind,
     fetcher,
     is_constant,
+    is_equal,
     is_plain_tensor,
 )
 
@@ -171,7 +172,7 @@ class _Translator:
     def _pin(self, number: int) -> None:
         """Requires a step to give what it gives now."""
         value = self._values[number]
-        if is_constant(value) or (type(value) in (list, set) and all(map(is_constant, value))):
+        if _is_literal(value):
             self.program.constants[number] = copy.copy(value)
         else:
             self._identify(number)
@@ -181,6 +182,12 @@ class _Translator:
         if not fingerprints.is_lasting(value):
             raise Untranslatable(f"it depends on one {type(value).__name__}")
         self.objects[number] = value
+
+    def _require_same(self, one: int, other: int) -> None:
+        self.program.aliases.append((one, other))
+
+    def _is_ordered(self, guard: Guard) -> bool:
+        return guard.name in self._ordered
 
     def add(self, guard: Guard) -> None:
         kind = guard.create_fn_name()
@@ -227,9 +234,7 @@ class _Translator:
     def _keys(self, number: int, guard: Guard, _: object) -> None:
         keys = tuple(dict.keys(self._values[number]))
         if is_constant(keys):
-            return self._pin(
-                self._step("keys" if guard.name in self._ordered else "key_set", number)
-            )
+            return self._pin(self._step("keys" if self._is_ordered(guard) else "key_set", number))
         for position in range(len(keys)):
             self._pin(self._at("key_at", number, position))
         return None
@@ -241,7 +246,7 @@ class _Translator:
         self._pin(self._step("has_own_attribute", number, keywords["attr"]))
 
     def _alias(self, number: int, _: Guard, keywords: Any) -> None:
-        self.program.aliases.append((number, self._fetch(keywords["source_b"])))
+        self._require_same(number, self._fetch(keywords["source_b"]))
 
     def _member(self, number: int, _: Guard, keywords: Any) -> None:
         key = keywords["key"]
@@ -283,6 +288,50 @@ class _Translator:
             if "G['__" in condition:
                 raise Untranslatable("a size is that of a global of another module")
             self.program.conditions.append(condition)
+
+
+class Reader(_Translator):
+    """Reads values and what guards would require of them, in the midst of a trace."""
+
+    def __init__(self, output: Any) -> None:
+        super().__init__(output)
+        self._seen: list[Any] = []
+
+    def value(self, source: Source) -> Any:
+        return self._values[self._fetch(source)]
+
+    def observe(self, guards: Iterable[Guard], ordered: Iterable[Source]) -> list[Any]:
+        """`ordered` gives dictionaries whose order counts."""
+        self._seen = [tuple(self.value(source)) for source in ordered]
+        for guard in guards:
+            self.add(guard)
+        return self._seen
+
+    @staticmethod
+    def are_alike(these: Sequence[Any], those: Sequence[Any]) -> bool:
+        """Their texts tell 1 from True within a tuple, and 0.0 from -0.0."""
+        return len(these) == len(those) and all(
+            one is other or (_is_literal(one) and is_equal(one, other) and repr(one) == repr(other))
+            for one, other in zip(these, those, strict=True)
+        )
+
+    def _is_ordered(self, guard: Guard) -> bool:
+        return True
+
+    def _pin(self, number: int) -> None:
+        self._seen.append(self._values[number])
+
+    _identify = _pin
+
+    def _at(self, kind: str, parent: int, position: int) -> int:
+        return self._step(kind, parent, position)
+
+    def _require_same(self, one: int, other: int) -> None:
+        self._seen.append(self._values[one] is self._values[other])
+
+
+def _is_literal(value: Any) -> bool:
+    return is_constant(value) or (type(value) in (list, set) and all(map(is_constant, value)))
 
 
 _GUARDS: dict[str, Callable[[_Translator, int, Guard, Any], None]] = {

@@ -2,6 +2,7 @@
 traces nothing: its code, its graph, and guards that also cover the code which was traced.
 """
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -9,7 +10,7 @@ import inspect
 import time
 import types
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from vitrify import _core, _torch, records, releases
 from vitrify._torch import dynamism, dynamo, frame_compiles, modes, scope, tracing
+from vitrify._torch.blocks import reuse
 from vitrify._torch.frame_compiles import Resume, Traced
 from vitrify._torch.graph_sources import GraphSource
 from vitrify._torch.guards import checking
@@ -99,7 +101,10 @@ def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
             )
         )
         try:
-            with frame_compiles.taking_over_guards(frame) as traced:
+            with (
+                frame_compiles.taking_over_guards(frame) as traced,
+                _reusing_blocks(frame, options),
+            ):
                 result = trace()
         finally:
             graph_cache.listener.reset(token)
@@ -109,6 +114,21 @@ def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
         except (NotPortable, Unrecognisable) as reason:
             frame.note(f"{frame.code.co_name} is not kept on disk, because {reason}")
     return result
+
+
+@contextlib.contextmanager
+def _reusing_blocks(frame: Frame, options: Options) -> Iterator[None]:
+    """A copy has the names of its pattern's layers, which a function's quantization would go by."""
+    entry_point = caller.thread.entry_point
+    needs_names = (
+        (options.quantization or options.sparsify) and entry_point and entry_point.owner is None
+    )
+    if needs_names or not releases.is_newest(torch.__version__):
+        yield
+        return
+    with reuse.reusing_blocks(frame.model) as copies:
+        yield
+    frame.note(f"{len(copies)} blocks of {frame.code.co_name} are copies, with {sum(copies)} nodes")
 
 
 def _key(frame: Frame, arguments: Sequence[Any], options: Options) -> str | None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from vitrify._torch import locks, module_calls, regions
 from vitrify.frontend.dynamo import caller
+from vitrify.frontend.dynamo.backend import backend
 from vitrify.frontend.inplace import blocks
 from vitrify.frontend.inplace.progress import Progress
 from vitrify.frontend.inplace.users_hooks import UsersHooks
@@ -56,10 +57,10 @@ class Compiler:
         key = function, owner, module_calls.global_hooks()  # Dynamo has no guard on those.
         if (compiled := self._compiled.get(key)) is None:
             keywords: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
-            with locks.hooking:  # PyTorch's first look-up of a backend is not safe for threads.
+            with locks.hooking:
                 compiled = torch.compile(
                     function,
-                    backend="vitrify",
+                    backend=backend,  # Looking up a name imports all of PyTorch's own backends.
                     dynamic=self.settings.dynamic,
                     fullgraph=self.settings.fullgraph,
                     options=dict(self.settings.options),  # type: ignore[arg-type]

@@ -49,6 +49,9 @@ def backend(
     return function
 
 
+backend.__name__ = "vitrify"  # Dynamo knows a backend that is given as a function by this.
+
+
 def _compile_or_fall_back(
     module: fx.GraphModule, inputs: Sequence[Any], reporter: Reporter
 ) -> Callable[..., Any]:
