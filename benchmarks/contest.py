@@ -79,6 +79,8 @@ def run_contest(
                 contest.make_room()
                 contest.enter(engine)
         contest.run_rounds()
+        if schedule.warm_start:
+            contest.take_overheads()
         if not schedule.overlaps:
             contest.take_breakdown()
     return {engine.name: contest.results[engine.name] for engine in engines}
@@ -189,6 +191,13 @@ class _Contest:
             self.results[name].seconds += chain(*turns[name])
             if name != SUBJECT and SUBJECT in self.workers:
                 self.results[name].subject_speedup = compare(turns[name], turns[SUBJECT])
+
+    def take_overheads(self) -> None:
+        for name, worker in self.workers.items():
+            try:
+                self.results[name].overhead_seconds = worker.call("overhead")
+            except WorkerError as error:
+                self.results[name].failure = str(error)
 
     def take_breakdown(self) -> None:
         if SUBJECT in self.workers:

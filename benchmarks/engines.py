@@ -3,6 +3,7 @@
 Libraries are imported only where they are used, so that no engine's memory counts another's.
 """
 
+import statistics
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 ONNX_MODEL = "model.onnx"
 ONNX_INPUTS = "inputs.npz"
+OVERHEAD_CALLS = 25
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,10 @@ class Engine(ABC):
     def breakdown(self) -> Breakdown | None:
         return None
 
+    def overhead(self) -> float | None:
+        """The seconds of a call that pass outside its kernels."""
+        return None
+
     def resident_weight_bytes(self) -> int | None:
         return None
 
@@ -128,7 +134,12 @@ class TorchCompile(Eager):
         if self.case.symbolic:
             for x in self.inputs:
                 torch._dynamo.mark_dynamic(x, 0)
-        self.model = torch.compile(self.model, backend=self.backend, options=self.options)
+        self.model = self.wrap(self.model)
+
+    def wrap(self, model: Any) -> Any:
+        import torch
+
+        return torch.compile(model, backend=self.backend, options=self.options)
 
     def graphs(self) -> int:
         from torch._dynamo.utils import counters
@@ -150,6 +161,12 @@ class Inductor(TorchCompile):
         super().compile()
 
 
+class Dynamo(TorchCompile):
+    """Traces, and runs the graph in eager: the least that a backend's first call can take."""
+
+    name, backend = "dynamo", "eager"
+
+
 class PartialVitrify(TorchCompile):
     name = backend = SUBJECT
     settles_at_once = True
@@ -159,6 +176,29 @@ class PartialVitrify(TorchCompile):
 
         self.earlier_graphs = vitrify.statistics().graphs
         super().compile()
+
+    def graphs(self) -> int:
+        import vitrify
+
+        if (count := vitrify.statistics().graphs - self.earlier_graphs) == 0:
+            raise RuntimeError("torch.compile left the whole model to eager PyTorch")
+        return count
+
+    def overhead(self) -> float:
+        from vitrify import _core
+
+        walls: list[float] = []
+
+        def call() -> None:
+            start = time.perf_counter()
+            self.run()
+            walls.append(time.perf_counter() - start)
+
+        def outside() -> float:
+            runs = [steps for _, _, steps in _core.time_runs(call)]
+            return walls[-1] - sum(steps[-1][1] + steps[-1][2] - steps[0][1] for steps in runs)
+
+        return statistics.median(outside() for _ in range(OVERHEAD_CALLS))
 
     def compilation(self) -> Compilation:
         import vitrify
@@ -187,6 +227,16 @@ class PartialVitrify(TorchCompile):
 class Vitrify(PartialVitrify):
     options: ClassVar = {"require_full_compilation": True}
     fallback: ClassVar[type[Engine] | None] = PartialVitrify
+
+
+class InPlaceVitrify(Vitrify):
+    name = f"{SUBJECT}.compile"
+    fallback = None
+
+    def wrap(self, model: Any) -> Any:
+        import vitrify
+
+        return vitrify.compile(model, **(self.options or {}))
 
 
 class SymbolicVitrify(Vitrify):
@@ -284,7 +334,10 @@ class OpenVino(OnnxEngine):
 
 ENGINES: dict[str, type[Engine]] = {
     engine.name: engine
-    for engine in (Eager, Inductor, OnnxRuntime, OpenVino, Vitrify, SymbolicVitrify, SerialVitrify)
+    for engine in (
+        *(Eager, Dynamo, Inductor, OnnxRuntime, OpenVino),
+        *(Vitrify, InPlaceVitrify, SymbolicVitrify, SerialVitrify),
+    )
 }
 
 

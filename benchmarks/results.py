@@ -87,6 +87,7 @@ class Result:
     compilation: Compilation | None = None
     warm_compilation: Compilation | None = None
     breakdown: Breakdown | None = None
+    overhead_seconds: float | None = None
     error: float | None = None
     """The worst relative error against the reference, of the first call and each turn's last."""
     tolerance: float = TOLERANCE

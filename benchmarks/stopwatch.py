@@ -65,6 +65,9 @@ class Stopwatch:
     def breakdown(self) -> Breakdown | None:
         return self.engine.breakdown()
 
+    def overhead(self) -> float | None:
+        return self.engine.overhead()
+
     def _turn(self, seconds: list[float], output: ArrayLike) -> Turn:
         peak, engine = machine.peak_resident_bytes(), self.engine
         facts = engine.graphs(), engine.weight_bytes, engine.compilation()

@@ -109,10 +109,16 @@ _SUITES = (
     ),
     Suite(
         "start",
-        "the first call, with empty caches and with full ones",
-        ("resnet50", "bert"),
-        ("inductor", SUBJECT),
-        (tables.first_calls, tables.own_share, tables.warm_first_calls),
+        "the first call, with empty caches and with full ones, and a call's time outside kernels",
+        ("resnet50", "mobilenet_v3", "bert", "llm_token"),
+        ("inductor", "dynamo", SUBJECT, engines.InPlaceVitrify.name),
+        (
+            tables.first_calls,
+            tables.own_share,
+            tables.warm_first_calls,
+            tables.start_ratios,
+            tables.overheads,
+        ),
         warm_start=True,
     ),
     Suite(

@@ -102,6 +102,35 @@ def warm_first_calls(data: Measurements) -> str:
     return _layout("First call of a new process with full caches, in s", data, columns)
 
 
+def start_ratios(data: Measurements) -> str:
+    def ratio(one: str, other: str, field: str) -> list[str]:
+        pairs = [
+            [getattr(r[name], field) for name in (one, other)] for r in data.workloads.values()
+        ]
+        ratios = [a / b if a and b else None for a, b in pairs]
+        mean = statistics.geometric_mean(filter(None, ratios)) if all(ratios) else None
+        return [_number(each, ".2f") for each in (*ratios, mean)]
+
+    comparisons = (
+        ("inductor", f"{SUBJECT}.compile", "cold", "first_call_seconds"),
+        ("inductor", f"{SUBJECT}.compile", "cached", "warm_first_call_seconds"),
+        (SUBJECT, "dynamo", "cached", "warm_first_call_seconds"),
+    )
+    columns = {
+        f"{one} / {other}, {state}": ratio(one, other, field)
+        for one, other, state, field in comparisons
+        if {one, other} <= set(data.engines)
+    }
+    rows = {"workload": [*data.workloads, "geometric mean"]}
+    return layout("Ratios of first calls", rows | columns) if columns else ""
+
+
+def overheads(data: Measurements) -> str:
+    columns = _for_each_engine(data, lambda r: _number((r.overhead_seconds or 0) * 1e6, ".0f"))
+    ours = {name: column for name, column in columns.items() if not is_peer(name)}
+    return _layout("Time outside kernels in a call, in microseconds", data, ours)
+
+
 def own_share(data: Measurements) -> str:
     cells: dict[str, Callable[[Compilation, Breakdown], str]] = {
         "in all": lambda work, call: f"{work.seconds + call.prepare_seconds:.2f}",

@@ -5,13 +5,13 @@ set -eu
 
 python=$1
 shift
-for topic in control_flow decompositions gradients handover memory offload options partition process \
-  recurrent shapes tracing updates weights writes; do
+for topic in blocks capture control_flow decompositions gradients guards handover memory offload \
+  options partition process recurrent shapes tracing updates weights writes; do
   set -- "$@" "tests/python/test_$topic.py"
 done
 for file in deploy/test_program export/test_export_branches export/test_export_calls \
   export/test_export_shapes operators/test_core_aten pipelines/test_afterwards \
-  pipelines/test_compile reports/test_explain; do
+  pipelines/test_compile production/test_compile_cache reports/test_explain; do
   set -- "$@" "tests/python/$file.py"
 done
 exec "$python" -m pytest "$@"

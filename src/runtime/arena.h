@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
-#include <memory>
 #include "base/buffer.h"
 
 namespace vitrify::runtime {

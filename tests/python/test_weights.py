@@ -85,7 +85,8 @@ def test_a_weight_may_change_its_layout(change):
 
 def test_weights_are_checked_even_where_dynamo_skips_its_guards():
     model, x = build(), example()
-    compiled = compile_fully(model)
+    # With a filter the guards are Dynamo's. Vitrify's own are never skipped.
+    compiled = compile_fully(model, guard_filter_fn=lambda guards: [True] * len(guards))
     assert_runs_like_eager(compiled, model, x)
     with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
         model[4].weight.data = torch.randn(128, 256).t() / 10

@@ -96,7 +96,7 @@ class CallTraces:
             trace = self._traces[key] = self._record(target, args, kwargs, list(slots))
         return trace, list(slots)
 
-    def _describe(self, value: Any, slots: dict[Operand, int]) -> Hashable:
+    def _describe(self, value: Any, slots: dict[Operand, int]) -> object:
         if isinstance(value, Operand):
             return slots.setdefault(value, len(slots)), self._number(value.example)
         if isinstance(value, _CONSTANTS):
@@ -152,7 +152,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(
         self, operands: Sequence[Tensor], replacements: Mapping[Operation, Callable[..., Any]]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self._replacements = replacements
         self._tensors: list[Tensor] = []

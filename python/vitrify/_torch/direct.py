@@ -35,6 +35,7 @@ _SCATTERS = {
 }
 """How a write to a view reaches the tensor that it shows."""
 
+_AUTOCASTS: tuple[Any, Any] = (autocast_mode._enter_autocast, autocast_mode._exit_autocast)
 _IGNORED = (torch._C._log_api_usage_once,)
 _KEPT_META = ("stack_trace", "nn_module_stack")
 
@@ -87,13 +88,10 @@ def _is_known(node: Node) -> bool:
         return False
     if target in (operator.setitem, torch._C._set_grad_enabled, *_AUTOCASTS, *_IGNORED):
         return True
-    kinds = Tensor | _torch.Symbolic | int | float | tuple | list
+    kinds = Tensor, _torch.Symbolic, int, float, tuple, list
     return isinstance(node.meta.get("example_value"), kinds) and not node.meta.get(
         "unbacked_bindings"
     )
-
-
-_AUTOCASTS = (autocast_mode._enter_autocast, autocast_mode._exit_autocast)
 
 
 @contextlib.contextmanager

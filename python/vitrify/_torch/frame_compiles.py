@@ -25,6 +25,7 @@ from torch._dynamo.types import GuardedCode, wrap_guarded_code
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables import builder
 from torch._guards import GuardsSet, Source
+from torch.utils._ordered_set import OrderedSet
 
 from vitrify._torch import replaced, scope
 from vitrify._torch.guards.binding import FAILURES
@@ -76,13 +77,21 @@ def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
     usual = convert_frame.DynamoOutput.build_guards
 
     def build_guards(output: Any, code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
-        if code is not frame.code:
+        hooks = kwargs.get("hooks")
+        is_customized = kwargs.get("save") or (
+            hooks and (hooks.guard_filter_fn or hooks.guard_fail_fn)
+        )
+        if code is not frame.code or is_customized:
             return usual(output, code, *args, **kwargs)
         graph = output.tracer_output.output_graph
         (sizes,) = (guard for guard in graph.guards if guard.create_fn_name() == "SHAPE_ENV")
         # This only has Dynamo write out its conditions on sizes.
         with (
-            replaced(graph.tracing_context.guards_context, "dynamo_guards", GuardsSet({sizes})),
+            replaced(
+                graph.tracing_context.guards_context,
+                "dynamo_guards",
+                GuardsSet(OrderedSet([sizes])),
+            ),
             replaced(GuardBuilder, "add_python_lambda_leaf_guard_to_root", lambda *_, **__: None),
         ):
             built = usual(output, code, *args, **kwargs)
@@ -129,8 +138,14 @@ def scope_of(frame: scope.Frame) -> dict[str, Any]:
     return {"G": frame.globals, "B": found if isinstance(found, dict) else vars(found)}
 
 
-def _manager(frame: scope.Frame, guards: Guards) -> GuardManagerWrapper:
-    manager = GuardManagerWrapper()
+class _Manager(GuardManagerWrapper):
+    def clone_with_chosen_sources(self, *_: Any) -> Any:
+        """Gives the guards that `skip_guard_eval_unsafe` leaves: here, the one that there is."""
+        return self.root
+
+
+def _manager(frame: scope.Frame, guards: Guards) -> Any:
+    manager = _Manager()
     manager.root.add_lambda_guard(guards, ["Vitrify's check"], None)
     manager.global_scope, manager.closure_vars = {"G": frame.globals}, {}
     manager.finalize()

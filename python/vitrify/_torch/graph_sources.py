@@ -59,7 +59,7 @@ class GraphSource:
 
 def _resolve(name: str) -> object:
     first, *rest = name.split(".")
-    found = importlib.import_module(first if rest else "builtins")
+    found: object = importlib.import_module(first if rest else "builtins")
     return functools.reduce(lambda owner, step: getattr(owner, step, None), rest or [first], found)
 
 

@@ -1,6 +1,7 @@
 """The state of a thread, and the settings of the process, on which a trace depends."""
 
 import os
+from collections.abc import Callable
 
 import torch
 import torch.fx.experimental._config
@@ -27,7 +28,7 @@ def dispatch_keys() -> tuple[int, int]:
 
 def describe() -> str:
     cuda = torch.backends.cuda
-    attention = (
+    attention: tuple[Callable[[], bool], ...] = (
         cuda.flash_sdp_enabled,
         cuda.mem_efficient_sdp_enabled,
         cuda.math_sdp_enabled,
@@ -36,7 +37,7 @@ def describe() -> str:
     facts = (
         torch.__version__,
         torch.version.git_version,
-        GlobalStateGuard().__getstate__(),  # type: ignore[attr-defined]
+        GlobalStateGuard().__getstate__(),
         dispatch_keys(),
         [is_enabled() for is_enabled in attention],
         torch.backends.mkldnn.enabled,

@@ -31,7 +31,7 @@ class Support:
         self.is_customized = False
         """Whether a decomposition of the user's had a say."""
         self._options = options
-        self._answers: dict[Hashable, tuple[str | None, fx.Graph | None]] = {}
+        self._answers: dict[object, tuple[str | None, fx.Graph | None]] = {}
         self._scratch = Builder(options, self.expansions, self._admit)
         self._outcomes: dict[Hashable, fx.Graph | str] = {}
 

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "base/error.h"
+#include "base/extent_codec.h"
 
 namespace vitrify {
 
@@ -18,6 +19,15 @@ class Extents : public testing::Test {
   Extent j = Extent::variable(1, n);
   Extent k = Extent::variable(2, 8);
 };
+
+TEST_F(Extents, SurviveBeingEncoded) {
+  const std::vector<Extent> extents{7, m * m * n - 3 * n + 1, floor_div(max(m, n) + 1, min(m, 8))};
+  std::vector<int64_t> numbers;
+  for (const Extent& extent : extents) encode(extent, numbers);
+  std::span<const int64_t> rest = numbers;
+  for (const Extent& extent : extents) EXPECT_EQ(decode_extent(rest), extent);
+  EXPECT_THROW(decode_extent(rest), Error);
+}
 
 TEST_F(Extents, EqualPolynomialsHaveOneForm) {
   EXPECT_EQ((m + n) * (m - n), m * m - n * n);

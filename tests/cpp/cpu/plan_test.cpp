@@ -286,6 +286,22 @@ TEST_F(Arena, AValueLivesUntilItsLastReader) {
   EXPECT_THAT(find_lifetimes(residual), Contains(testing::FieldsAre(testing::_, testing::_, 0, 2)));
 }
 
+TEST_F(Arena, ABufferThatGrowsInEveryCallIsSeldomLaidOutAgain) {
+  const Extent tokens = Extent::symbol(0, {1, INT32_MAX});
+  const std::vector<Lifetime> lifetimes{{0, tokens * 256, 0, 1}, {1, 1000, 1, 2}};
+  std::shared_ptr<const ArenaLayout> last;
+  int layouts = 0;
+  for (int64_t count = 1000; count < 2000; ++count) {
+    const auto layout = adapt_arena(lifetimes, Integers{count}, last);
+    layouts += static_cast<int>(layout != last);
+    ASSERT_GE(layout->offsets[1], layout->offsets[0] + count * 256);
+    ASSERT_LE(layout->offsets[1] + 1000, layout->bytes);
+    last = layout;
+  }
+  EXPECT_LE(layouts, 8);
+  EXPECT_EQ(adapt_arena(lifetimes, Integers{10}, last)->bytes, 10 * 256 + 1024);
+}
+
 TEST_F(Arena, BuffersThatLiveTogetherNeverOverlap) {
   std::minstd_rand random;  // NOLINT(cert-msc*): the same cases each time
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };

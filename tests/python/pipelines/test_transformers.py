@@ -49,11 +49,21 @@ def small_gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
-def test_a_small_gpt2_generates_in_four_graphs():
+def test_a_small_gpt2_generates_in_two_graphs():
     graphs = vitrify.statistics().graphs
     requests = [{"input_ids": torch.randint(1, 99, (1, length))} for length in (5, 7, 9)]
     assert_generates_like_eager(small_gpt2(), requests)
-    assert vitrify.statistics().graphs - graphs <= 4
+    assert vitrify.statistics().graphs - graphs == 2
+
+
+@torch.no_grad()
+def test_a_decorated_forward_is_one_graph():
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=4, **sizes)).eval()
+    ids, graphs = torch.randint(1, 99, (1, 5)), vitrify.statistics().graphs
+    expected = model(ids)
+    torch.testing.assert_close(vitrify.compile(model)(ids).pooler_output, expected.pooler_output)
+    assert vitrify.statistics().graphs - graphs == 1
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The cache, as a user meets it. tests/cpp/jit/disk_cache_test.cpp has its faults one by one."""
+"""The cache, as a user meets it. tests/cpp/cpu/disk_cache_test.cpp has its faults one by one."""
 
 import pytest
 import torch
@@ -110,14 +110,15 @@ def test_timings_are_keyed_by_the_number_of_threads(cache):
 
 
 def test_the_command_shows_and_clears_it_and_spares_other_files(cache, capsys):
-    _, report = compile_anew(perceptron(53), torch.randn(11, 64))
+    compile_anew(perceptron(53), torch.randn(11, 64))
+    count = len(entries(cache))
     others = [cache / "notes.txt", next(iter(entries(cache))).with_name("notes.entry")]
     for other in others:
         other.write_text("mine")
 
     assert cli.main(["cache"]) == 0
     shown = capsys.readouterr().out
-    assert f"{cache}/kernels: {report.kernels_compiled} entries" in shown and "256 MB" in shown
+    assert f"{cache}/kernels: {count} entries" in shown and "256 MB" in shown
     assert cli.main(["cache", "clear"]) == 0
     assert ": 0 entries" in capsys.readouterr().out
     assert set(entries(cache)) == set(others)

@@ -137,7 +137,7 @@ class Observer:
         add_guard = GuardsSet.add
         table = InliningInstructionTranslator.dispatch_table
         opcode = dis.opmap.get("BINARY_SUBSCR", 0)
-        subscript = table[opcode]
+        subscript: Any = table[opcode]
 
         def note_mutation(effects: SideEffects, variable: Any) -> Any:
             birth = self._births.get(id(variable.mutation_type))

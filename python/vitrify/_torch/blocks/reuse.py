@@ -44,7 +44,7 @@ def reusing_blocks(frame_model: object) -> Iterator[list[int]]:
     usual = variables.UnspecializedNNModuleVariable.call_function
     observer, copies, traces = Observer(), list[int](), list[_Trace]()
 
-    def call_block(block: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call_block(block: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         output = tx.output
         is_block = block.source and _IN_A_LIST.search(block.source.name) and block.value._modules
         if not is_block or output.compiler_fn is not frame_model or len(output.tracers) > 1:
@@ -88,7 +88,7 @@ class _Trace:
         self.output = output
         self._observer, self._copies = observer, copies
         self._reader = Reader(output)
-        self._families: dict[Hashable, _Family] = {}
+        self._families: dict[object, _Family] = {}
 
     def call(
         self,

@@ -221,7 +221,8 @@ class Binder:
             return
         kinds = [self._program.tensors[number] for number in self._tensors]
         name = f"tensors{len(self._lines)}"
-        self._scope[name] = TensorGuards(
+        make: Any = TensorGuards
+        self._scope[name] = make(
             *(self.values[number] for number in self._tensors),
             dynamic_dims_sizes=[list(kind.sizes) for kind in kinds],
             dynamic_dims_strides=[list(kind.strides) for kind in kinds],

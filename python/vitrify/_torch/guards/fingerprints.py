@@ -4,6 +4,7 @@ Dynamo compares such objects by identity, and takes for granted that their code 
 one process to the next it may not, so a fingerprint covers the code, and the members of classes.
 """
 
+import builtins
 import enum
 import functools
 import hashlib
@@ -77,6 +78,7 @@ class Fingerprints:
         self.codes: set[types.CodeType] = set()
         """All that the fingerprints so far cover."""
         self._names = names
+        self._builtins = [name for name in names if hasattr(builtins, name)]
         self._known: dict[int, tuple[str, object]] = {}
 
     def of(self, value: Any) -> str:
@@ -140,7 +142,9 @@ class Fingerprints:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         constants = [of_constant(x) if is_constant(x) else None for x in defaults]
         captured = [self._member(_contents(cell)) for cell in function.__closure__ or ()]
-        return function.__globals__.get("__name__"), self.of(function.__code__), constants, captured
+        scope = function.__globals__
+        hidden = sorted(name for name in self._builtins if name in scope)
+        return scope.get("__name__"), hidden, self.of(function.__code__), constants, captured
 
     def _class(self, kind: type) -> object:
         members = () if kind.__flags__ & _IMMUTABLE_TYPE else vars(kind).items()

@@ -1,5 +1,6 @@
 """Restates Dynamo's guards as a program. One that has no counterpart here stops that."""
 
+import collections
 import copy
 import re
 import sys
@@ -55,6 +56,7 @@ def translate(output: Any, conditions: Sequence[str]) -> tuple[Program, dict[int
     for guard in sorted(output.guards, key=Guard.sort_key):
         translator.add(guard)
     translator.add_conditions(conditions)
+    translator.keep_builtins()
     return translator.program, translator.objects
 
 
@@ -165,7 +167,14 @@ class _Translator:
 
     def _at(self, kind: str, parent: int, position: int) -> int:
         self._pin(self._step("entries", parent))
+        self._keep_order(parent)
         return self._step(kind, parent, position)
+
+    def _keep_order(self, number: int) -> None:
+        """Dynamo misses `move_to_end`, which leaves the underlying dictionary as it was."""
+        value = self._values[number]
+        if isinstance(value, collections.OrderedDict) and len(value) > 1:
+            self._pin(self._step("other", number, "tuple({0}.keys())"))
 
     # Checks
 
@@ -233,6 +242,8 @@ class _Translator:
 
     def _keys(self, number: int, guard: Guard, _: object) -> None:
         keys = tuple(dict.keys(self._values[number]))
+        if self._is_ordered(guard):
+            self._keep_order(number)
         if is_constant(keys):
             return self._pin(self._step("keys" if self._is_ordered(guard) else "key_set", number))
         for position in range(len(keys)):
@@ -273,6 +284,14 @@ class _Translator:
         sizes, strides = (convert_to_concrete_values(layout[name]) for name in ("size", "stride"))
         self.program.tensors[number] = TensorKind.of(tensor, sizes, strides)
         self._tensor_names[guard.name] = number
+
+    def keep_builtins(self) -> None:
+        """Dynamo misses a new global that hides a builtin."""
+        steps = self.program.steps
+        names = [x.argument for x in steps if x.parent >= 0 and steps[x.parent].kind == "builtins"]
+        for name in names:
+            scope = self._root("globals", None, self._output.global_scope)
+            self._pin(self._step("has_entry", scope, name))
 
     def add_conditions(self, conditions: Sequence[str]) -> None:
         """Has each read the tensors that steps have fetched, which spares following their paths."""

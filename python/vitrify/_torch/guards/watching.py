@@ -72,7 +72,7 @@ class Classes:
     def __init__(self) -> None:
         self.snapshot = _core.Snapshot()
         self.held: dict[type, bool] = {}
-        self.look_up = functools.cache(_look_up)
+        self.look_up: Callable[[type, str], Any] = functools.cache(_look_up)
 
     def watch(self, kind: type) -> bool:
         if (is_watched := self.held.get(kind)) is None:

@@ -76,19 +76,19 @@ def install() -> None:
 
 def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     checking.raise_interruption()
-    if caller.thread.entry_point is None:
-        return trace()
+    if caller.thread.entry_point is None:  # Under `torch.compile`, only the guards are Vitrify's.
+        if tracing.is_afresh() or not modes.are_plain():
+            return trace()
+        with frame_compiles.taking_over_guards(frame):
+            return trace()
     options = parse(frame.keywords.get("options"), frame.keywords.get("mode"))
     arguments = list(varying_sizes.arguments_in(frame.locals))
     history = _histories.setdefault(frame.model, {}).setdefault(frame.code, _History())
     history.shapes.add(tuple(x.shape for x in arguments if type(x) is Tensor and not x.is_nested))
-    policy = (
-        varying_sizes.policy_for(arguments, len(history.shapes) > 1)
-        if dynamism.is_automatic()
-        else None
-    )
+    has_varied = len(history.shapes) > 1
+    policy = varying_sizes.policy_for(arguments, has_varied) if dynamism.is_automatic() else None
 
-    key = _key(frame, arguments, options)
+    key = _key(frame, arguments, options, has_varied)
     if key and frame.has_room() and (loaded := _find(key, frame, options, history)) is not None:
         return loaded
     with dynamism.following(policy, history.sightings) as sightings:
@@ -131,8 +131,9 @@ def _reusing_blocks(frame: Frame, options: Options) -> Iterator[None]:
     frame.note(f"{len(copies)} blocks of {frame.code.co_name} are copies, with {sum(copies)} nodes")
 
 
-def _key(frame: Frame, arguments: Sequence[Any], options: Options) -> str | None:
-    """The classes are there only to keep apart the models that share a decorator."""
+def _key(frame: Frame, arguments: Sequence[Any], options: Options, has_varied: bool) -> str | None:
+    """The classes only keep apart the models that share a decorator. `has_varied` keeps a process
+    whose sizes are fixed from another's slower code for sizes that vary."""
     if not storing.is_on(options):
         return None
     classes = [type(x).__qualname__ for x in arguments if isinstance(x, nn.Module)]
@@ -147,6 +148,7 @@ def _key(frame: Frame, arguments: Sequence[Any], options: Options) -> str | None
         code,
         frame.globals.get("__name__"),
         frame.is_whole,
+        has_varied,
         classes,
         list(filter(None, marks)),
     )

@@ -1,4 +1,4 @@
-"""Shows or clears the cache of compiled kernels and timings.
+"""Shows or clears the cache of compiled graphs, kernels and timings.
 
 Clearing is safe while other processes use the cache, and removes only the files that Vitrify wrote.
 """
