@@ -187,17 +187,18 @@ def test_what_has_been_edited_is_traced_again(edit, start):
 
 
 def test_a_builtin_that_another_module_comes_to_hide(start):
-    def run(source):
-        model, _ = start(source)
-        globals().pop("__import_users_model", None)  # Dynamo's name for the last import.
+    model, _ = start()
 
-        def function(x):
-            return model(x)
+    def function(x):
+        return model(x)
 
+    def run():
+        torch.compiler.reset()
         return spared(in_place(function), function)
 
-    assert [run(SOURCE), run(SOURCE)] == [[None], ["tracing"]]
-    assert run(SOURCE.replace(*EDITS["a hidden builtin"])) == [None]
+    assert [run(), run()] == [[None], ["tracing"]]
+    sys.modules["users_model"].abs = torch.cos
+    assert run() == [None]
 
 
 def test_an_edit_that_is_undone_finds_its_entry_again(start):

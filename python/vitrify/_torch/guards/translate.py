@@ -210,6 +210,10 @@ class _Translator:
                     self._step("has_class_entry", self._fetch(source.base), keywords["key"])
                 )
             return self._pin(self._step("has_entry", self._fetch(source), keywords["key"]))
+        if kind == "HASATTR" and not keywords:  # Older releases name it in the source.
+            source = source.base if isinstance(source, sources.NNModuleSource) else source
+            is_code = isinstance(source, sources.CodeSource)
+            source, keywords = source.base, {"attr": "__code__" if is_code else source.member}
         number = self._fetch(source)
         value = self._values[number]
         if kind in _BY_VALUE or (kind in _BY_IDENTITY and is_constant(value)):
@@ -229,6 +233,8 @@ class _Translator:
         """Dynamo compares the code. In another process, equal code may have other globals."""
         self._identify(self._step("attribute", number, "__code__"))
         self.program.functions.append(number)
+        if (defaults := self._values[number].__defaults__) and is_constant(defaults):
+            self._pin(self._step("attribute", number, "__defaults__"))  # Older releases do not.
 
     def _length(self, number: int, *_: object) -> None:
         is_dict = isinstance(self._values[number], dict)
