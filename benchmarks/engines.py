@@ -335,7 +335,7 @@ class OpenVino(OnnxEngine):
 ENGINES: dict[str, type[Engine]] = {
     engine.name: engine
     for engine in (
-        *(Eager, Dynamo, Inductor, OnnxRuntime, OpenVino),
+        *(Eager, Inductor, OnnxRuntime, OpenVino, Dynamo),
         *(Vitrify, InPlaceVitrify, SymbolicVitrify, SerialVitrify),
     )
 }
