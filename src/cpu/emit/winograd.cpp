@@ -251,7 +251,7 @@ class WinogradEmitter {
                : codegen::min(whole, emitter.index(loop.extent) - first);
   }
 
-  void store_patch(BodyEmitter emitter, const std::vector<ScheduledLoop>& result,
+  void store_patch(const BodyEmitter& emitter, const std::vector<ScheduledLoop>& result,
                    const Corner& corner, const PatchResult& computed) const {
     finish_panel(emitter, emitter.variable(panels_.variable), DType::F32,
                  [&](BodyEmitter& strip, const FinishRow& finish_row) {
