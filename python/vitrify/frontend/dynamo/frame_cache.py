@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from vitrify import _core, _torch, records, releases
-from vitrify._torch import dynamism, dynamo, frame_compiles, modes, scope, tracing
+from vitrify._torch import dynamism, dynamo, frame_compiles, scope
 from vitrify._torch.blocks import reuse
 from vitrify._torch.frame_compiles import Resume, Traced
 from vitrify._torch.graph_sources import GraphSource
@@ -77,7 +77,7 @@ def install() -> None:
 def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     checking.raise_interruption()
     if caller.thread.entry_point is None:  # Under `torch.compile`, only the guards are Vitrify's.
-        if tracing.is_afresh() or not modes.are_plain():
+        if not storing.is_ordinary_trace():
             return trace()
         with frame_compiles.taking_over_guards(frame):
             return trace()
@@ -92,7 +92,7 @@ def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     if key and frame.has_room() and (loaded := _find(key, frame, options, history)) is not None:
         return loaded
     with dynamism.following(policy, history.sightings) as sightings:
-        if tracing.is_afresh() or not modes.are_plain():
+        if not storing.is_ordinary_trace():
             return trace()
         graphs: dict[int, _Graph] = {}
         token = graph_cache.listener.set(

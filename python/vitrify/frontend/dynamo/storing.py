@@ -27,13 +27,14 @@ class NotPortable(Exception):
     """Something belongs to this process."""
 
 
+def is_ordinary_trace() -> bool:
+    """Whether no report needs to see it whole, and no mode changes what it does."""
+    return not tracing.is_afresh() and modes.are_plain()
+
+
 def is_on(options: Options) -> bool:
-    """Reports and logs need to see the tracing."""
-    return (
-        bool(_core.cache_capacity())
-        and not (options.debug or tracing.is_afresh())
-        and modes.are_plain()
-    )
+    """A log needs to see the tracing too."""
+    return bool(_core.cache_capacity()) and not options.debug and is_ordinary_trace()
 
 
 def key(options: Options, *facts: object) -> str:
