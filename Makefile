@@ -127,7 +127,7 @@ bench-start: $(EXTRA)/workloads $(EXTRA)/peers build
 
 operations: $(EXTRA)/test extension
 	$(BIN)/python -m pytest --slow -o junit_family=xunit1 --junitxml=build/operations.xml \
-	  tests/python/operators/test_database.py::test_no_answer_is_wrong
+	  tests/python/operators/test_database.py -k test_no_answer_is_wrong
 	$(BIN)/python scripts/describe_operations.py build/operations.xml > docs/operations.md
 
 # mypy reads the annotations of the packages that the source imports.

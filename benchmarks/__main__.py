@@ -18,8 +18,8 @@ import torch
 
 from benchmarks import machine
 from benchmarks.catalog import MODELS
-from benchmarks.contest import Schedule, run_contest
-from benchmarks.crew import Crew, SharingCrew, StandingCrew
+from benchmarks.comparison import Schedule, run_comparison
+from benchmarks.pools import WorkerPool, SharingPool, StandingPool
 from benchmarks.engines import Case, Eager, SymbolicVitrify, Vitrify
 from benchmarks.report import Report
 from benchmarks.results import SUBJECT, is_peer
@@ -71,7 +71,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--symbolic", action="store_true", help="every engine compiles for any batch size")
     add("--threads", type=_count, default=torch.get_num_threads(), help="default: %(default)s")
     add("--rounds", type=_count, default=Schedule.rounds, help="default: %(default)s")
-    add("--turn", type=float, default=Schedule.turn_seconds, help="seconds of calls in a round")
+    add(
+        "--turn",
+        dest="slice",
+        type=float,
+        default=Schedule.slice_seconds,
+        help="seconds of calls in a round",
+    )
     add(
         "--enough",
         type=float,
@@ -92,7 +98,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options.output = options.output or Path("build/bench", suite.name)
     if (options.symbolic or SymbolicVitrify.name in options.engines) and options.batch == 1:
         parser.error("a symbolic size needs --batch 2 or more: PyTorch treats 1 as a constant")
-    if not 0 <= options.turn < options.timeout:
+    if not 0 <= options.slice < options.timeout:
         parser.error("--turn must be at least 0, and less than --timeout")
     return options
 
@@ -101,20 +107,20 @@ def _progress(subject: str, message: str) -> None:
     print(f"{time.strftime('%H:%M:%S')} {subject}: {message}", file=sys.stderr, flush=True)
 
 
-def _crew(options: argparse.Namespace) -> Crew | None:
-    """The crew that takes all the workloads, if the suite has one."""
+def _pool(options: argparse.Namespace) -> WorkerPool | None:
+    """The pool that takes all the workloads, if the suite has one."""
     settings = options.output, options.threads, options.timeout
     if options.suite.is_lossy:
         sharers = [name for name in options.engines if ENGINES[name].shares_process]
-        return SharingCrew(*settings, sharers)
-    return StandingCrew(*settings) if options.suite.keeps_processes else None
+        return SharingPool(*settings, sharers)
+    return StandingPool(*settings) if options.suite.keeps_processes else None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     suite, threads, folder = options.suite, options.threads, options.output
     schedule = Schedule(
-        options.rounds, options.turn, options.timeout, suite.warm_start, options.reuse
+        options.rounds, options.slice, options.timeout, suite.warm_start, options.reuse
     )
     schedule = replace(
         schedule, overlaps=suite.is_lossy, paired=suite.is_lossy, enough_seconds=options.enough
@@ -129,13 +135,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         suite, options.engines, threads, options.batch, options.symbolic, schedule, peaks
     )
     with contextlib.ExitStack() as cleanup:
-        if crew := _crew(options):
-            cleanup.callback(crew.close)
+        if pool := _pool(options):
+            cleanup.callback(pool.close)
         for name in options.workloads:
             workload, batch = Case.split(name)
             case = Case(workload, threads, batch * options.batch, options.symbolic)
-            report.workloads[name] = run_contest(
-                case, engines, schedule, folder / name, reference, partial(_progress, name), crew
+            report.workloads[name] = run_comparison(
+                case, engines, schedule, folder / name, reference, partial(_progress, name), pool
             )
             # Written as they come, so that an interrupted run keeps what it has measured.
             table.write_text(report.markdown())

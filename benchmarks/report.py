@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.contest import Schedule
+from benchmarks.comparison import Schedule
 from benchmarks.results import TOLERANCE, Result, fastest_correct_peer
 from benchmarks.suites import Suite
 from benchmarks.tables import Measurements
@@ -56,7 +56,7 @@ class Report:
                 f"vectors; reads {self.peaks.read_gb_per_second:.1f} GB/s"
             )
         batch = f"{'Symbolic' if self.symbolic else 'Static'} batch, {self.batch}x each model's own"
-        rounds = f"{self.schedule.rounds} rounds of {self.schedule.turn_seconds:g} s"
+        rounds = f"{self.schedule.rounds} rounds of {self.schedule.slice_seconds:g} s"
         if (enough := self.schedule.enough_seconds) is not None:
             rounds += f", or as many as start within {enough:g} s"
         lines = [

@@ -14,7 +14,7 @@ SUBJECT = "vitrify"
 TOLERANCE = 1e-4
 MANY_CORES = 64
 
-Turns = Sequence[Sequence[float]]
+Slices = Sequence[Sequence[float]]
 """The seconds of an engine's calls, in each round."""
 
 
@@ -28,7 +28,7 @@ def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
     got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     if got.shape != wanted.shape:
         return math.inf
-    # Summed by hand: `linalg.norm` would wake BLAS's threads, to spin through the next turn.
+    # Summed by hand: `linalg.norm` would wake BLAS's threads, to spin through the next slice.
     difference, size = (math.sqrt(np.square(x).sum()) for x in (got - wanted, wanted))
     if difference == 0:
         return 0.0
@@ -89,7 +89,7 @@ class Result:
     breakdown: Breakdown | None = None
     overhead_seconds: float | None = None
     error: float | None = None
-    """The worst relative error against the reference, of the first call and each turn's last."""
+    """The worst relative error against the reference, of the first call and each slice's last."""
     tolerance: float = TOLERANCE
     graphs: int | None = None
     not_fully_compiled: str | None = None
@@ -107,12 +107,12 @@ class Result:
         return not self.failure and self.error is not None and self.error <= self.tolerance
 
 
-def ratio_of_medians(theirs: Turns, ours: Turns) -> float:
+def ratio_of_medians(theirs: Slices, ours: Slices) -> float:
     return statistics.median(chain(*theirs)) / statistics.median(chain(*ours))
 
 
-def median_of_ratios(theirs: Turns, ours: Turns) -> float:
-    """Compares each round's turns, so that a machine whose speed drifts affects both alike."""
+def median_of_ratios(theirs: Slices, ours: Slices) -> float:
+    """Compares each round's slices, so that a machine whose speed drifts affects both alike."""
     return statistics.median(ratio_of_medians([a], [b]) for a, b in zip(theirs, ours, strict=True))
 
 

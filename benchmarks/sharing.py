@@ -112,17 +112,17 @@ def main() -> None:
         for workload in SHAPES:
             model, x = make_model(workload)
             vitrify.export(model, (x,)).save(Path(name, workload))
-        crews = {
+        pools = {
             has_torch: [start_worker(Path(name)) for _ in range(PROCESSES)]
             for has_torch in {ENGINES[engine] for engine in arguments.engines}
         }
         for engine, workload in cases:
-            throughput(crews[ENGINES[engine]], engine, workload, seconds=0)
+            throughput(pools[ENGINES[engine]], engine, workload, seconds=0)
         for _ in range(arguments.rounds):
             time.sleep(REST_SECONDS)
             for count in (1, PROCESSES):
                 for engine, workload in cases:
-                    workers = crews[ENGINES[engine]][:count]
+                    workers = pools[ENGINES[engine]][:count]
                     rate = throughput(workers, engine, workload, arguments.seconds)
                     rates[engine, workload, count].append(rate)
 

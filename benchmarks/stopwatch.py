@@ -19,7 +19,7 @@ LONG_CALL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Turn:
+class TimeSlice:
     seconds: list[float]
     output: NDArray[Any]
     peak_bytes: int
@@ -35,13 +35,13 @@ class Stopwatch:
         self.engine = engine(case, folder)
         self._fastest = math.inf
 
-    def first_call(self) -> Turn:
+    def first_call(self) -> TimeSlice:
         start = time.perf_counter()
         self.engine.compile()
         output = self.engine.run()
-        return self._turn([time.perf_counter() - start], output)
+        return self._slice([time.perf_counter() - start], output)
 
-    def repeat(self, duration: float) -> Turn:
+    def repeat(self, duration: float) -> TimeSlice:
         """Calls the engine for `duration` seconds, and at least once."""
         if not LONG_CALL_SECONDS < self._fastest < math.inf:
             start = time.perf_counter()
@@ -49,7 +49,7 @@ class Stopwatch:
             taken = time.perf_counter() - start
             if self.engine.settles_at_once and taken > max(LONG_CALL_SECONDS, duration):
                 self._fastest = min(self._fastest, taken)
-                return self._turn([taken], output)
+                return self._slice([taken], output)
             del output
         seconds: list[float] = []
         end = time.perf_counter() + duration
@@ -59,7 +59,7 @@ class Stopwatch:
             seconds.append(time.perf_counter() - start)
             if start + seconds[-1] >= end:
                 self._fastest = min(self._fastest, *seconds)
-                return self._turn(seconds, output)
+                return self._slice(seconds, output)
             del output
 
     def breakdown(self) -> Breakdown | None:
@@ -68,11 +68,11 @@ class Stopwatch:
     def overhead(self) -> float | None:
         return self.engine.overhead()
 
-    def _turn(self, seconds: list[float], output: ArrayLike) -> Turn:
+    def _slice(self, seconds: list[float], output: ArrayLike) -> TimeSlice:
         peak, engine = machine.peak_resident_bytes(), self.engine
         facts = engine.graphs(), engine.weight_bytes, engine.compilation()
         resident = machine.resident_bytes(), engine.resident_weight_bytes()
-        return Turn(seconds, _as_array(output), peak, *facts, *resident)
+        return TimeSlice(seconds, _as_array(output), peak, *facts, *resident)
 
 
 def _as_array(output: Any) -> NDArray[Any]:

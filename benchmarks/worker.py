@@ -83,7 +83,7 @@ class Worker:
             os.killpg(self.pid, number)
 
 
-class House:
+class Objects:
     """What a worker holds in order to hold several objects, by name."""
 
     def __init__(self) -> None:
@@ -97,17 +97,17 @@ class House:
         return getattr(self._held[name], method)(*args)
 
 
-class Lodger:
-    """Stands for a worker, whose object lives in the `House` of another."""
+class Proxy:
+    """Stands for a worker, whose object lives in the `Objects` of another."""
 
-    def __init__(self, house: Worker, name: str) -> None:
-        self._house, self._name = house, name
+    def __init__(self, worker: Worker, name: str) -> None:
+        self._worker, self._name = worker, name
 
     def create(self, factory: Callable[..., object], *args: object) -> None:
-        self._house.call("create", self._name, factory, *args)
+        self._worker.call("create", self._name, factory, *args)
 
     def call(self, method: str, *args: object) -> Any:
-        return self._house.call("call", self._name, method, *args)
+        return self._worker.call("call", self._name, method, *args)
 
 
 def _first_cause(error: BaseException) -> str:

@@ -12,6 +12,8 @@ from xml.etree import ElementTree
 from vitrify import _core
 
 CASE = re.compile(r"test_no_answer_is_wrong\[(?P<entry>.+)-torch\.(?P<dtype>\w+)\]")
+SYMBOLIC_CASE = re.compile(r"test_no_answer_is_wrong_with_symbolic_sizes\[(?P<entry>.+)\]")
+SYMBOLIC = "float32, those with symbolic sizes"
 WHOLE, PARTLY, UNTESTED, FAILED = "compile fully", "run partly in PyTorch", "untested", "fail"
 
 Sweep = dict[str, dict[str, str]]
@@ -32,6 +34,13 @@ if PyTorch cannot capture it for any backend.
 ## Entries that compile fully in float32
 
 {whole}
+
+## Entries that need fixed sizes
+
+All of those are compiled once more under `dynamic=True`, which makes every size symbolic, even a kernel's.
+These then leave some work to PyTorch, or PyTorch cannot capture them.
+
+{fixed}
 
 ## Entries that run in PyTorch, wholly or for some arguments
 
@@ -64,6 +73,8 @@ def read(reports: Sequence[Path]) -> Sweep:
         for case in ElementTree.parse(report).iter("testcase"):
             if match := CASE.fullmatch(case.get("name", "")):
                 sweep[match["dtype"]][match["entry"]] = outcome_of(case)
+            elif match := SYMBOLIC_CASE.fullmatch(case.get("name", "")):
+                sweep[SYMBOLIC][match["entry"]] = outcome_of(case)
     return sweep
 
 
@@ -88,6 +99,7 @@ def page(sweep: Sweep) -> str:
         version=metadata.version("torch"),
         counts=counts(sweep),
         whole=listing(name for name, found in sweep["float32"].items() if found == WHOLE),
+        fixed=listing(name for name, found in sweep[SYMBOLIC].items() if found != WHOLE),
         partly=listing(name for name, found in sweep["float32"].items() if found == PARTLY),
         failures=f"\n## Entries that fail\n\n{listing(failures)}\n" if failures else "",
         lowered_count=len(lowered),

@@ -47,6 +47,26 @@ TensorInterface::TensorInterface(const Graph& graph, const nb::dict& dtypes, nb:
   }
 }
 
+bool TensorInterface::BoundWeights::are_current(PyObject* const* tensors) {
+  size_t bound = 0;
+  bool are_merged = true;
+  for (size_t position = 0; position < each.size(); ++position) {
+    if (each[position].tensor == nullptr) continue;
+    if (each[position].tensor != tensors[position]) return false;
+    are_merged = are_merged && each[position].is_merged;
+    ++bound;
+  }
+  if (!are_merged || bound != merged_count) {
+    merged = {};
+    merged_count = bound;
+    for (BoundWeight& weight : each) {
+      merged.append(weight.snapshot);
+      weight.is_merged = true;
+    }
+  }
+  return merged.holds();
+}
+
 TensorInterface::Call TensorInterface::begin(const nb::args& arguments, nb::handle address) {
   require(arguments.size() == symbols_ + inputs_.size(),
           "expected {} sizes and {} tensors, but got {} arguments", symbols_, inputs_.size(),
@@ -55,12 +75,13 @@ TensorInterface::Call TensorInterface::begin(const nb::args& arguments, nb::hand
             std::vector<runtime::Argument>(inputs_.size())};
   for (size_t id = 0; id < symbols_; ++id) call.sizes[id] = nb::cast<int64_t>(arguments[id]);
   call.weights = weights_of(arguments);
+  const bool are_current = call.weights->are_current(PySequence_Fast_ITEMS(arguments.ptr()) + symbols_);
   for (size_t position = 0; position < inputs_.size(); ++position) {
     Slot& slot = inputs_[position];
-    BoundWeight& bound = (*call.weights)[position];
+    BoundWeight& bound = call.weights->each[position];
     const nb::handle given = PyTuple_GET_ITEM(arguments.ptr(), symbols_ + position);
     call.tensors[position] = nb::borrow(given);
-    if (bound.tensor == given.ptr() && bound.snapshot.holds()) {
+    if (bound.tensor == given.ptr() && (are_current || bound.snapshot.holds())) {
       call.inputs[position] = bound.argument;
       continue;
     }
@@ -98,7 +119,7 @@ std::shared_ptr<TensorInterface::BoundWeights> TensorInterface::weights_of(
           ? nullptr
           : PyTuple_GET_ITEM(arguments.ptr(), symbols_ + (first - inputs_.begin()));
   std::shared_ptr<BoundWeights>& weights = weights_[key];
-  if (!weights) weights = std::make_shared<BoundWeights>(inputs_.size());
+  if (!weights) weights = std::make_shared<BoundWeights>(std::vector<BoundWeight>(inputs_.size()));
   return weights;
 }
 
@@ -144,7 +165,7 @@ void WriteWatch::stamp(TensorInterface::Call& call, const runtime::Program& prog
   for (const int position : sources) {
     runtime::Argument& input = call.inputs[position];
     const nb::handle tensor = call.tensors[position];
-    TensorInterface::BoundWeight& bound = (*call.weights)[position];
+    TensorInterface::BoundWeight& bound = call.weights->each[position];
     const bool is_bound = bound.tensor == tensor.ptr() && bound.argument.data == input.data;
     uint64_t generation = is_bound ? bound.generation : 0;
     if (generation == 0) {

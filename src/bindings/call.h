@@ -38,9 +38,17 @@ class TensorInterface {
     runtime::Argument argument;
     /// Of its contents, if it is known that any write would show in the snapshot.
     uint64_t generation = 0;
+    bool is_merged = false;
   };
-  /// By position among the inputs.
-  using BoundWeights = std::vector<BoundWeight>;
+
+  struct BoundWeights {
+    /// Whether each of those that are bound is among `tensors` in its place, and is unchanged.
+    bool are_current(PyObject* const* tensors);
+
+    std::vector<BoundWeight> each;  ///< By position among the inputs.
+    Snapshot merged;                ///< Of all that are bound, as one pass reads ahead better.
+    size_t merged_count = 0;
+  };
 
   /// The tensors of one call, and their addresses.
   struct Call {

@@ -43,6 +43,26 @@ void Snapshot::watch(const void* begin, size_t bytes) {
   copies_.insert(copies_.end(), place.words, place.words + place.count);
 }
 
+void Snapshot::append(const Snapshot& other) {
+  places_.insert(places_.end(), other.places_.begin(), other.places_.end());
+  copies_.insert(copies_.end(), other.copies_.begin(), other.copies_.end());
+}
+
+void Snapshot::remember(const nb::tuple& objects) {
+  for (const nb::handle each : objects) remembered_.push_back(each.ptr());
+}
+
+nb::object Snapshot::recall() const {
+  // Allocating may run the collector, and with it any code, so it comes before the comparison.
+  nb::object objects = nb::steal(PyTuple_New(std::ssize(remembered_)));
+  if (!objects) throw nb::python_error();
+  if (!holds()) return nb::none();
+  for (Py_ssize_t i = 0; i < std::ssize(remembered_); ++i) {
+    PyTuple_SET_ITEM(objects.ptr(), i, Py_NewRef(remembered_[i]));
+  }
+  return objects;
+}
+
 int64_t Snapshot::first_change() const {
   const uint64_t* copy = copies_.data();
   for (size_t i = 0; i < places_.size(); ++i) {
@@ -137,6 +157,8 @@ void bind_snapshot(nb::module_& module) {
       .def("watch_items", &Snapshot::watch_items)
       .def("watch_tensor", &Snapshot::watch_tensor)
       .def("watch_contents", &Snapshot::watch_contents)
+      .def("remember", &Snapshot::remember)
+      .def("recall", &Snapshot::recall)
       .def("first_change", &Snapshot::first_change)
       .def("__len__", &Snapshot::size);
   module.def("describe_tensors", [](size_t impl, size_t impl_size, size_t rank,

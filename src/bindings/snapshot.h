@@ -30,6 +30,13 @@ class Snapshot {
   /// After that, where its elements are, and whether anything has asked to write to them.
   void watch_contents(nb::handle tensor);
 
+  /// All that another has watched.
+  void append(const Snapshot& other);
+  /// Notes objects that what is watched holds, and so keeps alive for as long as this holds.
+  void remember(const nb::tuple& objects);
+  /// Those, or None if anything has changed.
+  nb::object recall() const;
+
   /// The first of the `size()` places that differs, or -1.
   int64_t first_change() const;
   bool holds() const { return first_change() < 0; }
@@ -45,6 +52,7 @@ class Snapshot {
 
   std::vector<Place> places_;
   std::vector<uint64_t> copies_;
+  std::vector<PyObject*> remembered_;
 };
 
 }  // namespace vitrify::bindings

@@ -67,11 +67,7 @@ std::vector<Lifetime> find_lifetimes(std::span<const Buffer> buffers,
   return lifetimes;
 }
 
-ArenaLayout lay_out_arena(std::span<const Lifetime> lifetimes, std::span<const int64_t> sizes) {
-  return place(lifetimes, needs_of(lifetimes, sizes));
-}
-
-std::shared_ptr<const ArenaLayout> adapt_arena(std::span<const Lifetime> lifetimes,
+std::shared_ptr<const ArenaLayout> lay_out_arena(std::span<const Lifetime> lifetimes,
                                                std::span<const int64_t> sizes,
                                                const std::shared_ptr<const ArenaLayout>& last) {
   std::vector<int64_t> rooms = needs_of(lifetimes, sizes);

@@ -28,12 +28,11 @@ struct ArenaLayout {
 };
 
 /// Places buffers, at the given sizes, so that no two that are alive together overlap.
-ArenaLayout lay_out_arena(std::span<const Lifetime> lifetimes, std::span<const int64_t> sizes);
-
-/// The same after a call that was laid out as `last`, which is kept if it fits and wastes little. A
+///
+/// `last`, if any, is the layout of the previous call, and is kept if it fits and wastes little. A
 /// buffer that has just outgrown its room gets some to spare, as a KV cache grows in every call.
-std::shared_ptr<const ArenaLayout> adapt_arena(std::span<const Lifetime> lifetimes,
+std::shared_ptr<const ArenaLayout> lay_out_arena(std::span<const Lifetime> lifetimes,
                                                std::span<const int64_t> sizes,
-                                               const std::shared_ptr<const ArenaLayout>& last);
+                                               const std::shared_ptr<const ArenaLayout>& last = nullptr);
 
 }  // namespace vitrify::runtime

@@ -12,7 +12,7 @@
 namespace vitrify::runtime {
 
 /// A kernel that a device can launch. Each target adds its code.
-struct CompiledKernel {
+struct CompiledKernel : std::enable_shared_from_this<CompiledKernel> {
   virtual ~CompiledKernel() = default;
 
   std::string text;  ///< The kernel, printed.
@@ -50,9 +50,8 @@ struct Launch {
 
 /// One launch of one call, as it was timed.
 struct StepTime {
-  std::string kernel;
+  std::shared_ptr<const CompiledKernel> kernel;
   int64_t tasks;
-  int64_t multiply_adds;
   double seconds;
   int number;    ///< As in `Launch`.
   double start;  ///< In seconds, on the steady clock.

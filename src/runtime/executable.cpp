@@ -45,22 +45,18 @@ class Executable::Frame {
         arena_(arena),
         has_passed_(has_passed) {
     const bool isolates = device.isolates_buffers();
-    const auto address = [&](int id) -> void* {
-      const Buffer& buffer = owner.buffers_[id];
-      if (buffer.kind == Buffer::Kind::Arena) {
-        if (!isolates) return arena + binding.offsets[id];
-        std::shared_ptr<Memory>& own = isolated_[id];
-        if (!own) own = device.allocate(buffer.bytes.evaluate(binding.sizes));
-        return own->data();
-      }
-      if (buffer.kind == Buffer::Kind::Output) return outputs[buffer.position];
+    const auto base = [&](const Place& place) -> void* {
+      if (place.base == Place::Output) return outputs[place.number];
       // NOLINTNEXTLINE(*-const-cast): it is written only if the graph says that it overwrites it
-      return const_cast<void*>(inputs[buffer.position]);
+      if (place.base == Place::Input) return const_cast<void*>(inputs[place.number]);
+      if (!isolates) return arena + binding.offsets[place.number];
+      std::shared_ptr<Memory>& own = isolated_[place.number];
+      if (!own) own = device.allocate(owner.buffers_[place.number].bytes.evaluate(binding.sizes));
+      return own->data();
     };
-    for (const Command& each : commands_) {
-      for (size_t slot = 0; slot < each.buffers.size(); ++slot) {
-        slots_.push_back(static_cast<std::byte*>(address(each.buffers[slot])) + each.origins[slot]);
-      }
+    slots_.reserve(owner.slots_.size());
+    for (const Place& place : owner.slots_) {
+      slots_.push_back(static_cast<std::byte*>(base(place)) + place.origin);
     }
     launches_.reserve(commands_.size());
     for (size_t i = 0, first = 0; i < commands_.size(); first += commands_[i++].buffers.size()) {
@@ -126,7 +122,18 @@ Executable::Executable(const Graph& graph, std::vector<Buffer> buffers,
                             size_in_bytes(graph.dtype(output.value)));
   }
   std::vector<std::vector<int>> uses;
-  for (const Command& each : commands_) uses.push_back(each.buffers);
+  for (const Command& each : commands_) {
+    uses.push_back(each.buffers);
+    for (size_t slot = 0; slot < each.buffers.size(); ++slot) {
+      const Buffer& buffer = buffers_[each.buffers[slot]];
+      if (buffer.kind == Buffer::Kind::Arena) {
+        slots_.push_back({Place::Arena, each.buffers[slot], each.origins[slot]});
+      } else {
+        slots_.push_back({buffer.kind == Buffer::Kind::Output ? Place::Output : Place::Input,
+                          buffer.position, each.origins[slot]});
+      }
+    }
+  }
   lifetimes_ = find_lifetimes(buffers_, uses);
 }
 
@@ -158,7 +165,7 @@ std::shared_ptr<const Executable::Binding> Executable::bind(std::span<const int6
   auto binding = std::make_shared<Binding>();
   binding->sizes.assign(sizes.begin(), sizes.end());
   binding->layout =
-      adapt_arena(lifetimes_, sizes, recent->empty() ? nullptr : recent->front()->layout);
+      lay_out_arena(lifetimes_, sizes, recent->empty() ? nullptr : recent->front()->layout);
   const ArenaLayout& layout = *binding->layout;
   binding->arena_bytes = binding->regions_offset = layout.bytes;
   binding->offsets.resize(buffers_.size());

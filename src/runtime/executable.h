@@ -63,6 +63,13 @@ class Executable {
   /// The commands of one call, with their addresses.
   class Frame;
 
+  /// Where a slot points. A call finds the caches cold, so it reads these from one array.
+  struct Place {
+    enum Base : uint8_t { Arena, Input, Output } base;
+    int number;  ///< Of the buffer in the arena, the input or the output.
+    int64_t origin;
+  };
+
   std::shared_ptr<const Binding> bind(std::span<const int64_t> sizes) const;
   void check(std::span<const int64_t> sizes) const;
 
@@ -72,6 +79,7 @@ class Executable {
   Shape output_bytes_;
   std::vector<Buffer> buffers_;
   std::vector<Command> commands_;
+  std::vector<Place> slots_;  ///< Those of all the commands, in order.
   std::vector<Lifetime> lifetimes_;
   using Bindings = std::vector<std::shared_ptr<const Binding>>;
   mutable std::atomic<std::shared_ptr<const Bindings>> recent_{

@@ -27,8 +27,8 @@ from fake_engines import (
 
 from benchmarks import chart, machine
 from benchmarks.catalog import MODELS
-from benchmarks.contest import Schedule, run_contest
-from benchmarks.crew import SharingCrew, StandingCrew
+from benchmarks.comparison import Schedule, run_comparison
+from benchmarks.pools import SharingPool, StandingPool
 from benchmarks.engines import Case
 from benchmarks.report import Report
 from benchmarks.results import (
@@ -42,15 +42,15 @@ from benchmarks.results import (
 from benchmarks.suites import ENGINES, SUITES
 from benchmarks.worker import Worker, WorkerError
 
-# A turn of no length is one call to warm up and one that is timed.
-SCHEDULE = Schedule(rounds=3, turn_seconds=0)
+# A slice of no length is one call to warm up and one that is timed.
+SCHEDULE = Schedule(rounds=3, slice_seconds=0)
 
 
-def contest(folder, *engines, reference=Right, crew=None, **settings):
+def comparison(folder, *engines, reference=Right, pool=None, **settings):
     schedule = replace(SCHEDULE, **settings)
     # The engines leave their notes in the folder that the workload names.
-    return run_contest(
-        Case(str(folder), threads=2), engines, schedule, folder, reference, crew=crew
+    return run_comparison(
+        Case(str(folder), threads=2), engines, schedule, folder, reference, pool=pool
     )
 
 
@@ -60,7 +60,7 @@ def starts(folder, engine):
     return len(set(words[::2])), words[1::2]
 
 
-def turns(folder, first_calls):
+def slices(folder, first_calls):
     return (folder / "calls").read_text().split()[first_calls::2]
 
 
@@ -100,8 +100,8 @@ def test_a_worker_that_hangs_is_ended(tmp_path):
 
 def test_engines_alternate_and_each_goes_first_in_turn(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: math.inf)
-    results = contest(tmp_path, Right, Subject, Peer)
-    assert turns(tmp_path, first_calls=3) == [
+    results = comparison(tmp_path, Right, Subject, Peer)
+    assert slices(tmp_path, first_calls=3) == [
         *("right", "vitrify", "peer"),
         *("vitrify", "peer", "right"),
         *("peer", "right", "vitrify"),
@@ -113,7 +113,7 @@ def test_engines_alternate_and_each_goes_first_in_turn(tmp_path, monkeypatch):
 
 def test_a_paired_schedule_compares_the_turns_of_each_round(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: math.inf)
-    results = contest(tmp_path, Subject, Variant, paired=True)
+    results = comparison(tmp_path, Subject, Variant, paired=True)
     variant, subject = results["vitrify-variant"], results["vitrify"]
     ratios = sorted(a / b for a, b in zip(variant.seconds, subject.seconds, strict=True))
     assert variant.subject_speedup == ratios[1]
@@ -128,7 +128,7 @@ def test_a_machine_that_slows_down_within_a_round_does_not_move_a_paired_ratio()
 
 def test_short_of_memory_the_subject_meets_each_peer_in_rounds_of_their_own(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: 0)
-    results = contest(tmp_path, Peer, Subject, WrongLater)
+    results = comparison(tmp_path, Peer, Subject, WrongLater)
     calls = (tmp_path / "calls").read_text().split()
     assert "peer" not in calls[calls.index("wrong_later") :]
     assert [len(result.seconds) for result in results.values()] == [3, 6, 3]
@@ -136,7 +136,7 @@ def test_short_of_memory_the_subject_meets_each_peer_in_rounds_of_their_own(tmp_
 
 
 def test_wrong_and_failing_engines_are_shown_as_such_and_do_not_stop_the_rest(tmp_path):
-    results = contest(tmp_path, WrongLater, Refuses, CrashesLater, Peer, Subject)
+    results = comparison(tmp_path, WrongLater, Refuses, CrashesLater, Peer, Subject)
     assert [name for name, result in results.items() if result.correct] == ["peer", "vitrify"]
     assert results["wrong_later"].error == pytest.approx(0.01)
     assert results["refuses"].failure == "NotImplementedError: no such operation"
@@ -149,7 +149,7 @@ def test_wrong_and_failing_engines_are_shown_as_such_and_do_not_stop_the_rest(tm
 
 
 def test_a_model_that_does_not_compile_fully_is_timed_and_marked(tmp_path):
-    results = contest(tmp_path, StrictSubject)
+    results = comparison(tmp_path, StrictSubject)
     assert results["vitrify"].correct
     table = report_of(results).markdown()
     assert " no |" in table
@@ -157,48 +157,50 @@ def test_a_model_that_does_not_compile_fully_is_timed_and_marked(tmp_path):
 
 
 def test_a_variant_of_the_subject_is_compared_with_it_and_is_no_peer(tmp_path):
-    results = contest(tmp_path, Subject, Variant)
+    results = comparison(tmp_path, Subject, Variant)
     assert fastest_correct_peer(results) is None
     assert f"{results['vitrify-variant'].subject_speedup:.2f} |" in report_of(results).markdown()
 
 
 def test_a_warm_start_is_a_new_process_with_the_same_caches(tmp_path):
-    result = contest(tmp_path, CachingSubject, warm_start=True)["vitrify"]
+    result = comparison(tmp_path, CachingSubject, warm_start=True)["vitrify"]
     assert starts(tmp_path, "vitrify") == (2, ["cold", "warm"])
     assert result.correct and result.warm_first_call_seconds
 
 
 def test_only_peers_reuse_their_caches_and_the_table_says_so(tmp_path):
     settings = {"reference": CachingReference, "reuse": True}
-    first, second = (contest(tmp_path, Caching, CachingSubject, **settings) for _ in range(2))
+    first, second = (comparison(tmp_path, Caching, CachingSubject, **settings) for _ in range(2))
     assert starts(tmp_path, "caching") == (2, ["cold", "warm"])
     assert starts(tmp_path, "vitrify") == (2, ["cold", "cold"])
     assert [report_of(r).markdown().count("warm (") for r in (first, second)] == [0, 1]
 
 
-def test_a_standing_crew_keeps_its_processes_and_replaces_one_that_dies(tmp_path):
-    crew = StandingCrew(tmp_path, threads=1, timeout=60)
+def test_a_standing_pool_keeps_its_processes_and_replaces_one_that_dies(tmp_path):
+    pool = StandingPool(tmp_path, threads=1, timeout=60)
     try:
         for _ in range(2):
-            results = contest(tmp_path, Caching, CrashesLater, reference=Caching, crew=crew)
+            results = comparison(tmp_path, Caching, CrashesLater, reference=Caching, pool=pool)
             assert results["crashes_later"].failure == "died with SIGKILL"
             assert results["crashes_later"].error == 0
         assert starts(tmp_path, "caching") == (1, ["cold", "warm"])
     finally:
-        crew.close()
+        pool.close()
 
 
 def test_engines_that_share_are_dealt_out_among_a_process_for_each_thread(tmp_path):
     sharers = [type_.name for type_ in SHARERS]
-    crew = SharingCrew(tmp_path, threads=2, timeout=60, sharers=sharers)
+    pool = SharingPool(tmp_path, threads=2, timeout=60, sharers=sharers)
     try:
         for _ in range(2):
             engines = CachingSubject, *SHARERS
             settings = {"overlaps": True, "enough_seconds": 0}
-            results = contest(tmp_path, *engines, reference=CachingSubject, crew=crew, **settings)
+            results = comparison(
+                tmp_path, *engines, reference=CachingSubject, pool=pool, **settings
+            )
             assert all(r.correct and len(r.seconds) == 1 for r in results.values())
     finally:
-        crew.close()
+        pool.close()
     first, second, third = (
         set((tmp_path / f"{n}.starts").read_text().split()[::2]) for n in sharers
     )
@@ -282,7 +284,7 @@ def test_the_chart_has_a_bar_in_proportion_for_each_result(tmp_path):
 
 
 def test_nothing_is_timed_without_a_reference(tmp_path):
-    result = contest(tmp_path, Peer, reference=Refuses)["peer"]
+    result = comparison(tmp_path, Peer, reference=Refuses)["peer"]
     assert result.failure.startswith("no answer to check against")
     assert not result.seconds
 

@@ -10,10 +10,10 @@ from torch import nn
 
 from benchmarks import lossy
 from benchmarks.__main__ import main
-from benchmarks.contest import Schedule, run_contest
+from benchmarks.comparison import Schedule, run_comparison
 from benchmarks.engines import Case, OnnxRuntime, OpenVino, Vitrify
 
-SCHEDULE = Schedule(rounds=1, turn_seconds=0)
+SCHEDULE = Schedule(rounds=1, slice_seconds=0)
 
 
 class SmallCase(Case):
@@ -25,7 +25,9 @@ class SmallCase(Case):
 
 def test_vitrify_compiles_a_symbolic_batch_fully(tmp_path):
     case = SmallCase("small", threads=2, batch=3, symbolic=True)
-    result = run_contest(case, [Vitrify], replace(SCHEDULE, warm_start=True), tmp_path)["vitrify"]
+    result = run_comparison(case, [Vitrify], replace(SCHEDULE, warm_start=True), tmp_path)[
+        "vitrify"
+    ]
     assert (result.failure, result.not_fully_compiled, result.graphs) == (None, None, 1)
     assert result.correct
     cold, warm = result.compilation, result.warm_compilation
@@ -50,7 +52,7 @@ def test_models_that_share_a_process_are_counted_apart(tmp_path):
 )
 def test_the_onnx_peers_match_eager(tmp_path):
     case = SmallCase("small", threads=2, batch=3, symbolic=True)
-    results = run_contest(case, [OnnxRuntime, OpenVino], SCHEDULE, tmp_path)
+    results = run_comparison(case, [OnnxRuntime, OpenVino], SCHEDULE, tmp_path)
     assert [(result.failure, result.correct) for result in results.values()] == [(None, True)] * 2
 
 

@@ -27,7 +27,7 @@ from torch._dynamo.variables import builder
 from torch._guards import GuardsSet, Source
 from torch.utils._ordered_set import OrderedSet
 
-from vitrify._torch import replaced, scope
+from vitrify._torch import replaced, scope, shortcuts, weight_paths
 from vitrify._torch.guards.binding import FAILURES
 from vitrify._torch.guards.checking import Guards
 from vitrify._torch.guards.translate import Untranslatable, translate
@@ -47,6 +47,7 @@ class Traced:
     """The globals that Dynamo made for that."""
     imports: Mapping[str, str]
     inlined: list[types.CodeType]
+    has_break: bool
 
 
 @dataclass(frozen=True)
@@ -107,14 +108,23 @@ def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
         installed = {name: frame.globals[name] for name in names}
         found.append(
             Traced(
-                guards, values, output.bytecode, installed, graph.import_sources, graph.traced_code
+                guards,
+                values,
+                output.bytecode,
+                installed,
+                graph.import_sources,
+                graph.traced_code,
+                graph.compile_subgraph_reason.graph_break,
             )
         )
+        if not found[-1].has_break:
+            shortcuts.offer(frame, guards, output.bytecode)
         return built
 
     with (
         replaced(convert_frame.DynamoOutput, "build_guards", build_guards),
         replaced(builder, "make_dupe_guard", _alias_guard),
+        weight_paths.passing_modules(frame.model),
     ):
         yield found
 
@@ -152,9 +162,10 @@ def _manager(frame: scope.Frame, guards: Guards) -> Any:
     return manager
 
 
-def backend_result(value: object) -> object:
-    """What the backend gave, if this is that as Dynamo installed it."""
-    return getattr(value, "_torchdynamo_orig_callable", None)
+def backend_result(value: object) -> tuple[object, weight_paths.Paths | None]:
+    """What the backend gave, if this is that as Dynamo installed it, and the way to its weights."""
+    inner = getattr(value, "_torchdynamo_orig_callable", None)
+    return (inner.graph, inner.paths) if type(inner) is weight_paths.WithWeights else (inner, None)
 
 
 def adopt(
@@ -164,6 +175,7 @@ def adopt(
     installed: Mapping[str, object],
     imports: Mapping[str, str],
     graphs: Mapping[str, Callable[..., Any]],
+    has_break: bool,
 ) -> Any:
     """What Dynamo's compile would have given. The names in `installed` and `graphs` are another
     process's, so they are changed."""
@@ -181,6 +193,8 @@ def adopt(
     weakref.finalize(code, _remove, frame.globals, list(names.values())).atexit = False
     orig_code_map[code] = frame.code
     convert_frame.output_codes.add(code)
+    if not has_break:
+        shortcuts.offer(frame, guards, code)
     label = f"Torch-Compiled Region: {frame.compile_id}"
     return wrap_guarded_code(GuardedCode(code, _manager(frame, guards), frame.compile_id, label))
 

@@ -15,7 +15,7 @@ from torch._dynamo import config, convert_frame
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import ExactWeakKeyDictionary
+from torch._dynamo.utils import ExactWeakKeyDictionary, orig_code_map
 
 from vitrify._torch import dynamo, module_calls
 
@@ -151,6 +151,9 @@ def is_another_backend_compiling() -> bool:
 
 def drop_our_graphs() -> None:
     """A function that was compiled for another backend too loses all of its graphs."""
+    for reference in list(orig_code_map.refs.values()):
+        if (code := reference()) is not None and orig_code_map[code] in _our_code:
+            orig_code_map._remove_id(id(code))
     for reference in list(_our_code.refs.values()):
         if (code := reference()) is not None:
             torch._C._dynamo.eval_frame.reset_code(code)

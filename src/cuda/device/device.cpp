@@ -140,7 +140,7 @@ void Device::record_times(std::span<const runtime::Launch> launches,
   };
   for (size_t i = 0; i < launches.size(); ++i) {
     const runtime::Launch& each = launches[i];
-    times_->push_back({each.kernel->text, each.tasks, each.kernel->multiply_adds.evaluate(sizes_),
+    times_->push_back({each.kernel->shared_from_this(), each.tasks,
                        seconds(markers[i], markers[i + 1]), each.number,
                        end - seconds(markers[i], markers.back())});
   }

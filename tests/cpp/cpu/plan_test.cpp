@@ -276,7 +276,7 @@ TEST_F(Arena, AChainNeedsRoomForTwoOfItsValues) {
   const std::vector<Lifetime> lifetimes = find_lifetimes(plan(x));
   EXPECT_EQ(lifetimes.size(), 8U);
   for (const int64_t rows : {0, 1, 1000}) {
-    EXPECT_EQ(lay_out_arena(lifetimes, Integers{rows}).bytes, 2 * rows * 32 * 4);
+    EXPECT_EQ(lay_out_arena(lifetimes, Integers{rows})->bytes, 2 * rows * 32 * 4);
   }
 }
 
@@ -292,14 +292,14 @@ TEST_F(Arena, ABufferThatGrowsInEveryCallIsSeldomLaidOutAgain) {
   std::shared_ptr<const ArenaLayout> last;
   int layouts = 0;
   for (int64_t count = 1000; count < 2000; ++count) {
-    const auto layout = adapt_arena(lifetimes, Integers{count}, last);
+    const auto layout = lay_out_arena(lifetimes, Integers{count}, last);
     layouts += static_cast<int>(layout != last);
     ASSERT_GE(layout->offsets[1], layout->offsets[0] + count * 256);
     ASSERT_LE(layout->offsets[1] + 1000, layout->bytes);
     last = layout;
   }
   EXPECT_LE(layouts, 8);
-  EXPECT_EQ(adapt_arena(lifetimes, Integers{10}, last)->bytes, 10 * 256 + 1024);
+  EXPECT_EQ(lay_out_arena(lifetimes, Integers{10}, last)->bytes, 10 * 256 + 1024);
 }
 
 TEST_F(Arena, BuffersThatLiveTogetherNeverOverlap) {
@@ -311,7 +311,7 @@ TEST_F(Arena, BuffersThatLiveTogetherNeverOverlap) {
       const int first = below(20);
       lifetimes.push_back({buffer, below(1000), first, first + below(6)});
     }
-    const ArenaLayout layout = lay_out_arena(lifetimes, {});
+    const ArenaLayout layout = *lay_out_arena(lifetimes, {});
     const auto end_of = [&](const Lifetime& each) {
       return layout.offsets[each.buffer] + each.bytes.constant_term();
     };

@@ -7,19 +7,21 @@ import pytest
 import torch
 from sweep import ENTRIES, QUICK, QUICK_SAMPLES, UNTESTED, accepted_errors, check_entry
 
-NEED_A_FIXED_SIZE = {"searchsorted", "nn.functional.conv3d", "nn.functional.conv_transpose2d"}
-"""The quick entries whose lowering must know the length of a table or the size of a kernel."""
-
 SAMPLES = {torch.float32: 12, torch.bfloat16: 3, torch.int32: 3, torch.bool: 3}
 """How many of an entry's samples the whole sweep takes, for each dtype."""
 
 PAGE = Path(__file__).parents[3] / "docs/operations.md"
 
 
-def pinned():
-    """The entries that the manual says compile fully. `make operations` writes the list anew."""
-    section = PAGE.read_text().partition("## Entries that compile fully")[2].partition("\n## ")[0]
+def listed(heading):
+    """The entries in a section of the manual. `make operations` writes the lists anew."""
+    section = PAGE.read_text().partition(f"## Entries that {heading}")[2].partition("\n## ")[0]
     return re.findall(r"`(.+?)`", section)
+
+
+def skip_unless_the_manual_has_this_release():
+    if f"PyTorch {torch.__version__.partition('+')[0]} " not in PAGE.read_text():
+        pytest.skip("the list is that of another release of PyTorch")
 
 
 def left_to_torch(name, dtype, limit, dynamic=False):
@@ -48,19 +50,19 @@ def test_no_answer_is_wrong(name, dtype, record_property):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", pinned())
-def test_what_the_manual_lists_compiles_whole(name):
-    if f"PyTorch {torch.__version__.partition('+')[0]} " not in PAGE.read_text():
-        pytest.skip("the list is that of another release of PyTorch")
-    assert check_entry(name, torch.float32, SAMPLES[torch.float32], False) is None
+@pytest.mark.parametrize("name", listed("compile fully"))
+def test_no_answer_is_wrong_with_symbolic_sizes(name, record_property):
+    reason = left_to_torch(name, torch.float32, QUICK_SAMPLES, dynamic=True)
+    record_property("left_to_torch", reason or "")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", QUICK.split())
-def test_common_operations_compile_whole_and_agree_with_symbolic_sizes(name):
-    dtype = torch.float32 if name in names(torch.float32) else torch.int32
-    reason = left_to_torch(name, dtype, QUICK_SAMPLES, dynamic=True)
-    assert (reason is not None) == (name in NEED_A_FIXED_SIZE), reason
+@pytest.mark.parametrize("name", listed("compile fully"))
+def test_what_the_manual_lists_compiles_whole(name):
+    skip_unless_the_manual_has_this_release()
+    assert check_entry(name, torch.float32, SAMPLES[torch.float32], False) is None
+    reason = check_entry(name, torch.float32, QUICK_SAMPLES, True)
+    assert (reason is not None) == (name in listed("need fixed sizes")), reason
 
 
 @pytest.mark.slow

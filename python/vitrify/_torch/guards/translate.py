@@ -325,6 +325,15 @@ class Reader(_Translator):
     def value(self, source: Source) -> Any:
         return self._values[self._fetch(source)]
 
+    def steps_between(self, ancestor: Source, source: Source) -> list[Step]:
+        start, number, steps = self._fetch(ancestor), self._fetch(source), list[Step]()
+        while number != start:
+            if number < 0:
+                raise Untranslatable(f"{source.name} does not come from {ancestor.name}")
+            steps.insert(0, self.program.steps[number])
+            number = steps[0].parent
+        return steps
+
     def observe(self, guards: Iterable[Guard], ordered: Iterable[Source]) -> list[Any]:
         """`ordered` gives dictionaries whose order counts."""
         self._seen = [tuple(self.value(source)) for source in ordered]

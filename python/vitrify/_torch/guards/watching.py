@@ -83,8 +83,8 @@ class Classes:
 class Watcher:
     """Takes a snapshot of what can be reached from one object."""
 
-    def __init__(self, classes: Classes) -> None:
-        self.snapshot = _core.Snapshot()
+    def __init__(self, classes: Classes, snapshot: _core.Snapshot | None = None) -> None:
+        self.snapshot = _core.Snapshot() if snapshot is None else snapshot
         self._classes = classes
         self._seen: dict[tuple[str, int], bool] = {}
 

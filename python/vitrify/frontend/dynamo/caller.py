@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import nn
 from torch.fx import Node
 
-from vitrify._torch import frames
+from vitrify._torch import frames, shortcuts
 from vitrify.errors import OptionError
 
 _STEP = re.compile(r"\['?([^\]']+)'?\]|(\w+)")
@@ -60,6 +60,6 @@ def layer_names() -> dict[int, list[str]]:
 
 
 def model() -> Callable[..., Any]:
-    if (function := frames.running_function()) is None:
+    if (function := shortcuts.running_function() or frames.running_function()) is None:
         raise OptionError("calibration needs a model from torch.compile or vitrify.compile")
     return function

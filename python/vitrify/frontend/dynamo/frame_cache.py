@@ -11,7 +11,7 @@ import time
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from vitrify._torch.guards.checking import Guards
 from vitrify._torch.guards.fingerprints import Fingerprints, Unrecognisable
 from vitrify._torch.guards.program import is_constant
 from vitrify._torch.scope import Frame
+from vitrify._torch.weight_paths import Paths, WithWeights
 from vitrify.errors import CompilationError
 from vitrify.execution.reporting import Reporter
 from vitrify.frontend.dynamo import caller, graph_cache, storing, varying_sizes
@@ -43,6 +44,7 @@ class _Graph:
     location: str
     source: GraphSource
     stored: StoredGraph
+    paths: Paths | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class _Entry:
     imports: Mapping[str, str]
     graphs: Mapping[str, _Graph]
     sightings: Sequence[dynamism.Sighting]
+    has_break: bool
 
 
 @dataclass
@@ -187,8 +190,12 @@ def _find(key: str, frame: Frame, options: Options, history: _History) -> Any:
             records.keep(record)
             graph.reporter.warn_of_fallbacks()
         history.sightings += entry.sightings
+        functions = {
+            name: WithWeights(graphs[name], x.paths) if x.paths else graphs[name]
+            for name, x in entry.graphs.items()
+        }
         return frame_compiles.adopt(
-            frame, guards, entry.code, entry.installed, entry.imports, graphs
+            frame, guards, entry.code, entry.installed, entry.imports, functions, entry.has_break
         )
     return None
 
@@ -203,8 +210,9 @@ def _keep(
     installed: dict[str, object] = {}
     graphs = {}
     for name, value in traced.installed.items():
-        if (graph := compiled.get(id(frame_compiles.backend_result(value)))) is not None:
-            graphs[name] = graph
+        result, paths = frame_compiles.backend_result(value)
+        if (graph := compiled.get(id(result))) is not None:
+            graphs[name] = replace(graph, paths=paths)
         elif (resume := Resume.of(value)) is not None:
             installed[name] = resume
             _require_portable_code(resume.code, traced.installed)
@@ -212,7 +220,9 @@ def _keep(
             _require_portable(value)
             installed[name] = value
     _require_portable_code(traced.code, {})
-    entry = _Entry(traced.code, installed, dict(traced.imports), graphs, sightings)
+    entry = _Entry(
+        traced.code, installed, dict(traced.imports), graphs, sightings, traced.has_break
+    )
     data = storing.dumps(
         (traced.guards.export(traced.values, frame.code, traced.inlined), storing.dumps(entry))
     )

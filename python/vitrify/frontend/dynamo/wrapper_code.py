@@ -34,26 +34,11 @@ def _tuple(items: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class _WithoutRestart:
-    """Keeps a fault from starting the call again in PyTorch, which would repeat a write."""
+    """Keeps a fault from starting the call again in PyTorch, which would repeat an effect."""
 
     run: Callable[..., list[Tensor]]
-
-    def __call__(self, *arguments: Any) -> list[Tensor]:
-        try:
-            return self.run(*arguments)
-        except (_core.IndexOutOfRange, _core.DivisionByZero):
-            raise
-        except _core.Error as fault:
-            raise RuntimeError(f"Vitrify failed after it had updated an input: {fault}") from fault
-
-
-@dataclass(frozen=True)
-class _Resuming:
-    """Leaves a segment that fails to PyTorch, where starting again would repeat an effect."""
-
-    run: Callable[..., list[Tensor]]
-    in_torch: "Wrapper"
-    reporter: Reporter
+    takeover: "tuple[Wrapper, Reporter] | None" = None
+    """The segment in PyTorch, and who hears of it. After a write there is none."""
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         try:
@@ -61,8 +46,12 @@ class _Resuming:
         except (_core.IndexOutOfRange, _core.DivisionByZero):
             raise
         except _core.Error as fault:
-            self.reporter.note_fault(fault)
-        return self.in_torch(*arguments)
+            if self.takeover is None:
+                message = f"Vitrify failed after it had updated an input: {fault}"
+                raise RuntimeError(message) from fault
+            in_torch, reporter = self.takeover
+            reporter.note_fault(fault)
+        return in_torch(*arguments)
 
 
 @dataclass(eq=False)
@@ -122,7 +111,8 @@ class WrapperCode:
         if self._has_written:
             run = _WithoutRestart(run)
         elif self._has_had_effect and self._reporter:
-            run = _Resuming(run, self._in_torch(self._roles, segment, needs.sizes), self._reporter)
+            in_torch = self._in_torch(self._roles, segment, needs.sizes)
+            run = _WithoutRestart(run, (in_torch, self._reporter))
         results = [*segment.outputs, *(update.write for update in segment.updates)]
         call = f"{self._constant(run, 'segment')}({', '.join(arguments)})"
         self._lines.append(f"{_tuple(map(_variable, results))} = {call}")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from vitrify._torch import locks, module_calls, regions
+from vitrify._torch.shortcuts import Shortcut
 from vitrify.frontend.dynamo import caller
 from vitrify.frontend.dynamo.backend import backend
 from vitrify.frontend.inplace import blocks
@@ -67,7 +68,7 @@ class Compiler:
                     **keywords,
                 )
             regions.drop_graphs_with(compiled)
-            compiled = self._compiled.setdefault(key, compiled)
+            compiled = self._compiled.setdefault(key, Shortcut(compiled, _follow_progress))
         return compiled
 
     def splits(self, module: nn.Module) -> bool:
@@ -116,7 +117,6 @@ class EntryPoint:
     ) -> Any:
         assert self.compiler is not None
         compiled = self.compiler.compiled(function, owner)
-        module_calls.follow_compiles(_show_progress, _hide_progress)
         self.calls += 1
         caller.thread.entry_point = self
         try:
@@ -247,6 +247,10 @@ def _holds_tensor(value: object, depth: int) -> bool:
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def _follow_progress() -> None:
+    module_calls.follow_compiles(_show_progress, _hide_progress)
 
 
 def _show_progress(*_: object) -> None:

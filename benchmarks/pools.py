@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.engines import environment
-from benchmarks.worker import House, Lodger, Worker
+from benchmarks.worker import Objects, Proxy, Worker
 
 
-class Crew:
-    """Every hire is a new process. Its caches are empty, unless it is given others."""
+class WorkerPool:
+    """Every worker is a new process. Its caches are empty, unless it is given others."""
 
     def __init__(self, folder: Path, threads: int, timeout: float) -> None:
         """Each engine's log is left in `folder`."""
@@ -23,17 +23,17 @@ class Crew:
         self._caches: dict[str, Path] = {}
 
     def empty_folder(self) -> Path:
-        """It lasts as long as the crew."""
+        """It lasts as long as the pool."""
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
     def process_of(self, name: str) -> str:
         return name
 
-    def place(self, name: str, caches: Path | None = None) -> Worker | Lodger:
+    def place(self, name: str, caches: Path | None = None) -> Worker | Proxy:
         """Where an engine is to live."""
-        return self.hire(name, caches)
+        return self.spawn(name, caches)
 
-    def hire(self, name: str, caches: Path | None = None) -> Worker:
+    def spawn(self, name: str, caches: Path | None = None) -> Worker:
         self._end(name)
         self._caches[name] = (caches or self.empty_folder()).resolve()
         self._caches[name].mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,7 @@ class Crew:
     def replace(self, name: str) -> Worker:
         """A new process that finds the caches as the last one left them."""
         self._end(name)
-        return self.hire(name, self._caches[name])
+        return self.spawn(name, self._caches[name])
 
     def dismiss(self, name: str) -> None:
         self._end(name)
@@ -59,35 +59,35 @@ class Crew:
             self._workers.pop(name).close()
 
 
-class StandingCrew(Crew):
+class StandingPool(WorkerPool):
     """Keeps each process for the next model, since imports take longer than a small model does.
 
     First calls are then not cold, and peak memory is not one model's.
     """
 
-    def hire(self, name: str, caches: Path | None = None) -> Worker:
+    def spawn(self, name: str, caches: Path | None = None) -> Worker:
         worker = self._workers.get(name)
-        return worker if worker and worker.is_alive else super().hire(name, caches)
+        return worker if worker and worker.is_alive else super().spawn(name, caches)
 
     def dismiss(self, name: str) -> None:
         """The process waits, stopped, for the next model."""
 
 
-class SharingCrew(StandingCrew):
+class SharingPool(StandingPool):
     """Deals some engines out among a process for each thread, which then builds a model once."""
 
     def __init__(self, folder: Path, threads: int, timeout: float, sharers: Sequence[str]) -> None:
         super().__init__(folder, threads, timeout)
-        self._houses = {name: f"shared-{i % threads}" for i, name in enumerate(sharers)}
+        self._processes = {name: f"shared-{i % threads}" for i, name in enumerate(sharers)}
 
     def process_of(self, name: str) -> str:
-        return self._houses.get(name, name)
+        return self._processes.get(name, name)
 
-    def place(self, name: str, caches: Path | None = None) -> Worker | Lodger:
-        if name not in self._houses:
-            return self.hire(name, caches)
-        earlier = self._workers.get(self._houses[name])
-        house = self.hire(self._houses[name])
-        if house is not earlier:
-            house.create(House)
-        return Lodger(house, name)
+    def place(self, name: str, caches: Path | None = None) -> Worker | Proxy:
+        if name not in self._processes:
+            return self.spawn(name, caches)
+        earlier = self._workers.get(self._processes[name])
+        worker = self.spawn(self._processes[name])
+        if worker is not earlier:
+            worker.create(Objects)
+        return Proxy(worker, name)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from benchmarks import machine
-from benchmarks.crew import Crew
+from benchmarks.pools import WorkerPool
 from benchmarks.engines import Case, Eager, Engine, OnnxExport
 from benchmarks.results import (
     SUBJECT,
@@ -21,8 +22,8 @@ from benchmarks.results import (
     ratio_of_medians,
     relative_error,
 )
-from benchmarks.stopwatch import Stopwatch, Turn
-from benchmarks.worker import Lodger, Worker, WorkerError
+from benchmarks.stopwatch import Stopwatch, TimeSlice
+from benchmarks.worker import Proxy, Worker, WorkerError
 
 # While it compiles, an engine may hold the weights, a folded copy and a packed one.
 COPIES_OF_WEIGHTS = 3
@@ -35,7 +36,7 @@ EXPORTED = "exported"
 @dataclass(frozen=True)
 class Schedule:
     rounds: int = 5
-    turn_seconds: float = 0.3
+    slice_seconds: float = 0.3
     timeout_seconds: float = 1800
     warm_start: bool = False
     """Whether each engine makes a second first call, in a new process with the same caches."""
@@ -49,61 +50,62 @@ class Schedule:
     """Whether times are compared round by round, and not as the medians of all calls."""
 
 
-def run_contest(
+def run_comparison(
     case: Case,
     engines: Sequence[type[Engine]],
     schedule: Schedule,
     folder: Path,
     reference: type[Engine] = Eager,
     progress: Callable[[str], None] = lambda message: None,
-    crew: Crew | None = None,
+    pool: WorkerPool | None = None,
 ) -> dict[str, Result]:
-    """Returns a result for each engine. Without a `crew`, it leaves their logs in `folder`."""
+    """Returns a result for each engine. Without a `pool`, it leaves their logs in `folder`."""
     with contextlib.ExitStack() as cleanup:
-        if crew is None:
-            crew = Crew(folder, case.threads, schedule.timeout_seconds)
-            cleanup.callback(crew.close)
-        contest = _Contest(case, schedule, folder, crew, progress)
+        if pool is None:
+            pool = WorkerPool(folder, case.threads, schedule.timeout_seconds)
+            cleanup.callback(pool.close)
+        comparison = _Comparison(case, schedule, folder, pool, progress)
         try:
-            contest.take_reference(reference)
+            comparison.take_reference(reference)
         except WorkerError as error:
             return {e.name: Result(failure=f"no answer to check against: {error}") for e in engines}
         if reference not in engines:
-            contest.dismiss(reference.name)
+            comparison.dismiss(reference.name)
         others = sorted((e for e in engines if e is not reference), key=lambda e: e.name != SUBJECT)
         if schedule.overlaps:
-            contest.enter_together(others)
+            comparison.enter_together(others)
         else:
-            contest.set_up_together(others)
+            comparison.set_up_together(others)
             for engine in others:
-                contest.make_room()
-                contest.enter(engine)
-        contest.run_rounds()
-        if schedule.warm_start:
-            contest.take_overheads()
-        if not schedule.overlaps:
-            contest.take_breakdown()
-    return {engine.name: contest.results[engine.name] for engine in engines}
+                comparison.make_room()
+                comparison.enter(engine)
+        comparison.run_rounds()
+        for name, result in comparison.results.items():
+            if schedule.warm_start:
+                result.overhead_seconds = comparison.ask(name, "overhead")
+            if name == SUBJECT and not schedule.overlaps:
+                result.breakdown = comparison.ask(name, "breakdown")
+    return {engine.name: comparison.results[engine.name] for engine in engines}
 
 
-class _Contest:
+class _Comparison:
     def __init__(
         self,
         case: Case,
         schedule: Schedule,
         folder: Path,
-        crew: Crew,
+        pool: WorkerPool,
         progress: Callable[[str], None],
     ) -> None:
-        self.case, self.schedule, self.crew, self.progress = case, schedule, crew, progress
+        self.case, self.schedule, self.pool, self.progress = case, schedule, pool, progress
         kept = folder / f"kept-{case.batch}-{'symbolic' if case.symbolic else 'static'}"
-        self.files = kept if schedule.reuse else crew.empty_folder()
+        self.files = kept if schedule.reuse else pool.empty_folder()
         self.files.mkdir(parents=True, exist_ok=True)
         self.reused = {path.name for path in self.files.iterdir()}
         self.results: dict[str, Result] = {}
-        self.ready: dict[str, Worker | Lodger] = {}
+        self.ready: dict[str, Worker | Proxy] = {}
         """Those that hold an engine which has not been called yet."""
-        self.workers: dict[str, Worker | Lodger] = {}
+        self.workers: dict[str, Worker | Proxy] = {}
         self.export: float | WorkerError | None = None
         self.exporting = threading.Lock()
 
@@ -121,8 +123,8 @@ class _Contest:
             jobs.insert(0, self._export_seconds)
         if machine.available_bytes() < len(jobs) * self._bytes_for_an_engine():
             return
-        with ThreadPoolExecutor(self.case.threads) as pool:
-            for job in [pool.submit(job) for job in jobs]:
+        with ThreadPoolExecutor(self.case.threads) as threads:
+            for job in [threads.submit(job) for job in jobs]:
                 with contextlib.suppress(WorkerError):  # `enter` meets it again, and reports it.
                     job.result()
 
@@ -131,9 +133,9 @@ class _Contest:
         queues: dict[str, list[type[Engine]]] = {}
         for engine in engines:
             if not engine.times_kernels:
-                queues.setdefault(self.crew.process_of(engine.name), []).append(engine)
-        with ThreadPoolExecutor(self.case.threads) as pool:
-            list(pool.map(lambda queue: list(map(self.enter, queue)), queues.values()))
+                queues.setdefault(self.pool.process_of(engine.name), []).append(engine)
+        with ThreadPoolExecutor(self.case.threads) as threads:
+            list(threads.map(lambda queue: list(map(self.enter, queue)), queues.values()))
         for engine in engines:
             if engine.times_kernels:
                 self.enter(engine)
@@ -146,15 +148,15 @@ class _Contest:
         )
         try:
             export_seconds = self._export_seconds() if engine.reads_onnx else 0.0
-            turn = self._first_call(engine)
-            result.first_call_seconds = export_seconds + turn.seconds[0]
-            self._check(name, turn)
+            timed = self._first_call(engine)
+            result.first_call_seconds = export_seconds + timed.seconds[0]
+            self._check(name, timed)
             if self.schedule.warm_start:
-                self._set_up(engine, self.crew.replace(name))
-                turn = self._first_call(engine)
-                result.warm_first_call_seconds = turn.seconds[0]
-                result.warm_compilation = turn.compilation
-                self._check(name, turn)
+                self._set_up(engine, self.pool.replace(name))
+                timed = self._first_call(engine)
+                result.warm_first_call_seconds = timed.seconds[0]
+                result.warm_compilation = timed.compilation
+                self._check(name, timed)
         except WorkerError as error:
             self.dismiss(name)
             if engine.fallback:
@@ -176,39 +178,33 @@ class _Contest:
 
     def run_rounds(self) -> None:
         names = list(self.workers)
-        turns: dict[str, list[list[float]]] = {name: [] for name in names}
+        slices: dict[str, list[list[float]]] = {name: [] for name in names}
         self.progress(f"{self.schedule.rounds} rounds of {', '.join(names)}")
         start, enough = time.monotonic(), self.schedule.enough_seconds
         for index in range(self.schedule.rounds if names else 0):
             first = index % len(names)
             for name in names[first:] + names[:first]:
                 if name in self.workers:
-                    turns[name].append(self._take_turn(name))
+                    slices[name].append(self._take_slice(name))
             if enough is not None and time.monotonic() - start >= enough:
                 break
         compare = median_of_ratios if self.schedule.paired else ratio_of_medians
         for name in self.workers:
-            self.results[name].seconds += chain(*turns[name])
+            self.results[name].seconds += chain(*slices[name])
             if name != SUBJECT and SUBJECT in self.workers:
-                self.results[name].subject_speedup = compare(turns[name], turns[SUBJECT])
+                self.results[name].subject_speedup = compare(slices[name], slices[SUBJECT])
 
-    def take_overheads(self) -> None:
-        for name, worker in self.workers.items():
-            try:
-                self.results[name].overhead_seconds = worker.call("overhead")
-            except WorkerError as error:
-                self.results[name].failure = str(error)
-
-    def take_breakdown(self) -> None:
-        if SUBJECT in self.workers:
-            try:
-                self.results[SUBJECT].breakdown = self.workers[SUBJECT].call("breakdown")
-            except WorkerError as error:
-                self.results[SUBJECT].failure = str(error)
+    def ask(self, name: str, method: str) -> Any:
+        """None if the engine has gone, or fails."""
+        try:
+            return self.workers[name].call(method) if name in self.workers else None
+        except WorkerError as error:
+            self.results[name].failure = str(error)
+            return None
 
     def dismiss(self, name: str) -> None:
         self.workers.pop(name, None)
-        self.crew.dismiss(name)
+        self.pool.dismiss(name)
 
     def _bytes_for_an_engine(self) -> int:
         return COPIES_OF_WEIGHTS * self.reference.weight_bytes + OTHER_BYTES
@@ -216,17 +212,17 @@ class _Contest:
     def _set_up(self, engine: type[Engine], worker: Worker | None = None) -> None:
         keeps_caches = self.schedule.reuse and is_peer(engine.name)
         caches = self.files / engine.name if keeps_caches else None
-        home = worker or self.crew.place(engine.name, caches)
+        home = worker or self.pool.place(engine.name, caches)
         home.create(Stopwatch, engine, self.case, self.files)
         self.ready[engine.name] = home
 
-    def _first_call(self, engine: type[Engine]) -> Turn:
+    def _first_call(self, engine: type[Engine]) -> TimeSlice:
         self.progress(f"first call of {engine.name}")
         if engine.name not in self.ready:
             self._set_up(engine)
         worker = self.workers[engine.name] = self.ready.pop(engine.name)
-        turn: Turn = worker.call("first_call")
-        return turn
+        timed: TimeSlice = worker.call("first_call")
+        return timed
 
     def _export_seconds(self) -> float:
         with self.exporting:
@@ -239,7 +235,7 @@ class _Contest:
             self.export = 0.0
         if self.export is None:
             self.progress("export to ONNX")
-            worker = self.crew.hire("export")
+            worker = self.pool.spawn("export")
             try:
                 worker.create(OnnxExport, self.case, self.files)
                 self.export = float(worker.call("export"))
@@ -251,21 +247,21 @@ class _Contest:
             raise self.export
         return self.export
 
-    def _take_turn(self, name: str) -> list[float]:
+    def _take_slice(self, name: str) -> list[float]:
         try:
-            turn: Turn = self.workers[name].call("repeat", self.schedule.turn_seconds)
+            timed: TimeSlice = self.workers[name].call("repeat", self.schedule.slice_seconds)
         except WorkerError as error:
             self.results[name].failure = str(error)
             self.dismiss(name)
             return []
-        self._check(name, turn)
-        return turn.seconds
+        self._check(name, timed)
+        return timed.seconds
 
-    def _check(self, name: str, turn: Turn) -> None:
+    def _check(self, name: str, timed: TimeSlice) -> None:
         result = self.results[name]
-        result.error = max(result.error or 0.0, relative_error(turn.output, self.reference.output))
-        result.peak_bytes = max(result.peak_bytes or 0, turn.peak_bytes)
-        result.graphs, result.weight_bytes = turn.graphs, self.reference.weight_bytes
-        result.resident_bytes = turn.resident_bytes
-        result.resident_weight_bytes = turn.resident_weight_bytes
-        result.compilation = result.compilation or turn.compilation
+        result.error = max(result.error or 0.0, relative_error(timed.output, self.reference.output))
+        result.peak_bytes = max(result.peak_bytes or 0, timed.peak_bytes)
+        result.graphs, result.weight_bytes = timed.graphs, self.reference.weight_bytes
+        result.resident_bytes = timed.resident_bytes
+        result.resident_weight_bytes = timed.resident_weight_bytes
+        result.compilation = result.compilation or timed.compilation
