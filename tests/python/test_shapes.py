@@ -141,3 +141,36 @@ def test_assertions_about_data_still_fire():
     assert_runs_like_eager(compiled, model, torch.ones(3), torch.tensor(3))
     with pytest.raises(RuntimeError):
         compiled(torch.ones(3), torch.tensor(4))
+
+
+def test_a_float_that_the_model_stores_and_takes_back_may_change():
+    class Scaled(nn.Linear):
+        def forward(self, x, scale):
+            self.gains["first"] *= scale
+            result = super().forward(x) * self.gains["first"]
+            self.gains["first"] /= scale
+            return result
+
+    model, plain, x = Scaled(4, 4), Scaled(4, 4), torch.randn(3, 4)
+    model.gains, plain.gains = {"first": 2.0}, {"first": 2.0}
+    plain.load_state_dict(model.state_dict())
+    vitrify.compile(model, require_full_compilation=True)
+    graphs = vitrify.statistics().graphs
+    with torch.no_grad():
+        for scale in (0.5, 0.7, 0.9, -0.3, 4.0):
+            torch.testing.assert_close(model(x, scale), plain(x, scale))
+            assert model.gains == plain.gains
+    assert vitrify.statistics().graphs == graphs + 2
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_serves_any_batch_and_image_with_eagers_strides(layout):
+    model = nn.Sequential(nn.Conv2d(4, 6, 1), nn.Conv2d(6, 6, 3, 2, 1, groups=3))
+    options = {"require_full_compilation": True}
+    compiled = torch.compile(model, backend="vitrify", dynamic=True, options=options)
+    graphs = vitrify.statistics().graphs
+    with torch.no_grad():
+        for batch, height, width in ((2, 7, 9), (20, 5, 6), (3, 90, 80)):
+            x = torch.randn(batch, 4, height, width).contiguous(memory_format=layout)
+            torch.testing.assert_close(compiled(x), model(x), check_stride=True)
+    assert vitrify.statistics().graphs == graphs + 1

@@ -78,6 +78,17 @@ def _is_plain(example: object) -> bool:
     return isinstance(example, torch.SymInt) and not _torch.is_from_data(example)
 
 
+def _float_in(placeholder: Node) -> Node:
+    """Dynamo passes a float that varies as a tensor. This gives the node that takes it out."""
+    users = list(placeholder.users)
+    is_float = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    if is_float and [user.target for user in users] == ["item"]:
+        return (
+            users[0] if isinstance(users[0].meta["example_value"], torch.SymFloat) else placeholder
+        )
+    return placeholder
+
+
 def _is_known(node: Node) -> bool:
     if node.op in ("placeholder", "output"):
         return True
@@ -150,6 +161,8 @@ class _Builder:
                     values[node] = self._add_input(node)
                 elif node.op == "output":
                     self._graph.output(map_aggregate(args[0], self._result))
+                elif node.target == "item" and isinstance(args[0], torch.SymFloat):
+                    values[node] = args[0]
                 elif node.target is _AUTOCASTS[0]:
                     autocasts.append(values.setdefault(node, _AUTOCASTS[0](*args)))
                 elif node.target is _AUTOCASTS[1]:
@@ -167,7 +180,7 @@ class _Builder:
         return _LazyGraphModule(self._constants, self._graph)
 
     def _add_input(self, placeholder: Node) -> Any:
-        example = placeholder.meta["example_value"]
+        example = _float_in(placeholder).meta["example_value"]
         if isinstance(example, Tensor) and example.requires_grad and torch.is_grad_enabled():
             example = example.detach()  # Backward goes through Dynamo's graph.
         node = self._graph.placeholder(f"arg{len(self._graph.nodes)}")
@@ -229,6 +242,8 @@ class _Builder:
             return leaf
         if (expression := _torch.expression(leaf)).is_Integer:
             return int(expression)
+        if expression.is_Float:
+            return float(expression)
         if expression not in self._sizes:
             self._sizes[expression] = self._add_node(size, (str(expression),), {}, leaf)
         return self._sizes[expression]

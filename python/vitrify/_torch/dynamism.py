@@ -53,6 +53,9 @@ def following(policy: Policy | None, earlier: Sequence[Sighting]) -> Iterator[li
         for axis in set(axes) - getattr(tensor, "_dynamo_static_indices", set()):
             if kinds[axis] is DimDynamic.STATIC or (are_shared and axis in changed):
                 kinds[axis] = DimDynamic.DUCK if are_shared else DimDynamic.DYNAMIC
+                # Dynamo's note that a size has changed would keep it from sharing a symbol.
+                if are_shared and getattr(context.constraint_sizes[axis], "warn_only", False):
+                    context.constraint_sizes[axis] = None
         return context
 
     with (

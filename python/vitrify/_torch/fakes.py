@@ -31,6 +31,7 @@ def install() -> None:
     rules: dict[Any, Callable[..., Any]] = {
         aten._native_batch_norm_legit_no_training.default: _batch_norm,
         aten.native_layer_norm.default: _layer_norm,
+        aten.convolution.default: _convolution,
         aten.addmm.default: _addmm,
         aten.mm.default: functools.partial(_product, 2),
         aten.bmm.default: functools.partial(_product, 3),
@@ -147,6 +148,33 @@ def _layer_norm(
         return None
     rows = [*outer, *(1 for _ in shape)]
     return _empty(x, x.shape), _empty(x, rows), _empty(x, rows)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor | None:
+    """PyTorch would guard on the sizes by which it picks a kernel, such as a batch below 16.
+
+    While oneDNN may be picked, all that it picks from lay an image out alike.
+    """
+    *geometry, is_transposed, _, groups = settings
+    if is_transposed or x.dim() != 4 or weight.dim() != 4 or x.dtype != torch.float32:
+        return None
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    fixed = [*weight.shape, groups, *(n for pair in geometry for n in pair)]
+    if not has_onednn or isinstance(x.numel(), int) or any(type(n) is not int for n in fixed):
+        return None
+    filters, channels, *kernel = weight.shape
+    if 0 in weight.shape or groups < 1 or filters % groups or not _has_shape(bias, [filters]):
+        return None
+    if x.size(1) != channels * groups or any(len(pair) != 2 for pair in geometry):
+        return None
+    shape = [x.size(0), filters]
+    for size, taps, step, padding, gap in zip(x.shape[2:], kernel, *geometry, strict=True):
+        room = size + (2 * padding - gap * (taps - 1) - 1)
+        if min(step, gap) < 1 or padding < 0 or not (size > 0 and room >= 0):
+            return None
+        shape.append(room // step + 1)
+    orders = list(map(_torch.nearest_memory_format, (x, weight)))
+    return _empty(x, shape, torch.channels_last if torch.channels_last in orders else orders[0])
 
 
 def _can_multiply(left: Tensor, right: Tensor) -> bool:

@@ -204,6 +204,8 @@ class WrapperCode:
         sources: dict[sympy.Expr, str] = {}
         if isinstance(traced, torch.SymBool):
             sources = {unknown.copy().pop(): f"int({variable})"}
+        elif isinstance(traced, torch.SymFloat):
+            sources = {_torch.expression(traced): f"float({variable})"}
         elif isinstance(traced, _torch.Symbolic):
             sources = {_torch.expression(traced): variable}
         elif isinstance(traced, Tensor):
