@@ -9,6 +9,7 @@
 #   make gpu-kit     pack those two for a machine with no network, in build/gpu-kit
 #   make test-all    also run the long sweeps, and each instruction set with no compiler on PATH
 #   make bench       time the workloads beside the peers                    ARGS="resnet50 bert"
+#   make bench-language  time quantized language models beside llama.cpp   ARGS="--tokens 4096"
 #   make bench-start time vitrify-run's first answer, beside ONNX Runtime's ARGS="bert"
 #   make build       build the extension, libvitrify, vitrify-run and the C++ tests
 #   make wheel       build a self-contained wheel into dist/
@@ -44,7 +45,7 @@ CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
 .PHONY: wheel test-wheel test-torch
 .PHONY: standin demo-gpu test-gpu test-standin bench-gpu gpu-kit
 .PHONY: test-sanitized test-emulated fuzz
-.PHONY: build extension test test-all demo bench bench-start operations lint format setup clean
+.PHONY: build extension test test-all demo bench bench-language bench-start operations lint format setup clean
 # Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
 .NOTPARALLEL:
 
@@ -121,6 +122,9 @@ gpu-kit: $(EXTRA)/build
 
 bench: $(EXTRA)/workloads $(EXTRA)/peers extension
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+bench-language: $(EXTRA)/workloads $(EXTRA)/llama extension
+	@$(BIN)/python -m benchmarks.language $(ARGS)
 
 bench-start: $(EXTRA)/workloads $(EXTRA)/peers build
 	@$(BIN)/python -m benchmarks.startup $(ARGS)

@@ -19,8 +19,8 @@ import torch
 from benchmarks import machine
 from benchmarks.catalog import MODELS
 from benchmarks.comparison import Schedule, run_comparison
-from benchmarks.pools import WorkerPool, SharingPool, StandingPool
 from benchmarks.engines import Case, Eager, SymbolicVitrify, Vitrify
+from benchmarks.pools import SharingPool, StandingPool, WorkerPool
 from benchmarks.report import Report
 from benchmarks.results import SUBJECT, is_peer
 from benchmarks.suites import ENGINES, SUITES

@@ -42,7 +42,7 @@ def _thin_bert(layers: int) -> Workload:
 
 
 MODELS: dict[str, Callable[[], Workload]] = {
-    **{name: partial(workloads.build, name) for name in workloads.WORKLOADS},
+    **{name: partial(workloads.build, name) for name in workloads.WORKLOADS | workloads.MOBILE},
     **{name: partial(architectures.build, name) for name in architectures.ARCHITECTURES},
     "three_operations": _three_operations,
     "two_layers": _two_layers,

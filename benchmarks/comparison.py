@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.pools import WorkerPool
 from benchmarks.engines import Case, Eager, Engine, OnnxExport
+from benchmarks.pools import WorkerPool
 from benchmarks.results import (
     SUBJECT,
     Result,

@@ -218,7 +218,9 @@ class PartialVitrify(TorchCompile):
 
         vitrify.refresh(self.model)
         start = time.perf_counter()
-        steps = [(tasks, seconds) for _, tasks, _, seconds in _core.time_steps(self.run)]
+        steps = [
+            (tasks, seconds, joins) for _, tasks, _, seconds, joins in _core.time_steps(self.run)
+        ]
         wall = time.perf_counter() - start
         size = vitrify.statistics().prepared_bytes
         return Breakdown.of(steps, self.case.threads, wall, size) if steps else None
@@ -237,6 +239,10 @@ class InPlaceVitrify(Vitrify):
         import vitrify
 
         return vitrify.compile(model, **(self.options or {}))
+
+
+class InPlaceSubject(InPlaceVitrify):
+    name = SUBJECT
 
 
 class SymbolicVitrify(Vitrify):

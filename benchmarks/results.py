@@ -1,5 +1,6 @@
 """What is measured, and what follows from it."""
 
+import heapq
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -59,14 +60,23 @@ class Breakdown:
     """What that many cores would gain over one, if task counts were the only limit."""
 
     @staticmethod
-    def of(steps: Sequence[tuple[int, float]], threads: int, wall: float, size: int) -> "Breakdown":
-        """`steps` has each one's tasks, and its seconds on `threads`. `wall` is the whole call."""
+    def of(
+        steps: Sequence[tuple[int, float, bool]], threads: int, wall: float, size: int
+    ) -> "Breakdown":
+        """`steps` has each one's tasks, its seconds on `threads`, and whether it may run beside the
+        one before. `wall` is the whole call."""
 
         def on(cores: int) -> float:
-            return sum(s * math.ceil(n / cores) / math.ceil(n / threads) for n, s in steps if n)
+            """Each task goes to the core that is free first."""
+            free = [0.0] * cores
+            for tasks, seconds, joins in steps:
+                free = free if joins else [max(free)] * cores
+                for _ in range(tasks):
+                    heapq.heapreplace(free, free[0] + seconds / math.ceil(tasks / threads))
+            return max(free)
 
-        total = sum(seconds for _, seconds in steps)
-        wide = sum(seconds for tasks, seconds in steps if tasks >= MANY_CORES)
+        total = sum(seconds for _, seconds, _ in steps)
+        wide = sum(seconds for tasks, seconds, _ in steps if tasks >= MANY_CORES)
         return Breakdown(wall - total, size, len(steps), wide / total, on(1) / on(MANY_CORES))
 
 

@@ -9,7 +9,7 @@ from benchmarks.engines import Engine, SerialVitrify, SymbolicVitrify, Vitrify
 from benchmarks.lossy import variant
 from benchmarks.results import SUBJECT
 from benchmarks.tables import Table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import MOBILE, WORKLOADS
 
 ENGINES = engines.ENGINES | lossy.ENGINES | {exported.Loaded.name: exported.Loaded}
 EVERYONE = ("eager", "inductor", "onnxruntime", "openvino", SUBJECT)
@@ -71,6 +71,16 @@ _SUITES = (
             tables.errors,
         ),
         TARGETS,
+    ),
+    Suite(
+        "mobile",
+        "six mobile networks at two sizes, under vitrify.compile, beside every peer",
+        tuple(MOBILE),
+        EVERYONE,
+        (tables.times, tables.summary, tables.tasks, tables.errors),
+        dict.fromkeys(MOBILE, 1.1),
+        keeps_processes=True,
+        subject=engines.InPlaceSubject,
     ),
     Suite(
         "batch",

@@ -78,6 +78,8 @@ def main() -> None:
     fit("tanh(x) / x, in x^2", x * x, np.tanh(x) / x, (4, 4))
     x = grid(0, 3.9)
     fit("erf(x) / x, in x^2", x * x, np.vectorize(math.erf)(x) / x, (5, 5), known=())
+    x = grid(0, 10.2)
+    fit("erfc(x) exp(x^2)", x, np.vectorize(math.erfc)(x) * np.exp(x * x), (4, 5))
     s = grid(0, 3 - 2 * math.sqrt(2))
     log2_ratio = 2 * np.arctanh(s) / math.log(2)
     fit("log2((1 + s) / (1 - s)) / s, in s^2", s * s, log2_ratio / s, (4, 0), (), np.float64)

@@ -238,6 +238,8 @@ class Layer:
     source: int
     family: int
     is_convolution: bool
+    is_table: bool
+    can_be_observed: bool
     is_nested: bool
     channels: int
     rows: int
@@ -250,7 +252,7 @@ Choice: TypeAlias = tuple[str | None, bool]
 class Quantizer:
     """A graph and its layers. src/passes/quantize.h describes the graphs that it makes."""
 
-    def __init__(self, graph: Graph, fold_scales: bool) -> None: ...
+    def __init__(self, graph: Graph, fold_scales: bool, with_tables: bool = False) -> None: ...
     def layers(self) -> list[Layer]: ...
     def origin(self, layer: Layer, /) -> int:
         """The node of the given graph that is the layer, or the branch or loop around it."""
@@ -289,7 +291,9 @@ def hash_contents(begin: int, size: int, maps_file: bool, /) -> int: ...
 def offload(begin: int, size: int, file: int, /) -> int: ...
 def unmap_files(begin: int, size: int, /) -> None: ...
 def is_held_in_memory(file: int, /) -> bool: ...
-def time_steps(function: Callable[[], object]) -> list[tuple[str, int, int, float]]: ...
+def time_steps(function: Callable[[], object]) -> list[tuple[str, int, int, float, bool]]:
+    """For each launch: its kernel, tasks, multiply-adds, seconds, and if it joins the last's phase."""
+
 def time_runs(
     function: Callable[[], object],
 ) -> list[tuple[PlanDescription, list[int], list[tuple[int, float, float]]]]:

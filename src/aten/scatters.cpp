@@ -184,34 +184,63 @@ Tensor max_unpool(const Site& site, Tensor x, Tensor positions) {
       .reshape(site.traced().shape);
 }
 
-/// Adds each element of each window to the place from which `im2col` would have read it. It takes
-/// one axis at a time, and along it one tap at a time, as a strided slice that needs no indices.
+/// How the windows of `im2col` lie along one axis.
+struct Windows {
+  int64_t taps;
+  int64_t dilation;
+  int64_t padding;
+  int64_t stride;
+  Extent size;
+
+  Extent count() const { return floor_div(size + 2 * padding - (taps - 1) * dilation - 1, stride) + 1; }
+};
+
+/// The sum, over the taps along axis 1, of the windows along the last axis but one. Each row of the
+/// result looks up the window that reaches it, so all are read in one pass.
+Tensor fold_rows(const Tensor& x, const Windows& windows) {
+  optional<Tensor> sums;
+  for (int64_t tap = 0; tap < windows.taps; ++tap) {
+    const Tensor start = iota(x.graph(), windows.size) + (windows.padding - tap * windows.dilation);
+    const Tensor number = clamp(start / windows.stride, 0, windows.count() - 1);
+    const Tensor rows = x.slice(1, tap, 1).squeeze({1}).take(-2, number);
+    const Tensor term = where(equal(number * windows.stride, start).unsqueeze(1), rows, 0);
+    sums = sums ? *sums + term : term;
+  }
+  return sums.value();
+}
+
+/// The same for the last axis, along which the vectors lie: each tap is a slice of the result.
+Tensor fold_columns(const Tensor& x, const Windows& windows) {
+  const Extent padded = windows.size + 2 * windows.padding;
+  if (windows.taps == windows.stride && windows.dilation == 1 && windows.count() * windows.taps == padded) {
+    return x.move_axis(1, -1).reshape_axes(-2, 2, {padded}).slice(-1, windows.padding, windows.size);
+  }
+  Tensor sums = number(x, 0).broadcast({x.size(0), x.size(2), padded});
+  for (int64_t tap = 0; tap < windows.taps; ++tap) {
+    const Tensor part = x.slice(1, tap, 1).squeeze({1});
+    const int64_t start = tap * windows.dilation;
+    if (windows.stride == 1) {
+      sums = sums + part.pad(-1, start, padded - start - windows.count(), Scalar::integer(x.dtype(), 0));
+    } else {
+      sums = sums.apply(op::Scatter{{0, 1, 2}, {0, 0, start}, {1, 1, windows.stride}, Add}, {part});
+    }
+  }
+  return sums.slice(-1, windows.padding, windows.size);
+}
+
+/// Adds each element of each window to the place from which `im2col` would have read it.
 Tensor col2im(const Site& site, Wide columns, Ignored /*size*/, const Integers& kernel,
               const Integers& dilation, const Integers& padding, const Integers& stride) {
   const Shape& shape = site.traced().shape;
-  const auto of_axis = [](const Integers& values, int i) { return for_each_axis(values, 2)[i]; };
-  const auto padded = [&](int i) { return shape.end()[i - 2] + 2 * of_axis(padding, i); };
-  const auto windows = [&](int i) {
-    const int64_t span = (of_axis(kernel, i) - 1) * of_axis(dilation, i) + 1;
-    return floor_div(padded(i) - span, of_axis(stride, i)) + 1;
+  const auto along = [&](int i) {
+    const auto own = [&](const Integers& values) { return for_each_axis(values, 2)[i]; };
+    return Windows{own(kernel), own(dilation), own(padding), own(stride), shape.end()[i - 2]};
   };
+  const Windows down = along(0);
+  const Windows across = along(1);
   const Extent channels = product(std::span(shape).first(shape.size() - 2));
-  Tensor x =
-      columns.reshape({channels, of_axis(kernel, 0), of_axis(kernel, 1), windows(0), windows(1)});
-  for (int i = 0; i < 2; ++i) {
-    Shape sums_shape = x.shape();
-    sums_shape.erase(sums_shape.begin() + 1);
-    sums_shape.end()[i - 2] = padded(i);
-    Tensor sums = number(x, 0).broadcast(sums_shape);
-    op::Scatter place{sums.axes_from(0), Shape(sums.rank(), 0), Integers(sums.rank(), 1), Add};
-    place.steps.end()[i - 2] = of_axis(stride, i);
-    for (int64_t tap = 0; tap < of_axis(kernel, i); ++tap) {
-      place.starts.end()[i - 2] = tap * of_axis(dilation, i);
-      sums = sums.apply(place, {x.slice(1, tap, 1).squeeze({1})});
-    }
-    x = sums.slice(i - 2, of_axis(padding, i), shape.end()[i - 2]);
-  }
-  return x.reshape(shape);
+  const Tensor x = columns.reshape({channels, down.taps, across.taps, down.count(), across.count()});
+  return fold_columns(fold_rows(x, down), across).reshape(shape);
 }
 
 /// For each of `count` places, how many of `bounds` are at or before it. None may exceed `count`.
@@ -254,6 +283,11 @@ Tensor largest_in_bags(const Tensor& rows, const Tensor& bag_of, const Extent& b
       .reduce("max", false);
 }
 
+/// Whether `offsets` counts up from 0 in steps of `length`, as it does for a matrix of indices.
+bool are_even(const Tensor& offsets, const Extent& length) {
+  return offsets.value() == (iota(offsets.graph(), offsets.size(0)) * length).to(offsets.dtype()).value();
+}
+
 Tensor embedding_bag(const Site& site, Tensor weight, Tensor indices, Tensor offsets,
                      Ignored /*scale_grad_by_freq*/, int64_t mode, Ignored /*sparse*/,
                      optional<Wide> scales, Ignored /*include_last_offset*/, int64_t padding) {
@@ -276,6 +310,11 @@ Tensor embedding_bag(const Site& site, Tensor weight, Tensor indices, Tensor off
   Tensor rows = weight.take(0, indices).widen();
   if (scales) rows = rows * scales->unsqueeze(1);
   if (mode == 2) return largest_in_bags(rows, bag_of, bags + 1).slice(0, 0, bags);
+  const optional<Extent> length = provably_less_equal(1, bags) ? divide_exactly(count, bags) : std::nullopt;
+  if (padding < 0 && length && are_even(offsets, *length)) {
+    const Tensor sums = rows.reshape_axes(0, 1, {bags, *length}).sum({1}).squeeze({1});
+    return mode == 1 ? sums / maximum(number(sums, *length), 1) : sums;
+  }
   const Tensor zeros = number(rows, 0).broadcast({bags + 1, rows.size(1)});
   Tensor sums = by_slices(zeros, 0, is_fast ? by_offsets : bag_of, rows).apply(Add);
   if (mode == 1) {

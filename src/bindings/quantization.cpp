@@ -33,8 +33,8 @@ Graph ready_to_quantize(const Graph& source, bool fold) {
 }
 
 struct Quantizer {
-  Quantizer(const Graph& source, bool fold)
-      : graph(ready_to_quantize(source, fold)), layers(passes::find_layers(graph)) {}
+  Quantizer(const Graph& source, bool fold, bool with_tables)
+      : graph(ready_to_quantize(source, fold)), layers(passes::find_layers(graph, with_tables)) {}
 
   Graph quantize(const std::vector<NamedChoice>& named) const {
     std::vector<passes::Choice> choices;
@@ -77,6 +77,8 @@ void bind_quantization(nb::module_& module) {
       .def_ro("source", &Layer::source)
       .def_ro("family", &Layer::family)
       .def_ro("is_convolution", &Layer::is_convolution)
+      .def_ro("is_table", &Layer::is_table)
+      .def_prop_ro("can_be_observed", &Layer::can_be_observed)
       .def_prop_ro("is_nested", &Layer::is_nested)
       .def_ro("channels", &Layer::channels)
       .def_ro("rows", &Layer::rows)
@@ -85,7 +87,7 @@ void bind_quantization(nb::module_& module) {
 
   using Ref = const Quantizer&;
   nb::class_<Quantizer>(module, "Quantizer")
-      .def(nb::init<const Graph&, bool>(), nb::arg("graph"), nb::arg("fold_scales"))
+      .def(nb::init<const Graph&, bool, bool>(), nb::arg("graph"), nb::arg("fold_scales"), nb::arg("with_tables") = false)
       .def("layers", [](Ref self) { return self.layers.all; })
       .def("origin",
            [](Ref self, const Layer& layer) {

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "codegen/arithmetic.h"
 #include "codegen/math.h"
+#include "codegen/inverse_math.h"
 
 namespace vitrify::codegen {
 namespace {
@@ -57,6 +58,10 @@ Value emit_elementwise(ElementOp function, DType dtype, const Values& operands,
   const Value& b = operands[std::min(1, row.arity - 1)];
   const Value& c = operands.back();
 
+  // The long tail has the names that C gives it.
+  const bool is_rare = function >= ElementOp::Asin && function <= ElementOp::Atanh;
+  if (is_rare && dtype == DType::F64) return call_libm(row.name, operands);
+
   switch (function) {
     case ElementOp::Cast: return convert(a, dtype);
     case ElementOp::BitCast: return bit_cast(a, dtype);
@@ -69,7 +74,8 @@ Value emit_elementwise(ElementOp function, DType dtype, const Values& operands,
     case ElementOp::MulAdd: return mul_add(a, b, c);
     case ElementOp::Div: return divide(a, b, active);
     case ElementOp::Rem:
-      return is_float(dtype) ? call_libm("fmod", operands) : a % safe_divisor(b, active);
+      if (!is_float(dtype)) return a % safe_divisor(b, active);
+      return dtype == DType::F32 ? fmod(a, b) : call_libm("fmod", operands);
     case ElementOp::Max: return extreme(codegen::max, a, b);
     case ElementOp::Min: return extreme(codegen::min, a, b);
     case ElementOp::Equal: return equal(a, b);
@@ -98,17 +104,16 @@ Value emit_elementwise(ElementOp function, DType dtype, const Values& operands,
     case ElementOp::Tan: return tan(a);
     case ElementOp::Tanh: return tanh(a);
     case ElementOp::Erf: return erf(a);
-    // The long tail has the names that C gives it.
-    case ElementOp::Asin:
-    case ElementOp::Acos:
-    case ElementOp::Atan:
-    case ElementOp::Atan2:
-    case ElementOp::Sinh:
-    case ElementOp::Cosh:
-    case ElementOp::Asinh:
-    case ElementOp::Acosh:
-    case ElementOp::Atanh:
-    case ElementOp::Erfc: return call_libm(row.name, operands);
+    case ElementOp::Asin: return asin(a);
+    case ElementOp::Acos: return acos(a);
+    case ElementOp::Atan: return atan(a);
+    case ElementOp::Atan2: return atan2(a, b);
+    case ElementOp::Sinh: return sinh(a);
+    case ElementOp::Cosh: return cosh(a);
+    case ElementOp::Asinh: return asinh(a);
+    case ElementOp::Acosh: return acosh(a);
+    case ElementOp::Atanh: return atanh(a);
+    case ElementOp::Erfc: return erfc(a);
   }
   fail(ErrorKind::Internal, "internal error: {} has no emitter", row.name);
 }

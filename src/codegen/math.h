@@ -3,7 +3,7 @@
 #include "codegen/builder.h"
 
 /// Transcendental functions of float32 and float64, with C's results for special values. float32 is
-/// computed in line, within 4 units in the last place (7 for `tanh` and `erf`), and float64 by the
+/// computed in line, within 4 units in the last place (7 for `tanh`, `erf`, `erfc`), and float64 by the
 /// C library. A lane's result depends on neither its neighbours nor their number.
 namespace vitrify::codegen {
 
@@ -21,5 +21,7 @@ Value tan(const Value& x);
 /// These two reach -1 and 1 exactly, and never pass them.
 Value tanh(const Value& x);
 Value erf(const Value& x);
+
+Value erfc(const Value& x);
 
 }  // namespace vitrify::codegen

@@ -94,7 +94,7 @@ class KernelTable {
       runtime::Command each{{}, step.buffers, step.origins};
       if (step.is_kernel()) {
         each.action = command::Run{kernels_.at(step.kernel()), number++,
-                                   faults_by_data(graph, is_data, step)};
+                                   faults_by_data(graph, is_data, step), step.joins_previous};
       } else if (step.regions().size() == 2) {
         each.action = command::Branch{{region(0), region(1)}};
       } else {

@@ -30,6 +30,8 @@ struct Slots {
   Values values;  ///< What was fused into it, besides views and cheap operands.
   /// Every value that it computes, cheap operands too. The costliest comes first.
   Values work;
+  /// Whether it may start before the step before it, and those which that one joins, have ended.
+  bool joins_previous = false;
 };
 
 template <typename AnyKernel>

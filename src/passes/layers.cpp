@@ -16,13 +16,15 @@ using Path = std::vector<int>;
 
 /// The most channels that one step of an integer tile takes.
 constexpr int64_t channel_step = 16;
+/// Above the tables of positions and of rotary angles that most models have, and below vocabularies.
+constexpr int64_t least_table_rows = 4097;
 
 Path extended(Path path, std::initializer_list<int> steps) {
   path.insert(path.end(), steps);
   return path;
 }
 
-/// Copies `graph` and its regions into `layers.flat`, and lists every product as a layer.
+/// Copies `graph` and its regions into `layers.flat`, and lists every product and look-up as a layer.
 void flatten(Layers& layers, const Graph& graph, const Values& inputs, const Path& path) {
   Graph& flat = layers.flat;
   PerValue<Value> copies(graph);
@@ -32,7 +34,7 @@ void flatten(Layers& layers, const Graph& graph, const Values& inputs, const Pat
     for (const Value operand : node.operands) operands.push_back(copies[operand]);
     const auto* input = node.as<op::Input>();
     copies[value] = input ? inputs[input->position] : flat.add(node.operation, operands);
-    if (node.is<op::Matmul, op::Convolution>()) {
+    if (node.is<op::Matmul, op::Convolution, op::Gather>()) {
       layers.all.push_back({.path = extended(path, {value.index}), .product = copies[value]});
     }
     if (node.is<op::Branch>()) operands.erase(operands.begin());
@@ -77,6 +79,26 @@ void measure(const Graph& graph, Layer& layer) {
   layer.rows = graph.estimate(product(node.type.shape)) / layer.columns;
 }
 
+/// Whether a look-up takes whole rows of a large matrix of weights.
+bool measure_table(const Graph& graph, const PerValue<bool>& frozen, Layer& layer) {
+  const Node& node = graph[layer.product];
+  const Value table = node.operands[0];
+  const Axes whole_rows{op::Gather::indexed, node.type.rank() - 1};
+  if (node.as<op::Gather>()->from != whole_rows || !frozen[table] || frozen[layer.product] ||
+      !is_float(node.type.dtype) || node.type.dtype == DType::F64) {
+    return false;
+  }
+  const Shape shape = graph.shape(table);
+  const std::optional<Value> source = float_source(graph, table);
+  layer.is_table = true;
+  layer.depth = layer.channels = shape[0].constant().value_or(0);
+  layer.columns = shape[1].constant().value_or(0);
+  if (!source || layer.depth < least_table_rows || layer.columns < channel_step) return false;
+  layer.source = graph[*source].as<op::Input>()->position;
+  layer.rows = graph.estimate(product(node.type.shape)) / layer.columns;
+  return true;
+}
+
 Graph rewrite_within(const Graph& graph, const std::map<Path, int>& numbers, const Path& path,
                      const LayerRule& rule) {
   return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
@@ -98,7 +120,7 @@ Graph rewrite_within(const Graph& graph, const std::map<Path, int>& numbers, con
 
 }  // namespace
 
-Layers find_layers(const Graph& graph) {
+Layers find_layers(const Graph& graph, bool with_tables) {
   Layers layers{graph.with_same_sizes(), {}};
   Graph& flat = layers.flat;
   Values inputs;
@@ -111,6 +133,11 @@ Layers find_layers(const Graph& graph) {
   std::map<std::tuple<Path, Value, Operation>, int> families;
   for (Layer layer : std::exchange(layers.all, {})) {
     const Node& node = layers.node(layer);
+    if (node.is<op::Gather>()) {
+      layer.family = static_cast<int>(layers.all.size());
+      if (with_tables && measure_table(flat, frozen, layer)) layers.all.push_back(layer);
+      continue;
+    }
     // Weights that are repeated for a batch of any size are not frozen as a whole.
     const Value weights = without_broadcast(flat, node.operands[1]);
     const Shape shape = flat.shape(node.operands[1]);

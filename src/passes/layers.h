@@ -7,7 +7,8 @@
 
 namespace vitrify::passes {
 
-/// A float32 product of activations and of frozen weights that are not codes already.
+/// A float32 product of activations and of frozen weights that are not codes already, or a look-up
+/// of rows in a table of such weights.
 struct Layer {
   /// The index of each enclosing branch or loop with the number of its region, and then its own.
   std::vector<int> path;
@@ -18,6 +19,7 @@ struct Layer {
   /// The number of the first layer that reads the same activations in the same way.
   int family;
   bool is_convolution;
+  bool is_table;
   /// Of its activations.
   int64_t channels;
   /// Its size as a matmul, with each symbol at its hint.
@@ -26,6 +28,7 @@ struct Layer {
   int64_t columns;
 
   bool is_nested() const { return path.size() > 1; }
+  bool can_be_observed() const { return !is_nested() && !is_table; }
 };
 
 struct Layers {
@@ -37,7 +40,8 @@ struct Layers {
 };
 
 /// Leaves out convolutions whose groups have too few channels to gain from dot products.
-Layers find_layers(const Graph& graph);
+/// Codes make a table smaller, and no faster, so tables count only `with_tables`.
+Layers find_layers(const Graph& graph, bool with_tables = false);
 
 /// Gives the new value of layer `number`, which is `product` in the graph or region being
 /// rewritten.

@@ -207,7 +207,16 @@ Value quantize_convolution(Graph& graph, const Node& node, Values operands,
   return flagged;
 }
 
+/// With a scale for each row, which gives a tied layer's codes.
+Value quantize_table(Graph& graph, const Node& node, Values operands, Format format) {
+  const Value table = build::cast(graph, operands[0], DType::F32);
+  operands[0] = build::decode(graph, encode_symmetric(graph, format, table, {1}));
+  return build::cast(graph, graph.add(node.operation, operands), node.type.dtype);
+}
+
 void check_choice(const Layer& layer, const Choice& choice) {
+  require(!layer.is_table || (!choice.sparse && (!choice.scheme || choice.scheme->name == "int8wo")),
+          "only int8wo covers tables");
   require(!choice.sparse || !layer.is_convolution, "a convolution cannot be sparse");
   if (choice.scheme == nullptr) return;
   const Scheme& scheme = *choice.scheme;
@@ -256,6 +265,7 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
     Graph& out = rewriter.graph();
     if (choice.scheme == nullptr && !choice.sparse) return out.add(node.operation, operands);
     const Layer& layer = layers.all[number];
+    if (layer.is_table) return quantize_table(out, node, operands, choice.scheme->weights);
     if (layer.is_convolution) {
       return quantize_convolution(
           out, node, operands,
@@ -270,7 +280,7 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
 Graph observe(const Graph& graph, const Layers& layers) {
   Graph observed = graph;
   for (const Layer& layer : layers.all) {
-    if (layer.is_nested()) continue;
+    if (!layer.can_be_observed()) continue;
     const Value activations = graph[Value{layer.path.front()}].operands[0];
     const int axis = layer.is_convolution ? 1 : graph.rank(activations) - 1;
     observed.add_output(peaks_along(observed, activations, axis), {1});
@@ -290,7 +300,7 @@ Graph check_pruning(const Graph& graph, const Layers& layers) {
   Values verdicts;
   for (const Layer& layer : layers.all) {
     Value changes = build::constant(check, DType::Bool, 0);
-    if (!layer.is_convolution) {
+    if (!layer.is_convolution && !layer.is_table) {
       const Value stored = without_broadcast(layers.flat, layers.node(layer).operands[1]);
       const Value weights = copy_nodes(check, layers.flat, {stored}, inputs).front();
       const Value filled = fill_fours(check, weights, check.rank(weights) - 2);

@@ -46,6 +46,8 @@ struct Launch {
   int number;  ///< Of the kernel, as `fusion::for_each_kernel` visits them.
   /// Whether an earlier run has shown that it reports no fault at these sizes, whatever the data.
   bool is_proven = false;
+  /// Whether it may start before the previous launch, and those which that one joins, have ended.
+  bool joins_previous = false;
 };
 
 /// One launch of one call, as it was timed.
@@ -55,6 +57,7 @@ struct StepTime {
   double seconds;
   int number;    ///< As in `Launch`.
   double start;  ///< In seconds, on the steady clock.
+  bool joins_previous = false;  ///< As in `Launch`. While they are timed, none overlap.
 };
 
 /// One input of a call, laid out as the graph declared it.

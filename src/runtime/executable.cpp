@@ -63,7 +63,7 @@ class Executable::Frame {
       const std::span slots = std::span(slots_).subspan(first, commands_[i].buffers.size());
       const auto* run = std::get_if<command::Run>(&commands_[i].action);
       launches_.push_back(run ? Launch{run->kernel.get(), slots, binding.tasks[i], run->number,
-                                       has_passed && !run->faults_by_data}
+                                       has_passed && !run->faults_by_data, run->joins_previous}
                               : Launch{nullptr, slots, 0, 0});
     }
   }
@@ -123,7 +123,10 @@ Executable::Executable(const Graph& graph, std::vector<Buffer> buffers,
   }
   std::vector<std::vector<int>> uses;
   for (const Command& each : commands_) {
-    uses.push_back(each.buffers);
+    // Commands that may run together count as one, so that their buffers share no memory.
+    const auto* run = std::get_if<command::Run>(&each.action);
+    if (run == nullptr || !run->joins_previous) uses.emplace_back();
+    uses.back().insert(uses.back().end(), each.buffers.begin(), each.buffers.end());
     for (size_t slot = 0; slot < each.buffers.size(); ++slot) {
       const Buffer& buffer = buffers_[each.buffers[slot]];
       if (buffer.kind == Buffer::Kind::Arena) {

@@ -25,6 +25,7 @@ struct Run {
   int number = 0;
   /// Whether the contents of an input decide if it reports a fault, and not the sizes alone.
   bool faults_by_data = true;
+  bool joins_previous = false;  ///< As in `Launch`.
 };
 
 /// Its slots are the condition, the inputs of both sides, and their outputs.

@@ -250,9 +250,13 @@ def test_a_token_is_compared_with_the_bandwidth():
 
 def test_few_tasks_bound_what_many_cores_gain():
     # On one core these would take 2 s and 1 s; on 64, 2/64 s and 1 s.
-    found = Breakdown.of([(128, 1.0), (1, 1.0), (0, 0.0)], threads=2, wall=2.5, size=0)
+    found = Breakdown.of(
+        [(128, 1.0, False), (1, 1.0, False), (0, 0.0, False)], threads=2, wall=2.5, size=0
+    )
     assert (found.steps, found.wide_share, found.prepare_seconds) == (3, 0.5, 0.5)
     assert found.speedup_bound == pytest.approx(3 / (1 + 2 / 64))
+    together = Breakdown.of([(1, 1.0, False), (128, 1.0, True)], threads=2, wall=2.5, size=0)
+    assert together.speedup_bound == pytest.approx(3)
 
 
 @pytest.mark.parametrize("suite", SUITES.values(), ids=list(SUITES))

@@ -130,12 +130,14 @@ class Quantization:
 
     def _request(self, layer: _core.Layer, names: Sequence[str]) -> Choice:
         rule = schemes.rule_for(self._options.quantization or (), names)
-        sparse = self._options.sparsify and not layer.is_convolution
+        sparse = self._options.sparsify and not (layer.is_convolution or layer.is_table)
         if rule is None:
             return Choice(sparse=sparse)
         pattern, scheme = rule
         if scheme is None:
             return Choice(note=f"exempted by {pattern!r}")
+        if layer.is_table:
+            return Choice(note="autoquant seeks speed") if scheme == AUTOMATIC else Choice("int8wo")
         if scheme != AUTOMATIC and layer.is_convolution and not SCHEMES[scheme].covers_convolutions:
             return Choice(note=f"{scheme} does not cover convolutions")
         if Choice(scheme).is_static and layer.is_nested:
@@ -185,14 +187,14 @@ class Quantization:
             self._observer = programs.load(self._quantizer.observe(), self._options, Log(False))
         results = self._observer.run(*arguments)
         for layer, weight, use in reversed(list(zip(self._layers, key, self._uses, strict=True))):
-            if not layer.is_nested:
+            if layer.can_be_observed:
                 rows = int(results.pop())
                 calibration.note(weight, use, results.pop(), rows)
         return results
 
     def _peaks(self, layer: _core.Layer, weight: Tensor, use: tuple[int, int]) -> Tensor | None:
         calibration = self._options.calibration
-        if calibration is None or layer.is_nested:
+        if calibration is None or not layer.can_be_observed:
             return None
         return calibration.peaks(weight, use, layer.channels)
 

@@ -53,7 +53,7 @@ void Device::run_together(std::span<const runtime::Launch> launches, Scratch scr
   own.reserve(launches.size());
   for (const runtime::Launch& each : launches) {
     own.push_back({static_cast<const CompiledKernel*>(each.kernel)->code->function,
-                   each.slots.data(), each.tasks});
+                   each.slots.data(), each.tasks, each.joins_previous});
   }
   // All or one: OpenMP ends the threads that a smaller team leaves out.
   const int threads = std::ranges::max(own, {}, &Launch::tasks).tasks < 2 ? 1 : threads_;
@@ -63,7 +63,7 @@ void Device::run_together(std::span<const runtime::Launch> launches, Scratch scr
   for (size_t i = 0; i < seconds.size(); start += seconds[i++]) {
     const runtime::Launch& each = launches[i];
     times_->push_back({each.kernel->shared_from_this(), each.tasks,
-                       seconds[i], each.number, start});
+                       seconds[i], each.number, start, each.joins_previous});
   }
   throw_faults(faults);
 }

@@ -45,28 +45,29 @@ void wait_until(const Condition& holds) {
 class ParallelRegion {
  public:
   ParallelRegion(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
-                 int threads)
+                 int threads, bool overlaps)
       : launches_(launches),
         sizes_(sizes),
         scratch_(scratch),
         threads_(threads),
+        overlaps_(overlaps),
         stride_(launches.size() + cache_line_bytes / sizeof(int64_t)),
         counters_(stride_ * (threads + 1)) {}
 
   void work(int thread, std::span<double> seconds) {
     auto start = seconds.empty() ? Clock::time_point() : Clock::now();
-    for (size_t step = 0; step < launches_.size(); ++step) {
+    for (size_t step = 0, awaited = 0; step < launches_.size(); ++step) {
       // What follows a fault would work on made-up values, and might write them to an input.
-      if (std::atomic_ref(faults_).load(std::memory_order_relaxed) != 0) return;
-      std::atomic<int64_t>& finished = counter(threads_, step);
-      const int64_t tasks = launches_[step].tasks;
-      const auto is_done = [&] { return finished.load(std::memory_order_acquire) == tasks; };
-      for (int turn = 0; turn < threads_ && !is_done(); ++turn) {
+      if (step == awaited && std::atomic_ref(faults_).load(std::memory_order_relaxed) != 0) return;
+      for (int turn = 0; turn < threads_ && !is_done(step); ++turn) {
         const int64_t done = drain(step, (thread + turn) % threads_, thread);
-        if (done > 0) finished.fetch_add(done, std::memory_order_release);
+        if (done > 0) counter(threads_, step).fetch_add(done, std::memory_order_release);
       }
+      const bool is_last = step + 1 == launches_.size();
+      if (!is_last && overlaps_ && launches_[step + 1].joins_previous) continue;
       // At the end only the caller need wait.
-      if (thread == 0 || step + 1 < launches_.size()) wait_until(is_done);
+      if (is_last && thread != 0) return;
+      for (; awaited <= step; ++awaited) wait_until([&] { return is_done(awaited); });
       if (!seconds.empty()) {
         const Clock::time_point end = Clock::now();
         seconds[step] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
@@ -79,6 +80,10 @@ class ParallelRegion {
  private:
   /// A row for each thread counts the tasks claimed from its runs; the last counts those finished.
   std::atomic<int64_t>& counter(int row, size_t step) { return counters_[row * stride_ + step]; }
+
+  bool is_done(size_t step) {
+    return counter(threads_, step).load(std::memory_order_acquire) == launches_[step].tasks;
+  }
 
   /// Runs what is left of `owner`'s tasks, and says how many that was.
   int64_t drain(size_t step, int owner, int thread) {
@@ -104,6 +109,7 @@ class ParallelRegion {
   const int64_t* sizes_;
   Scratch scratch_;
   int threads_;
+  bool overlaps_;
   size_t stride_;
   std::vector<std::atomic<int64_t>> counters_;
   uint32_t faults_ = 0;
@@ -117,7 +123,7 @@ int64_t scratch_spacing(int64_t bytes) {
 
 uint32_t run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
                       int threads, std::span<double> seconds) {
-  ParallelRegion region(launches, sizes, scratch, threads);
+  ParallelRegion region(launches, sizes, scratch, threads, seconds.empty());
   parallel(threads,
            [&](int thread) { region.work(thread, thread == 0 ? seconds : std::span<double>()); });
   return region.faults();

@@ -15,7 +15,7 @@
 // body scales its results while they are in registers, and they are added to the sums.
 //
 // The sums pass through memory so that the epilogue is one short loop, not a copy for each
-// register.
+// register. Only after a short depth, where that would show, does a cheap one take them directly.
 
 #include <cmath>
 
@@ -145,7 +145,7 @@ class ProductEmitter {
       sums = sums + (panel_in_block * tiles_.chunk + tile_in_block) * tile_elements();
     }
     const Interval rows = deal_rows(emitter, row_, tile);
-    work.prefetches = what_to_fetch(emitter, tile_in_block, work);
+    work.prefetches = what_to_fetch(emitter, tile, work);
     builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
       prefetch_epilogue(emitter.with(row_.variable, number), panel, sum_dtype_);
     });
@@ -156,8 +156,11 @@ class ProductEmitter {
       const Values start = builder_.branch(
           depth.begin > 0, [&] { return load_sums(sums, shape.size()); },
           [&] { return zero_sums(builder_, tile_dtype_, shape.size()); });
-      store_sums(sums, multiply(inner, work, start));
+      const Values results = multiply(inner, work, start);
+      if (kernel_.tile.finishes_in_registers) return finish_tile(inner, results, shape, rows);
+      store_sums(sums, results);
     });
+    if (kernel_.tile.finishes_in_registers) return;
 
     const Value stride = sums_width(emitter, panel, sum_dtype_);
     const auto for_each_row = [&](BodyEmitter& strip, const FinishRow& finish_row) {
@@ -168,6 +171,22 @@ class ProductEmitter {
     const Value is_last = is_chunked() ? equal(depth.end, emitter.index(depth_[0].extent))
                                        : builder_.constant(Scalar::integer(DType::Bool, 1));
     builder_.when(is_last, [&] { finish_panel(emitter, panel, sum_dtype_, for_each_row); });
+  }
+
+  /// A short tile stores its last row again.
+  void finish_tile(const BodyEmitter& emitter, const Values& results, const TileShape& shape,
+                   const Interval& rows) const {
+    const int64_t lanes = results.front().lanes;
+    const int column = kernel_.loop(Role::Column).variable;
+    const BodyEmitter strip = emitter.with_lanes(column, emitter.variable(panels_.variable) * width_, results.front().lanes, {});
+    for (int i = 0; i < shape.height; ++i) {
+      BodyEmitter row = strip.with(row_.variable, i == 0 ? rows.begin : codegen::min(rows.begin + i, rows.end - 1));
+      for (int vector = 0; vector < shape.vectors; ++vector) {
+        const Shift shift{{column, vector * lanes}};
+        row.provide(kernel_.find<instruction::Result>(), results[i * shape.vectors + vector], shift);
+        for (const Store& store : kernel_.stores) row.store(store, shift);
+      }
+    }
   }
 
   /// Runs the tile on each group in turn, and adds what the body makes of its results to `sums`.
@@ -232,12 +251,12 @@ class ProductEmitter {
     }
   }
 
-  std::vector<Prefetch> what_to_fetch(BodyEmitter& emitter, const Value& tile_in_block,
+  std::vector<Prefetch> what_to_fetch(BodyEmitter& emitter, const Value& tile,
                                       const Microkernel& work) const {
     if (kernel_.tile.panels_inside) return {};
     if (tiles_.extent != 1 && work.panel.is_decoded == kernel_.tile.decodes_panels) {
       const auto share = [&](int operand, int64_t step_rows) {
-        return share_of_next_panel(emitter, tile_in_block, work.outer_depth, operand, step_rows);
+        return share_of_next_panel(emitter, tile, work.outer_depth, operand, step_rows);
       };
       if (!packing_.sparse) return {share(1, packing_.step_rows())};
       return {share(1, packing_.step_rows()), share(2, 1)};
@@ -251,7 +270,7 @@ class ProductEmitter {
   }
 
   /// Each tile that uses a panel fetches its share of the piece of a panel that is needed next.
-  Prefetch share_of_next_panel(BodyEmitter& emitter, const Value& tile_in_block,
+  Prefetch share_of_next_panel(BodyEmitter& emitter, const Value& tile,
                                const Interval& depth, int operand, int64_t step_rows) const {
     const int64_t step_elements = width_ * step_rows;
     const Extent inner = inner_steps_ * step_elements;
@@ -266,9 +285,11 @@ class ProductEmitter {
           select(depth.end < emitter.index(depth_[0].extent), in_next_chunk, next);
       next = select(panel + 1 < panels.end, next + depth.begin * per_step, after_last);
     }
-    const Value share = unsigned_div((depth.end - depth.begin) * per_step, tiles_.chunk);
-    return {stream(emitter, operand).start + (next + share * tile_in_block),
-            static_cast<double>(step_elements) / static_cast<double>(tiles_.chunk)};
+    const int64_t sharers = kernel_.tile.fetching_tiles;
+    const Value share = unsigned_div((depth.end - depth.begin) * per_step, sharers);
+    const Value turn = tile - unsigned_div(tile, sharers) * sharers;
+    return {stream(emitter, operand).start + (next + share * turn),
+            static_cast<double>(step_elements) / static_cast<double>(sharers)};
   }
 
   Builder& builder_;

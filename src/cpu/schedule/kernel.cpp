@@ -112,6 +112,7 @@ std::string to_string(const ScheduledKernel& kernel) {
   if (tile.last_vectors > 0) text += fmt::format(", last panel of {} vectors", tile.last_vectors);
   if (tile.panels_inside) text += ", panels inside";
   if (tile.fetches_ahead) text += ", fetched ahead";
+  if (tile.finishes_in_registers) text += ", finished in registers";
   if (tile.decodes_panels) text += ", panels decoded once";
   if (kernel.winograd() >= 0) text += fmt::format(", form {}", kernel.winograd());
   text += print_form(kernel);

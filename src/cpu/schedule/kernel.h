@@ -50,6 +50,10 @@ struct TileSchedule {
   /// Whether a tile that has a panel to itself prefetches it, rather than leave that to the
   /// processor.
   bool fetches_ahead = false;
+  /// Otherwise so many tiles in a row, perhaps of several tasks, each fetch a share of the next.
+  int64_t fetching_tiles = 1;
+  /// Whether a whole tile's epilogue takes its sums from registers, with a copy for each.
+  bool finishes_in_registers = false;
 
   auto operator<=>(const TileSchedule&) const = default;
 };

@@ -13,6 +13,10 @@ using checked::round_up;
 /// Instructions on single elements in one task: some microseconds, against some tens of nanoseconds
 /// to claim it.
 constexpr int64_t task_work = 1 << 15;
+/// A kernel that would have too few tasks gets smaller ones, down to this.
+constexpr int64_t least_task_work = 1 << 11;
+/// Each task of a scatter reads and checks every index, so it takes this much of each slice.
+constexpr int64_t least_scattered_run = 64;
 /// Independent sums that hide an addition's latency.
 constexpr int accumulators = 4;
 /// Outputs along a row that a window computes together, sharing their loads. With the taps of one
@@ -258,6 +262,8 @@ class Scheduler {
     loops[parallel - 3].chunk = even_piece(
         length(loops[parallel - 3]),
         std::max(rows_per_tap_row * tap_rows, task_work / (work * row * channels.chunk)));
+    int64_t& rows = loops[parallel - 3].chunk;
+    while (rows > 1 && kernel_.task_count().evaluate(hints_) < wanted_tasks) rows /= 2;
     return true;
   }
 
@@ -267,16 +273,18 @@ class Scheduler {
     int64_t work = body_cost() * iterations(Role::Reduced) * iterations(Role::Serial);
     bool is_cut = false;
     if (is_window_ && cut_channels(work)) return;
+    const int64_t room = std::clamp(work * iterations(Role::Parallel) / (2 * wanted_tasks), least_task_work, task_work);
     for (ScheduledLoop& loop : std::views::reverse(kernel_.loops)) {
       if (loop.role != Role::Parallel) continue;
       const bool is_outermost = &loop == &kernel_.loop(Role::Parallel);
       if (is_cut) {
         loop.chunk = loop.unroll;
-      } else if (is_outermost || work * length(loop) > task_work) {
-        const int64_t most = ceil_div(task_work, work);
+      } else if (is_outermost || work * length(loop) > room) {
+        const int64_t most = ceil_div(room, work);
         const bool is_even = loop.extent.is_constant();
         // Two tasks should not write to one cache line.
-        const int64_t unit = loop.vectorized ? round_up(16, step(loop)) : step(loop);
+        const int64_t run = kernel_.loops_with(Role::Serial).empty() ? 16 : least_scattered_run;
+        const int64_t unit = loop.vectorized ? round_up(run, step(loop)) : step(loop);
         loop.chunk = round_up(is_even ? even_piece(length(loop), most) : most, unit);
         is_cut = true;
       }

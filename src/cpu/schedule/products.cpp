@@ -16,6 +16,12 @@ constexpr int depth_unroll = 4;
 constexpr int64_t many_rows = 512;
 /// Multiply-adds in a task, at least: some microseconds.
 constexpr int64_t least_task_work = 1 << 16;
+/// The same where tasks would otherwise be too few: still ten times as long as claiming one.
+constexpr int64_t least_small_task_work = 1 << 13;
+/// Up to this many steps, passing the sums through memory adds some percent to a tile. An epilogue
+/// of this cost is copied for each of them instead.
+constexpr int64_t longest_short_depth = 128;
+constexpr int most_copied_cost = 16;
 /// A panel that serves this many tiles can stream from memory without holding them up.
 constexpr int64_t tiles_per_fetch = 8;
 /// Decoding a panel takes about as long as one tile, so this many leave it a few percent.
@@ -75,6 +81,50 @@ int last_vectors(const ScheduledLoop& across, const Target& target, DType dtype,
   return must_stop || spared * least_spared_part >= vectors ? static_cast<int>(full - spared) : 0;
 }
 
+/// Whether the epilogue is cheap, and each tile's vectors are whole and lie along its accesses.
+bool suits_registers(const ScheduledKernel& kernel, const Target& target) {
+  const ScheduledLoop& columns = kernel.loop(Role::Column);
+  const DType dtype = kernel.tile_dtype();
+  const int unit = kernel.tile.last_vectors > 0 ? target.tile_lanes(dtype) : target.panel_width(dtype);
+  const auto is_plain = [&](const Access& access) {
+    const std::optional<Extent> stride = stride_along(access.offset, columns.variable);
+    return stride == 0 || stride == 1;
+  };
+  int cost = 0;
+  for (const Instruction& step : kernel.body) {
+    const auto* load = step.as<instruction::Load>();
+    if (step.as<instruction::Bind>() || (load && !is_plain(load->access))) return false;
+    if (const auto* apply = step.as<instruction::Apply>()) cost += info(apply->function).cost;
+  }
+  return cost <= most_copied_cost && divide_exactly(columns.extent, unit) &&
+         kernel.stores.size() == 1 && is_plain(kernel.stores.front().access);
+}
+
+/// Gives a small product more tasks. Neighbouring ones share what the larger did, so a thread that
+/// takes them in turn finds the same in its cache.
+void split_finer(ScheduledKernel& kernel, const Integers& hints, int64_t tile_work, bool rows_fit) {
+  ScheduledLoop& tiles = kernel.loop(role::tiles);
+  ScheduledLoop& panels = kernel.loop(role::panels);
+  const auto halve = [&](ScheduledLoop& loop) {
+    const int64_t before = loop.chunk;
+    while (loop.chunk > 1 && kernel.task_count().evaluate(hints) < wanted_tasks * 3 / 4 &&
+           tile_work * tiles.chunk * panels.chunk >= 2 * least_small_task_work) {
+      loop.chunk = even_piece(length(loop, hints), ceil_div(loop.chunk, 2));
+    }
+    return loop.chunk < before;
+  };
+  if (kernel.tile.panels_inside) {
+    halve(tiles);
+    halve(panels);
+    return;
+  }
+  halve(panels);
+  if (rows_fit && panels.chunk == 1 && halve(tiles)) {
+    kernel.tile.fetching_tiles = length(tiles, hints);
+    if (&tiles < &panels) std::swap(tiles, panels);
+  }
+}
+
 }  // namespace
 
 void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers& hints) {
@@ -120,6 +170,8 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
         checked::round_up(even_piece(length(outer_depth, hints), most), outer_depth.unroll);
   }
 
+  kernel.tile.finishes_in_registers = !is_cut && !has_groups && depth <= longest_short_depth && !is_one_tile && suits_registers(kernel, target);
+
   const int64_t tile_work = height * width * depth * packing.step_depth();
   int64_t block_tiles = 1;
   int64_t block_panels = panels;
@@ -149,6 +201,10 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
   }
   kernel.loop(role::tiles).chunk = block_tiles;
   kernel.loop(role::panels).chunk = even_piece(panels, block_panels);
+  kernel.tile.fetching_tiles = block_tiles;
+  if (!is_cut && !kernel.tile.decodes_panels) {
+    split_finer(kernel, hints, tile_work, tiles * height * depth * bytes <= target.l2_bytes * 3 / 4);
+  }
 }
 
 void schedule_winograd_input(ScheduledKernel& kernel, const Integers& hints) {

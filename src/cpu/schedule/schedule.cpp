@@ -1,6 +1,7 @@
 #include "cpu/schedule/schedule.h"
 
 #include "cpu/schedule/consumers.h"
+#include "cpu/schedule/phases.h"
 
 namespace vitrify::cpu {
 namespace {
@@ -19,12 +20,14 @@ ScheduledKernel schedule(const Kernel& source, const Target& target, const Integ
   return kernel;
 }
 
-void fuse_all_consumers(Plan& plan, const Target& target, const Integers& hints) {
+/// What is decided between steps, within regions too.
+void connect_steps(Plan& plan, const Graph& graph, const Target& target, const Integers& hints) {
   for (Step& step : plan.steps) {
     if (step.is_kernel()) continue;
-    for (auto& region : step.regions()) fuse_all_consumers(region.plan, target, hints);
+    for (auto& region : step.regions()) connect_steps(region.plan, *region.graph, target, hints);
   }
   fuse_consumers(plan, target, hints);
+  join_phases(plan, graph);
 }
 
 }  // namespace
@@ -34,7 +37,7 @@ Plan make_plan(const Graph& graph, const Target& target, bool fuses) {
       fusion::make_plan(graph, {.fuses = fuses}), [&](const Kernel& kernel, auto&... /*slots*/) {
         return schedule(kernel, target, graph.hints());
       });
-  if (fuses) fuse_all_consumers(plan, target, graph.hints());
+  if (fuses) connect_steps(plan, graph, target, graph.hints());
   return plan;
 }
 

@@ -11,6 +11,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "codegen/inverse_math.h"
 
 namespace vitrify::cuda {
 namespace {
@@ -223,25 +224,8 @@ Value tan(const Value& x) {
   return select(is_even, sine, -cosine) / select(is_even, cosine, sine);
 }
 
-Value atan2(const Value& y, const Value& x) {
-  const Value is_steep = abs(y) > abs(x);
-  const Value rise = select(is_steep, abs(x), abs(y));
-  const Value run = select(is_steep, abs(y), abs(x));
-  const Value slope = select(equal(rise, run), select(equal(run, 0), 0.0, 1.0), rise / run);
-  const Value is_far = slope > std::numbers::sqrt2 - 1;
-  const Value t = select(is_far, (slope - 1) / (slope + 1), slope);
-  Value angle = t * series(-(t * t), 22, [](int i) { return 1.0 / (2 * i + 1); });
-  angle = select(is_far, angle + half_pi_low / 2 + pi / 4, angle);
-  angle = select(is_steep, half_pi_low - angle + pi / 2, angle);
-  angle = select(bit_cast(x, DType::I64) < 0, 2 * half_pi_low - angle + pi, angle);
-  return copy_sign(angle, y);
-}
-
-Value other_leg(const Value& x) { return sqrt((1 - x) * (1 + x)); }
-
-/// Beyond this exp(-x) adds nothing to exp(x), nor 1 to x^2 beyond the second.
+/// Beyond this exp(-x) adds nothing to exp(x).
 constexpr double one_sided = 22;
-constexpr double far_from_one = 0x1p28;
 
 /// exp(x) / 2, which may be finite where exp(x) is not.
 Value half_exp(const Value& x) {
@@ -263,24 +247,6 @@ Value tanh(const Value& x) {
   const Value t = expm1(codegen::min(one_sided, abs(x)) * 2);
   return copy_sign(t / (t + 2), x);
 }
-
-/// log1p(`near`), or log(2 a) for a large a.
-Value area(const Value& a, const Value& near) {
-  const Value is_far = a > far_from_one;
-  return log1p(select(is_far, a - 1, near)) + select(is_far, ln2, 0.0);
-}
-
-Value asinh(const Value& x) {
-  const Value a = abs(x);
-  return copy_sign(area(a, a + a * a / (1 + sqrt(mul_add(a, a, 1.0)))), x);
-}
-
-Value acosh(const Value& x) {
-  const Value t = x - 1;
-  return select(x < 1, not_a_number, area(x, t + sqrt(t * (t + 2))));
-}
-
-Value atanh(const Value& x) { return copy_sign(log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x); }
 
 /// erf and erfc of |x|: near zero by a series of positive terms, and beyond by a continued
 /// fraction.
@@ -349,7 +315,7 @@ Value emit_libm(std::string_view function, const Values& arguments) {
   const Value& y = arguments.back();
   if (function == "pow") return pow(x, y);
   if (function == "atan2") return atan2(x, y);
-  if (function == "fmod") return fmod(x, y);
+  if (function == "fmod") return cuda::fmod(x, y);
   using Unary = Value (*)(const Value&);
   constexpr std::array<std::pair<std::string_view, Unary>, 18> functions{{
       {"exp", exp},
@@ -359,15 +325,15 @@ Value emit_libm(std::string_view function, const Values& arguments) {
       {"sin", [](const Value& a) { return sine_after(0, a); }},
       {"cos", [](const Value& a) { return sine_after(1, a); }},
       {"tan", tan},
-      {"asin", [](const Value& a) { return atan2(a, other_leg(a)); }},
-      {"acos", [](const Value& a) { return atan2(other_leg(a), a); }},
-      {"atan", [](const Value& a) { return atan2(a, real(a, 1)); }},
+      {"asin", codegen::asin},
+      {"acos", codegen::acos},
+      {"atan", codegen::atan},
       {"sinh", sinh},
       {"cosh", cosh},
       {"tanh", tanh},
-      {"asinh", asinh},
-      {"acosh", acosh},
-      {"atanh", atanh},
+      {"asinh", codegen::asinh},
+      {"acosh", codegen::acosh},
+      {"atanh", codegen::atanh},
       {"erf", [](const Value& a) { return copy_sign(error_functions(a)[0], a); }},
       {"erfc", erfc},
   }};

@@ -265,7 +265,7 @@ TEST(ElementwiseAssembly, EveryTargetCompilesEveryOperationWithNoSupportLibrary)
   for (const Isa& isa : known_isas()) {
     if (host_supports(isa)) continue;
     const std::string text = build(isa, emit_all).assembly();
-    EXPECT_GT(occurrences(text, "\tatan2f"), 0) << isa.name;
+    EXPECT_GT(occurrences(text, "\tatan2"), 0) << isa.name;
     EXPECT_EQ(occurrences(text, "\t__"), 0) << isa.name;
   }
 }

@@ -120,3 +120,43 @@ def test_a_model_that_torchao_quantized_keeps_its_codes(config, tmp_path):
     program = vitrify.export(model, (x,))
     assert relative_error(program(x), model(x)) < 1e-5
     assert size_of(program, tmp_path) < 1.1 * WIDTH * WIDTH
+
+
+class Words(nn.Module):
+    def __init__(self, is_tied):
+        super().__init__()
+        self.words, self.places = nn.Embedding(5000, 64), nn.Embedding(8, 64)
+        self.head = nn.Linear(64, 5000 if is_tied else 8, bias=False)
+        if is_tied:
+            self.head.weight = self.words.weight
+
+    def forward(self, ids):
+        places = self.places(ids % 8)
+        return self.head(self.words(ids) + places), self.words(ids), places
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(
+    ("scheme", "dtype"), [("int8sq", torch.float32), ("int4wo-32", torch.bfloat16)]
+)
+def test_a_vocabulary_is_kept_as_bytes_with_a_scale_for_each_row(is_tied, scheme, dtype, tmp_path):
+    model, ids = Words(is_tied).to(dtype), torch.randint(5000, (300,))
+    options = {"calibration": [ids]} if scheme == "int8sq" else {}
+    program = vitrify.export(model, (ids,), quantization=scheme, **options)
+    assert size_of(program, tmp_path) < 5000 * 64 * (1.15 + is_tied)
+    program = vitrify.load(tmp_path / "model.vitrify")
+    for _ in range(2):
+        _, words, places = program(ids)
+        rows = model.words(ids).float()
+        scales = rows.abs().amax(1, keepdim=True) / 127.5
+        expected = ((rows * (1 / scales)).round().clamp(-128, 127) * scales).to(dtype)
+        torch.testing.assert_close(words, expected)
+        assert torch.equal(places, model.places(ids % 8))
+        nn.init.normal_(model.words.weight)
+        program.refit(model.state_dict())
+
+
+def test_a_pattern_exempts_a_table():
+    model, ids = Words(is_tied=False), torch.randint(5000, (9,))
+    program = vitrify.export(model, (ids,), quantization={"*": "int8dq", "words": None})
+    assert torch.equal(program(ids)[1], model.words(ids))

@@ -31,7 +31,8 @@ def quantize(
     log: Log,
 ) -> Lowered:
     """`autoquant` tries its choices on the calibration's calls, or else on `example`."""
-    quantizer = _core.Quantizer(lowered.graph, "fold_scales" not in options.disabled_passes)
+    folds = "fold_scales" not in options.disabled_passes
+    quantizer = _core.Quantizer(lowered.graph, folds, with_tables=True)
     if not (layers := quantizer.layers()):
         return lowered
     kept: dict[Key, Tensor] = {
