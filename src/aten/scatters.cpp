@@ -192,7 +192,9 @@ struct Windows {
   int64_t stride;
   Extent size;
 
-  Extent count() const { return floor_div(size + 2 * padding - (taps - 1) * dilation - 1, stride) + 1; }
+  Extent count() const {
+    return floor_div(size + 2 * padding - (taps - 1) * dilation - 1, stride) + 1;
+  }
 };
 
 /// The sum, over the taps along axis 1, of the windows along the last axis but one. Each row of the
@@ -212,15 +214,19 @@ Tensor fold_rows(const Tensor& x, const Windows& windows) {
 /// The same for the last axis, along which the vectors lie: each tap is a slice of the result.
 Tensor fold_columns(const Tensor& x, const Windows& windows) {
   const Extent padded = windows.size + 2 * windows.padding;
-  if (windows.taps == windows.stride && windows.dilation == 1 && windows.count() * windows.taps == padded) {
-    return x.move_axis(1, -1).reshape_axes(-2, 2, {padded}).slice(-1, windows.padding, windows.size);
+  if (windows.taps == windows.stride && windows.dilation == 1 &&
+      windows.count() * windows.taps == padded) {
+    return x.move_axis(1, -1)
+        .reshape_axes(-2, 2, {padded})
+        .slice(-1, windows.padding, windows.size);
   }
   Tensor sums = number(x, 0).broadcast({x.size(0), x.size(2), padded});
   for (int64_t tap = 0; tap < windows.taps; ++tap) {
     const Tensor part = x.slice(1, tap, 1).squeeze({1});
     const int64_t start = tap * windows.dilation;
     if (windows.stride == 1) {
-      sums = sums + part.pad(-1, start, padded - start - windows.count(), Scalar::integer(x.dtype(), 0));
+      sums = sums +
+             part.pad(-1, start, padded - start - windows.count(), Scalar::integer(x.dtype(), 0));
     } else {
       sums = sums.apply(op::Scatter{{0, 1, 2}, {0, 0, start}, {1, 1, windows.stride}, Add}, {part});
     }
@@ -239,7 +245,8 @@ Tensor col2im(const Site& site, Wide columns, Ignored /*size*/, const Integers& 
   const Windows down = along(0);
   const Windows across = along(1);
   const Extent channels = product(std::span(shape).first(shape.size() - 2));
-  const Tensor x = columns.reshape({channels, down.taps, across.taps, down.count(), across.count()});
+  const Tensor x =
+      columns.reshape({channels, down.taps, across.taps, down.count(), across.count()});
   return fold_columns(fold_rows(x, down), across).reshape(shape);
 }
 
@@ -285,7 +292,8 @@ Tensor largest_in_bags(const Tensor& rows, const Tensor& bag_of, const Extent& b
 
 /// Whether `offsets` counts up from 0 in steps of `length`, as it does for a matrix of indices.
 bool are_even(const Tensor& offsets, const Extent& length) {
-  return offsets.value() == (iota(offsets.graph(), offsets.size(0)) * length).to(offsets.dtype()).value();
+  return offsets.value() ==
+         (iota(offsets.graph(), offsets.size(0)) * length).to(offsets.dtype()).value();
 }
 
 Tensor embedding_bag(const Site& site, Tensor weight, Tensor indices, Tensor offsets,
@@ -310,7 +318,8 @@ Tensor embedding_bag(const Site& site, Tensor weight, Tensor indices, Tensor off
   Tensor rows = weight.take(0, indices).widen();
   if (scales) rows = rows * scales->unsqueeze(1);
   if (mode == 2) return largest_in_bags(rows, bag_of, bags + 1).slice(0, 0, bags);
-  const optional<Extent> length = provably_less_equal(1, bags) ? divide_exactly(count, bags) : std::nullopt;
+  const optional<Extent> length =
+      provably_less_equal(1, bags) ? divide_exactly(count, bags) : std::nullopt;
   if (padding < 0 && length && are_even(offsets, *length)) {
     const Tensor sums = rows.reshape_axes(0, 1, {bags, *length}).sum({1}).squeeze({1});
     return mode == 1 ? sums / maximum(number(sums, *length), 1) : sums;

@@ -75,7 +75,8 @@ TensorInterface::Call TensorInterface::begin(const nb::args& arguments, nb::hand
             std::vector<runtime::Argument>(inputs_.size())};
   for (size_t id = 0; id < symbols_; ++id) call.sizes[id] = nb::cast<int64_t>(arguments[id]);
   call.weights = weights_of(arguments);
-  const bool are_current = call.weights->are_current(PySequence_Fast_ITEMS(arguments.ptr()) + symbols_);
+  const bool are_current =
+      call.weights->are_current(PySequence_Fast_ITEMS(arguments.ptr()) + symbols_);
   for (size_t position = 0; position < inputs_.size(); ++position) {
     Slot& slot = inputs_[position];
     BoundWeight& bound = call.weights->each[position];

@@ -87,7 +87,8 @@ void bind_quantization(nb::module_& module) {
 
   using Ref = const Quantizer&;
   nb::class_<Quantizer>(module, "Quantizer")
-      .def(nb::init<const Graph&, bool, bool>(), nb::arg("graph"), nb::arg("fold_scales"), nb::arg("with_tables") = false)
+      .def(nb::init<const Graph&, bool, bool>(), nb::arg("graph"), nb::arg("fold_scales"),
+           nb::arg("with_tables") = false)
       .def("layers", [](Ref self) { return self.layers.all; })
       .def("origin",
            [](Ref self, const Layer& layer) {

@@ -38,7 +38,9 @@ nb::list time_steps(const nb::callable& function) {
   nb::list steps;
   for (const TimedRun& run : call_timed(function)) {
     for (const runtime::StepTime& step : run.times) {
-      steps.append(nb::make_tuple(step.kernel->text, step.tasks, step.kernel->multiply_adds.evaluate(run.sizes), step.seconds, step.joins_previous));
+      steps.append(nb::make_tuple(step.kernel->text, step.tasks,
+                                  step.kernel->multiply_adds.evaluate(run.sizes), step.seconds,
+                                  step.joins_previous));
     }
   }
   return steps;

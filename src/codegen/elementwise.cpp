@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "codegen/arithmetic.h"
-#include "codegen/math.h"
 #include "codegen/inverse_math.h"
+#include "codegen/math.h"
 
 namespace vitrify::codegen {
 namespace {

@@ -31,7 +31,8 @@ Value area(const Value& a, const Value& near) {
 Value atan2(const Value& y, const Value& x) {
   const bool is_double = x.dtype == DType::F64;
   // What the nearest number leaves of pi / 2, and the terms of Taylor's series that count.
-  const double half_pi_low = is_double ? 0x1.1a62633145c07p-54 : pi / 2 - static_cast<float>(pi / 2);
+  const double half_pi_low =
+      is_double ? 0x1.1a62633145c07p-54 : pi / 2 - static_cast<float>(pi / 2);
   const int terms = is_double ? 22 : 9;
 
   const Value is_steep = abs(y) > abs(x);

@@ -47,8 +47,8 @@ constexpr std::array erf_below{1.0,         0.51627487,   0.120507985,
                                0.016217718, 0.0012882621, 3.522896e-05};
 constexpr double erf_saturation = 3.9;
 /// erfc(x) exp(x^2) as a quotient, up to where erfc rounds to 0.
-constexpr std::array erfc_above{ 1.0, 1.2372738, 0.7301989, 0.22845994, 0.032599818};
-constexpr std::array erfc_below{ 1.0, 2.3656533, 2.3995461, 1.3227054, 0.40496078, 0.057780992};
+constexpr std::array erfc_above{1.0, 1.2372738, 0.7301989, 0.22845994, 0.032599818};
+constexpr std::array erfc_below{1.0, 2.3656533, 2.3995461, 1.3227054, 0.40496078, 0.057780992};
 constexpr double erfc_end = 10.2;
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
@@ -280,7 +280,8 @@ Value erfc(const Value& x) {
   const Value a = codegen::min(erfc_end, abs(x));
   const Value lead = bit_cast(bit_cast(a, DType::I32) & -(1 << 12), DType::F32);
   const Value wide = convert(a, DType::F64);
-  const Value ratio = convert(polynomial(wide, erfc_above) / polynomial(wide, erfc_below), DType::F32);
+  const Value ratio =
+      convert(polynomial(wide, erfc_above) / polynomial(wide, erfc_below), DType::F32);
   const Value excess = times_series((lead - a) * (lead + a), expm1_series);
   const Value tail = mul_add(ratio, excess, ratio) * exp(-(lead * lead));
   return select(x < 0, 2 - tail, tail);

@@ -3,8 +3,8 @@
 #include "codegen/builder.h"
 
 /// Transcendental functions of float32 and float64, with C's results for special values. float32 is
-/// computed in line, within 4 units in the last place (7 for `tanh`, `erf`, `erfc`), and float64 by the
-/// C library. A lane's result depends on neither its neighbours nor their number.
+/// computed in line, within 4 units in the last place (7 for `tanh`, `erf`, `erfc`), and float64 by
+/// the C library. A lane's result depends on neither its neighbours nor their number.
 namespace vitrify::codegen {
 
 Value exp(const Value& x);

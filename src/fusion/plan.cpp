@@ -97,7 +97,8 @@ std::string to_string(const Slots& step, const std::vector<Buffer>& buffers) {
            (origin == 0 ? "" : fmt::format(" at byte {}", origin));
   };
   return fmt::format(
-      "{}computes [{}] on [{}]", step.joins_previous ? "meanwhile " : "", join(step.values, ", ", print_value),
+      "{}computes [{}] on [{}]", step.joins_previous ? "meanwhile " : "",
+      join(step.values, ", ", print_value),
       join(build::all_axes(static_cast<int>(step.buffers.size())), ", ", print_slot));
 }
 

@@ -16,7 +16,8 @@ using Path = std::vector<int>;
 
 /// The most channels that one step of an integer tile takes.
 constexpr int64_t channel_step = 16;
-/// Above the tables of positions and of rotary angles that most models have, and below vocabularies.
+/// Above the tables of positions and of rotary angles that most models have, and below
+/// vocabularies.
 constexpr int64_t least_table_rows = 4097;
 
 Path extended(Path path, std::initializer_list<int> steps) {
@@ -24,7 +25,8 @@ Path extended(Path path, std::initializer_list<int> steps) {
   return path;
 }
 
-/// Copies `graph` and its regions into `layers.flat`, and lists every product and look-up as a layer.
+/// Copies `graph` and its regions into `layers.flat`, and lists every product and look-up as a
+/// layer.
 void flatten(Layers& layers, const Graph& graph, const Values& inputs, const Path& path) {
   Graph& flat = layers.flat;
   PerValue<Value> copies(graph);

@@ -215,8 +215,9 @@ Value quantize_table(Graph& graph, const Node& node, Values operands, Format for
 }
 
 void check_choice(const Layer& layer, const Choice& choice) {
-  require(!layer.is_table || (!choice.sparse && (!choice.scheme || choice.scheme->name == "int8wo")),
-          "only int8wo covers tables");
+  require(
+      !layer.is_table || (!choice.sparse && (!choice.scheme || choice.scheme->name == "int8wo")),
+      "only int8wo covers tables");
   require(!choice.sparse || !layer.is_convolution, "a convolution cannot be sparse");
   if (choice.scheme == nullptr) return;
   const Scheme& scheme = *choice.scheme;

@@ -68,8 +68,8 @@ std::vector<Lifetime> find_lifetimes(std::span<const Buffer> buffers,
 }
 
 std::shared_ptr<const ArenaLayout> lay_out_arena(std::span<const Lifetime> lifetimes,
-                                               std::span<const int64_t> sizes,
-                                               const std::shared_ptr<const ArenaLayout>& last) {
+                                                 std::span<const int64_t> sizes,
+                                                 const std::shared_ptr<const ArenaLayout>& last) {
   std::vector<int64_t> rooms = needs_of(lifetimes, sizes);
   bool fits = last != nullptr;
   for (size_t i = 0; last && i < rooms.size(); ++i) {

@@ -31,8 +31,8 @@ struct ArenaLayout {
 ///
 /// `last`, if any, is the layout of the previous call, and is kept if it fits and wastes little. A
 /// buffer that has just outgrown its room gets some to spare, as a KV cache grows in every call.
-std::shared_ptr<const ArenaLayout> lay_out_arena(std::span<const Lifetime> lifetimes,
-                                               std::span<const int64_t> sizes,
-                                               const std::shared_ptr<const ArenaLayout>& last = nullptr);
+std::shared_ptr<const ArenaLayout> lay_out_arena(
+    std::span<const Lifetime> lifetimes, std::span<const int64_t> sizes,
+    const std::shared_ptr<const ArenaLayout>& last = nullptr);
 
 }  // namespace vitrify::runtime

@@ -55,8 +55,8 @@ struct StepTime {
   std::shared_ptr<const CompiledKernel> kernel;
   int64_t tasks;
   double seconds;
-  int number;    ///< As in `Launch`.
-  double start;  ///< In seconds, on the steady clock.
+  int number;                   ///< As in `Launch`.
+  double start;                 ///< In seconds, on the steady clock.
   bool joins_previous = false;  ///< As in `Launch`. While they are timed, none overlap.
 };
 

@@ -121,16 +121,12 @@ def as_traced(function: Function) -> Function:
 
 
 _PROPAGATED = "_dynamo_propagated_dynamic_indices"
-_MARK = (
+DYNAMIC_AXES = (
     _PROPAGATED
     if _PROPAGATED in inspect.unwrap(builder._automatic_dynamic).__code__.co_consts
     else "_dynamo_weak_dynamic_indices"
 )
-
-
-def mark_dynamic(result: Tensor, axes: set[int]) -> None:
-    """Tells the next graph which sizes of a new tensor vary, as AOTAutograd's wrapper does."""
-    setattr(result, _MARK, axes)
+"""The attribute that tells the next graph which axes of a tensor vary. AOTAutograd's wrapper sets it."""
 
 
 def _touch_operands_of_control_flow(module: fx.GraphModule) -> None:

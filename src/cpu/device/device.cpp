@@ -62,8 +62,8 @@ void Device::run_together(std::span<const runtime::Launch> launches, Scratch scr
   const uint32_t faults = run_launches(own, sizes_.data(), scratch, threads, seconds);
   for (size_t i = 0; i < seconds.size(); start += seconds[i++]) {
     const runtime::Launch& each = launches[i];
-    times_->push_back({each.kernel->shared_from_this(), each.tasks,
-                       seconds[i], each.number, start, each.joins_previous});
+    times_->push_back({each.kernel->shared_from_this(), each.tasks, seconds[i], each.number, start,
+                       each.joins_previous});
   }
   throw_faults(faults);
 }

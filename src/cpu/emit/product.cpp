@@ -178,12 +178,15 @@ class ProductEmitter {
                    const Interval& rows) const {
     const int64_t lanes = results.front().lanes;
     const int column = kernel_.loop(Role::Column).variable;
-    const BodyEmitter strip = emitter.with_lanes(column, emitter.variable(panels_.variable) * width_, results.front().lanes, {});
+    const BodyEmitter strip = emitter.with_lanes(
+        column, emitter.variable(panels_.variable) * width_, results.front().lanes, {});
     for (int i = 0; i < shape.height; ++i) {
-      BodyEmitter row = strip.with(row_.variable, i == 0 ? rows.begin : codegen::min(rows.begin + i, rows.end - 1));
+      BodyEmitter row = strip.with(
+          row_.variable, i == 0 ? rows.begin : codegen::min(rows.begin + i, rows.end - 1));
       for (int vector = 0; vector < shape.vectors; ++vector) {
         const Shift shift{{column, vector * lanes}};
-        row.provide(kernel_.find<instruction::Result>(), results[i * shape.vectors + vector], shift);
+        row.provide(kernel_.find<instruction::Result>(), results[i * shape.vectors + vector],
+                    shift);
         for (const Store& store : kernel_.stores) row.store(store, shift);
       }
     }
@@ -270,8 +273,8 @@ class ProductEmitter {
   }
 
   /// Each tile that uses a panel fetches its share of the piece of a panel that is needed next.
-  Prefetch share_of_next_panel(BodyEmitter& emitter, const Value& tile,
-                               const Interval& depth, int operand, int64_t step_rows) const {
+  Prefetch share_of_next_panel(BodyEmitter& emitter, const Value& tile, const Interval& depth,
+                               int operand, int64_t step_rows) const {
     const int64_t step_elements = width_ * step_rows;
     const Extent inner = inner_steps_ * step_elements;
     const Value per_step = emitter.index(inner);

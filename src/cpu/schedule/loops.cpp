@@ -17,6 +17,10 @@ constexpr int64_t task_work = 1 << 15;
 constexpr int64_t least_task_work = 1 << 11;
 /// Each task of a scatter reads and checks every index, so it takes this much of each slice.
 constexpr int64_t least_scattered_run = 64;
+/// A size that is traced while it is small, as that of a KV cache is, will soon be this large. A
+/// product of such sizes is taken to grow no more than `most_growth` times.
+constexpr int64_t grown_size = 512;
+constexpr int64_t most_growth = 32;
 /// Independent sums that hide an addition's latency.
 constexpr int accumulators = 4;
 /// Outputs along a row that a window computes together, sharing their loads. With the taps of one
@@ -42,7 +46,14 @@ constexpr int64_t longest_kept_row = 1 << 14;
 class Scheduler {
  public:
   Scheduler(ScheduledKernel& kernel, const Target& target, const Integers& hints)
-      : kernel_(kernel), lanes_(target.loop_lanes()), target_(target), hints_(hints) {}
+      : kernel_(kernel),
+        lanes_(target.loop_lanes()),
+        target_(target),
+        hints_(hints),
+        grown_(hints),
+        outermost_(kernel.loops.front().variable) {
+    for (int64_t& size : grown_) size = std::max(size, grown_size);
+  }
 
   void run() {
     if (!transpose()) vectorize();
@@ -55,8 +66,13 @@ class Scheduler {
   }
 
  private:
+  /// A schedule for a short inner loop would be slow for a long one, and the converse costs little.
   int64_t length(const ScheduledLoop& loop) const {
-    return std::max<int64_t>(loop.extent.evaluate(hints_), 1);
+    const int64_t traced = std::max<int64_t>(loop.extent.evaluate(hints_), 1);
+    if (loop.variable == outermost_ || loop.extent.is_constant()) return traced;
+    const int64_t grown =
+        std::min(loop.extent.evaluate(grown_), std::max(traced * most_growth, grown_size));
+    return std::max(traced, grown);
   }
 
   int64_t step(const ScheduledLoop& loop) const {
@@ -267,19 +283,30 @@ class Scheduler {
     return true;
   }
 
+  /// Whether a loop's length varies, and those around it could never give enough tasks.
+  bool must_grow_into_tasks(const ScheduledLoop& loop) const {
+    Extent around = 1;
+    for (const ScheduledLoop* outer = kernel_.loops.data(); outer != &loop; ++outer) {
+      if (outer->role == Role::Parallel) around *= outer->extent;
+    }
+    return !loop.extent.is_constant() && around.range().high < wanted_tasks;
+  }
+
   /// Inner loops stay whole while they fit in a task; the next is cut, and the outer ones are
   /// tasks.
   void distribute() {
     int64_t work = body_cost() * iterations(Role::Reduced) * iterations(Role::Serial);
     bool is_cut = false;
     if (is_window_ && cut_channels(work)) return;
-    const int64_t room = std::clamp(work * iterations(Role::Parallel) / (2 * wanted_tasks), least_task_work, task_work);
+    const int64_t share = work * iterations(Role::Parallel) / (2 * wanted_tasks);
+    const bool is_fixed = kernel_.iterations({Role::Parallel}).is_constant();
+    const int64_t room = is_fixed ? std::clamp(share, least_task_work, task_work) : task_work;
     for (ScheduledLoop& loop : std::views::reverse(kernel_.loops)) {
       if (loop.role != Role::Parallel) continue;
       const bool is_outermost = &loop == &kernel_.loop(Role::Parallel);
       if (is_cut) {
         loop.chunk = loop.unroll;
-      } else if (is_outermost || work * length(loop) > room) {
+      } else if (is_outermost || work * length(loop) > room || must_grow_into_tasks(loop)) {
         const int64_t most = ceil_div(room, work);
         const bool is_even = loop.extent.is_constant();
         // Two tasks should not write to one cache line.
@@ -296,6 +323,8 @@ class Scheduler {
   int lanes_;
   const Target& target_;
   const Integers& hints_;
+  Integers grown_;
+  int outermost_;
   bool is_window_ = false;
 };
 

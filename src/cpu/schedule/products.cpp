@@ -85,7 +85,8 @@ int last_vectors(const ScheduledLoop& across, const Target& target, DType dtype,
 bool suits_registers(const ScheduledKernel& kernel, const Target& target) {
   const ScheduledLoop& columns = kernel.loop(Role::Column);
   const DType dtype = kernel.tile_dtype();
-  const int unit = kernel.tile.last_vectors > 0 ? target.tile_lanes(dtype) : target.panel_width(dtype);
+  const int unit =
+      kernel.tile.last_vectors > 0 ? target.tile_lanes(dtype) : target.panel_width(dtype);
   const auto is_plain = [&](const Access& access) {
     const std::optional<Extent> stride = stride_along(access.offset, columns.variable);
     return stride == 0 || stride == 1;
@@ -134,7 +135,10 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
   const int64_t height = target.tile_rows(packing.dot);
   // For one step: of a row, and of a column once it is decoded.
   const int64_t bytes = int64_t{packing.step_depth()} * size_in_bytes(kernel.operands[0].dtype);
-  const int64_t tiles = length(kernel.loop(role::tiles), hints);
+  const int64_t traced_tiles = length(kernel.loop(role::tiles), hints);
+  // A short first prompt must not leave each later tile to fetch and decode a panel by itself.
+  const int64_t tiles = std::max(
+      traced_tiles, std::min(kernel.loop(role::tiles).extent.range().high, 2 * tiles_per_decoding));
   const int64_t panels = length(kernel.loop(role::panels), hints);
   kernel.tile.heights = tile_heights(kernel.loop(Role::Row), target.tile_rows(packing.dot), hints);
   // The body scales each group's sums while they are in registers.
@@ -170,18 +174,19 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
         checked::round_up(even_piece(length(outer_depth, hints), most), outer_depth.unroll);
   }
 
-  kernel.tile.finishes_in_registers = !is_cut && !has_groups && depth <= longest_short_depth && !is_one_tile && suits_registers(kernel, target);
+  kernel.tile.finishes_in_registers = !is_cut && !has_groups && depth <= longest_short_depth &&
+                                      !is_one_tile && suits_registers(kernel, target);
 
   const int64_t tile_work = height * width * depth * packing.step_depth();
   int64_t block_tiles = 1;
   int64_t block_panels = panels;
   // Small weights stay in the L2 cache while the rows stream past, and results come in sequence.
   kernel.tile.panels_inside = !is_cut && !kernel.tile.decodes_panels &&
-                              tiles * height >= panels * width &&
+                              traced_tiles * height >= panels * width &&
                               depth * panels * width * bytes <= target.l2_bytes / 2;
   if (kernel.tile.panels_inside) {
-    block_tiles =
-        std::max(ceil_div(least_task_work, tile_work * panels), tiles * batch / (2 * wanted_tasks));
+    block_tiles = std::max(ceil_div(least_task_work, tile_work * panels),
+                           traced_tiles * batch / (2 * wanted_tasks));
   } else {
     // Otherwise a block of rows stays there while the panels stream past.
     const int64_t tile_bytes = height * (is_cut ? outer_depth.chunk * inner_depth : depth) * bytes;
@@ -192,18 +197,21 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
     block_tiles = even_piece(tiles, std::max<int64_t>(room / tile_bytes, 1));
     block_panels = is_cut ? panels_per_chunk : 1;
     const auto has_few_tasks = [&] {
-      return batch * ceil_div(tiles, block_tiles) * ceil_div(panels, block_panels) < wanted_tasks;
+      return batch * ceil_div(traced_tiles, block_tiles) * ceil_div(panels, block_panels) <
+             wanted_tasks;
     };
     while (has_few_tasks() && block_panels > 1) block_panels /= 2;
     while (has_few_tasks() && block_tiles > 2 * least_tiles)
       block_tiles = even_piece(tiles, ceil_div(block_tiles, 2));
-    block_panels = std::max(block_panels, least_task_work / (tile_work * block_tiles));
+    block_panels =
+        std::max(block_panels, least_task_work / (tile_work * std::min(block_tiles, traced_tiles)));
   }
   kernel.loop(role::tiles).chunk = block_tiles;
   kernel.loop(role::panels).chunk = even_piece(panels, block_panels);
   kernel.tile.fetching_tiles = block_tiles;
-  if (!is_cut && !kernel.tile.decodes_panels) {
-    split_finer(kernel, hints, tile_work, tiles * height * depth * bytes <= target.l2_bytes * 3 / 4);
+  if (!is_cut && !kernel.tile.decodes_panels && kernel.loop(role::tiles).extent.is_constant()) {
+    split_finer(kernel, hints, tile_work,
+                tiles * height * depth * bytes <= target.l2_bytes * 3 / 4);
   }
 }
 

@@ -5,7 +5,8 @@
 #include "graph/graph.h"
 
 /// A schedule says how a kernel's loops are vectorised, unrolled and cut into tasks. It is tuned
-/// for the symbols' hints and right for any size. It never depends on the number of threads.
+/// for the symbols' hints, with room to grow, and right for any size. It never depends on the
+/// number of threads.
 namespace vitrify::cpu {
 
 /// Work is cut into at least this many tasks where there is enough of it: one for each core of a

@@ -62,5 +62,14 @@ TEST_P(Phases, AProductOfFewRowsAndColumnsHasATaskForMostCores) {
   EXPECT_GE(plan().steps[0].kernel().task_count().evaluate({}), 48);
 }
 
+TEST_P(Phases, SizesThatWereTracedSmallSuitLargeOnesToo) {
+  const Extent length = g.symbol(2);
+  g.output(g.linear(g.input({length, 512}), 1024));
+  g.output(g.tanh(g.permute(g.input({length, 3, 64}), {1, 0, 2})));
+  const cpu::Plan planned = plan();
+  EXPECT_GE(planned.steps[0].kernel().loop(cpu::role::tiles).chunk, 8);
+  EXPECT_GE(planned.steps[1].kernel().task_count().evaluate(Integers{8000}), cpu::wanted_tasks);
+}
+
 }  // namespace
 }  // namespace vitrify

@@ -5,9 +5,9 @@
 #include <numbers>
 #include <random>
 
+#include "codegen/inverse_math.h"
 #include "elements.h"
 #include "harness.h"
-#include "codegen/inverse_math.h"
 
 namespace vitrify::cpu {
 namespace {
@@ -80,14 +80,23 @@ struct Case {
 };
 
 const std::array<Case, 18> cases{{{"exp", codegen::exp, std::exp, 3},
-                                 {"expm1", codegen::expm1, std::expm1, 3},
-                                 {"log", codegen::log, std::log, 2},
-                                 {"log1p", codegen::log1p, std::log1p, 3},
-                                 {"sin", codegen::sin, std::sin, 3},
-                                 {"cos", codegen::cos, std::cos, 3},
-                                 {"tan", codegen::tan, std::tan, 4},
-                                 {"tanh", codegen::tanh, std::tanh, 7},
-                                 {"erf", codegen::erf, std::erf, 7},{"erfc", codegen::erfc, std::erfc, 7},{"asin", codegen::asin, std::asin, 4},{"acos", codegen::acos, std::acos, 4},{"atan", codegen::atan, std::atan, 4},{"sinh", codegen::sinh, std::sinh, 7},{"cosh", codegen::cosh, std::cosh, 7},{"asinh", codegen::asinh, std::asinh, 4},{"acosh", codegen::acosh, std::acosh, 4},{"atanh", codegen::atanh, std::atanh, 4}}};
+                                  {"expm1", codegen::expm1, std::expm1, 3},
+                                  {"log", codegen::log, std::log, 2},
+                                  {"log1p", codegen::log1p, std::log1p, 3},
+                                  {"sin", codegen::sin, std::sin, 3},
+                                  {"cos", codegen::cos, std::cos, 3},
+                                  {"tan", codegen::tan, std::tan, 4},
+                                  {"tanh", codegen::tanh, std::tanh, 7},
+                                  {"erf", codegen::erf, std::erf, 7},
+                                  {"erfc", codegen::erfc, std::erfc, 7},
+                                  {"asin", codegen::asin, std::asin, 4},
+                                  {"acos", codegen::acos, std::acos, 4},
+                                  {"atan", codegen::atan, std::atan, 4},
+                                  {"sinh", codegen::sinh, std::sinh, 7},
+                                  {"cosh", codegen::cosh, std::cosh, 7},
+                                  {"asinh", codegen::asinh, std::asinh, 4},
+                                  {"acosh", codegen::acosh, std::acosh, 4},
+                                  {"atanh", codegen::atanh, std::atanh, 4}}};
 
 VITRIFY_ON_EACH_ISA(Math);
 

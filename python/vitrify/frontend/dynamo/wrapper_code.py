@@ -70,7 +70,6 @@ class Wrapper:
             "math": math,
             "torch": torch,
             "conform": layouts.conform,
-            "mark_dynamic": aot.mark_dynamic,
             **self.constants,
         }
         exec(compile(self.source, "<vitrify>", "exec"), scope)
@@ -168,7 +167,7 @@ class WrapperCode:
     def mark_dynamic_sizes(self, results: Sequence[Any]) -> None:
         for node in (x for x in results if isinstance(x, Node) and nodes.is_tensor(x)):
             if axes := {i for i, n in enumerate(nodes.traced(node).shape) if nodes.symbols(n)}:
-                self._lines.append(f"mark_dynamic({self._value(node)}, {axes})")
+                self._lines.append(f"{self._value(node)}.{aot.DYNAMIC_AXES} = {axes}")
 
     def finish(self, results: Sequence[Any]) -> Wrapper:
         last_line = f"return {self._value(list(results))}"
