@@ -59,9 +59,30 @@ Value sum_each(Values rows) {
   return rows[0];
 }
 
-}  // namespace
+/// Whether the least of each lane's pixels, together, are large enough. Then every pixel is, which
+/// this tells without moving anything between lanes.
+Value is_clearly_even(const WinogradForm& form, const Pointer& pixels) {
+  Builder& builder = Builder::of(pixels);
+  const int lanes = builder.target().loop_lanes();
+  const int64_t width = builder.target().panel_width(DType::F32);
+  const int count = form.patch * form.patch;
+  Value total;
+  Value least;
+  for (int pixel = 0; pixel < count; ++pixel) {
+    Value size;
+    for (int64_t column = 0; column < width; column += lanes) {
+      const Value part = abs(builder.load(pixels + pixel * width + column, lanes));
+      size = size ? size + part : part;
+    }
+    total = total ? total + size : size;
+    least = least ? codegen::min(least, size) : size;
+  }
+  const Value margin = mul_add(total, -1 / (most_unevenness * count), least);
+  return fold_lanes(margin, [](const Value& a, const Value& b) { return a + b; }) >= 0;
+}
 
-Value is_spoilt(const WinogradForm& form, const PatchResult& result) {
+/// Or one that is not finite.
+Value has_small_pixel(const WinogradForm& form, const PatchResult& result) {
   auto& builder = static_cast<Builder&>(*result.pixels.builder);
   const int lanes = builder.target().loop_lanes();
   const int64_t width = builder.target().panel_width(DType::F32);
@@ -96,6 +117,15 @@ Value is_spoilt(const WinogradForm& form, const PatchResult& result) {
     first += lanes;
   }
   return any(is_small) | ~(total <= std::numeric_limits<float>::max());
+}
+
+}  // namespace
+
+Value is_spoilt(const WinogradForm& form, const PatchResult& result) {
+  const Value is_in_doubt = ~is_clearly_even(form, result.pixels);
+  return is_in_doubt.builder->branch(
+      is_in_doubt, [&] { return Values{has_small_pixel(form, result)}; },
+      [&] { return Values{is_in_doubt}; }, codegen::Odds::Rare)[0];
 }
 
 void convolve_directly(const BodyEmitter& emitter, const Value& columns, const Pointer& pixels) {
