@@ -37,8 +37,8 @@ if PyTorch cannot capture it for any backend.
 
 ## Entries that need fixed sizes
 
-All of those are compiled once more under `dynamic=True`, which makes every size symbolic, even a kernel's.
-These then leave some work to PyTorch, or PyTorch cannot capture them.
+All of those are compiled once more under `dynamic=True`, which makes every size symbolic, even a
+kernel's. These then leave some work to PyTorch, or PyTorch cannot capture them.
 
 {fixed}
 

@@ -28,8 +28,8 @@ from fake_engines import (
 from benchmarks import chart, machine
 from benchmarks.catalog import MODELS
 from benchmarks.comparison import Schedule, run_comparison
-from benchmarks.pools import SharingPool, StandingPool
 from benchmarks.engines import Case
+from benchmarks.pools import SharingPool, StandingPool
 from benchmarks.report import Report
 from benchmarks.results import (
     Breakdown,

@@ -174,3 +174,25 @@ def test_a_convolution_serves_any_batch_and_image_with_eagers_strides(layout):
             x = torch.randn(batch, 4, height, width).contiguous(memory_format=layout)
             torch.testing.assert_close(compiled(x), model(x), check_stride=True)
     assert vitrify.statistics().graphs == graphs + 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, s: (x - s) / (s * 0.1) + s,
+        lambda x, s: x.long() * s,
+        lambda x, s: x.bfloat16().mul_(s),
+        lambda x, s: x.double() * (s / 3 + 1 / 7),
+        lambda x, s: x.sum().half() * s,
+        lambda x, s: s - x,
+        lambda x, s: x.clamp(max=s),
+        lambda x, s: x.add(x, alpha=s),
+        lambda x, s: nn.functional.leaky_relu(x, s),
+        lambda x, s: x.masked_fill(x > s, s),
+        lambda x, s: x.abs() ** s,
+    ],
+)
+def test_a_float_that_varies_is_compiled_wherever_it_is_used(use):
+    compiled, x = compile_fully(lambda x, s: use(x, s)), torch.randn(5, 3) * 4
+    for scale in (0.5, 0.7, -1.3, 3.0):
+        assert_runs_like_eager(compiled, use, x, scale)

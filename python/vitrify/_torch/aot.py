@@ -126,7 +126,7 @@ DYNAMIC_AXES = (
     if _PROPAGATED in inspect.unwrap(builder._automatic_dynamic).__code__.co_consts
     else "_dynamo_weak_dynamic_indices"
 )
-"""The attribute that tells the next graph which axes of a tensor vary. AOTAutograd's wrapper sets it."""
+"""A tensor's attribute that tells the next graph which axes vary, as AOTAutograd's wrapper does."""
 
 
 def _touch_operands_of_control_flow(module: fx.GraphModule) -> None:

@@ -35,6 +35,9 @@ _SCATTERS = {
 }
 """How a write to a view reaches the tensor that it shows."""
 
+_TAKING_FLOATS = (_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.scalar_tensor)
+"""A float that varies may be an operand of these. AOTAutograd can make a constant of it."""
+
 _AUTOCASTS: tuple[Any, Any] = (autocast_mode._enter_autocast, autocast_mode._exit_autocast)
 _IGNORED = (torch._C._log_api_usage_once,)
 _KEPT_META = ("stack_trace", "nn_module_stack")
@@ -144,6 +147,7 @@ class _Builder:
         self._constants: dict[str, Tensor] = {}
         self._sizes: dict[object, Node] = {}
         self._meta: dict[str, Any] = {}
+        self._has_floats = False
 
     def build(self, source: fx.Graph) -> fx.GraphModule:
         values: dict[Node, Any] = {}
@@ -188,6 +192,7 @@ class _Builder:
         if isinstance(example, Tensor):
             return _Value(example, node)
         self._sizes[_torch.expression(example)] = node
+        self._has_floats |= isinstance(example, torch.SymFloat)
         return example
 
     def _result(self, value: Any) -> Any:
@@ -217,6 +222,8 @@ class _Builder:
 
     def _add_step(self, step: Step, operands: tuple[Any, Any]) -> Node:
         args, kwargs = map_aggregate(operands, self._operand)
+        if self._has_floats and not _can_take_its_floats(step, args, kwargs):
+            raise Unsuited(f"{step.operation} takes a float that varies")
         node = self._add_node(step.operation, args, kwargs, step.result)
         node.meta["alike"] = step
         return node
@@ -274,6 +281,23 @@ class _Builder:
         node.meta["val"] = value.example
         root.node = None
         value.node, value.view = node, None
+
+
+def _can_take_its_floats(step: Step, args: Any, kwargs: Any) -> bool:
+    def count(operands: Any) -> int:
+        found: list[Node] = []
+        fx.map_arg(operands, found.append)
+        return sum(isinstance(node.meta.get("val"), torch.SymFloat) for node in found)
+
+    if not count((args, kwargs)):
+        return True
+    tensors = (x.meta.get("val") for x in args if isinstance(x, Node))
+    has_short_scalar = any(
+        isinstance(x, Tensor) and not x.dim() and x.itemsize == 2 for x in tensors
+    )
+    return step.operation.overloadpacket in _TAKING_FLOATS and not (
+        kwargs.get("rounding_mode") or count(kwargs) or has_short_scalar
+    )
 
 
 def _root(value: _Value) -> _Value:

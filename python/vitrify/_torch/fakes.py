@@ -156,6 +156,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
     While oneDNN may be picked, all that it picks from lay an image out alike.
     """
     *geometry, is_transposed, _, groups = settings
+    if dynamo.is_exporting.get():  # It tells those guards from the ones that it must keep.
+        return None
     if is_transposed or x.dim() != 4 or weight.dim() != 4 or x.dtype != torch.float32:
         return None
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled

@@ -101,7 +101,9 @@ def passing_modules(frame_model: object) -> Iterator[None]:
 
     def make_call(codegen: Any, name: str) -> None:
         output = codegen.tx.output
-        found = _find(output) if output.compiler_fn is frame_model else None
+        # Dynamo's own precompiling would save the code without what it calls.
+        is_ours = output.compiler_fn is frame_model and output.package is None
+        found = _find(output) if is_ours else None
         if found is None:
             return usual(codegen, name)
         paths, arguments = found

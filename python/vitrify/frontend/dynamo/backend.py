@@ -12,14 +12,14 @@ from vitrify._torch import dynamo, fakes, frames, scope
 from vitrify.errors import CompilationError, Declined, Fault
 from vitrify.execution import weights
 from vitrify.execution.reporting import Reporter
-from vitrify.frontend.dynamo import frame_cache, graph_cache, handover
+from vitrify.frontend.dynamo import frame_driver, graph_cache, handover
 from vitrify.lowering import nodes, recurrent
 from vitrify.options import parse
 
 scope.install()
 fakes.install()
 recurrent.keep_whole()
-frame_cache.install()
+frame_driver.install()
 
 
 def backend(

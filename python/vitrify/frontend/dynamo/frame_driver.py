@@ -1,0 +1,103 @@
+"""Stands around each of Dynamo's compiles for Vitrify: finds it cached, or shapes the trace."""
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitrify import releases
+from vitrify._torch import dynamism, frame_compiles, scope
+from vitrify._torch.blocks import reuse
+from vitrify._torch.guards import checking
+from vitrify._torch.guards.fingerprints import Unrecognisable
+from vitrify._torch.scope import Frame
+from vitrify.frontend.dynamo import caller, frame_cache, graph_cache, storing, varying_sizes
+from vitrify.frontend.dynamo.storing import NotPortable
+from vitrify.options import Options, parse
+
+
+@dataclass
+class _History:
+    """Of one function, for one model."""
+
+    shapes: set[tuple[Any, ...]] = field(default_factory=set)
+    sightings: list[dynamism.Sighting] = field(default_factory=list)
+    """Those of the frames that were loaded, which Dynamo has missed."""
+
+
+_histories: weakref.WeakKeyDictionary[object, dict[types.CodeType, _History]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@functools.cache
+def install() -> None:
+    if releases.is_known(torch.__version__):
+        scope.around_frames.append(_compile_frame)
+
+
+def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
+    checking.raise_interruption()
+    if caller.thread.entry_point is None:  # Under `torch.compile`, only the guards are Vitrify's.
+        if not storing.is_ordinary_trace():
+            return trace()
+        with frame_compiles.taking_over_guards(frame):
+            return trace()
+    options = parse(frame.keywords.get("options"), frame.keywords.get("mode"))
+    arguments = list(varying_sizes.arguments_in(frame.locals))
+    history = _histories.setdefault(frame.model, {}).setdefault(frame.code, _History())
+    history.shapes.add(tuple(x.shape for x in arguments if type(x) is Tensor and not x.is_nested))
+    has_varied = len(history.shapes) > 1
+    policy = varying_sizes.policy_for(arguments, has_varied) if dynamism.is_automatic() else None
+
+    key = frame_cache.key_of(frame, arguments, options, has_varied)
+    if (
+        key
+        and frame.has_room()
+        and (loaded := frame_cache.find(key, frame, options, history.sightings)) is not None
+    ):
+        return loaded
+    with dynamism.following(policy, history.sightings) as sightings:
+        if not storing.is_ordinary_trace():
+            return trace()
+        graphs: dict[int, frame_cache.Graph] = {}
+        token = graph_cache.listener.set(
+            lambda graph, *rest: graphs.update(
+                {id(graph): frame_cache.Graph(graph.reporter.record.location, *rest)}
+            )
+        )
+        try:
+            with (
+                frame_compiles.taking_over_guards(frame) as traced,
+                _reusing_blocks(frame, options),
+            ):
+                result = trace()
+        finally:
+            graph_cache.listener.reset(token)
+    if key and traced:
+        try:
+            frame_cache.keep(key, frame, traced[-1], graphs, sightings)
+        except (NotPortable, Unrecognisable) as reason:
+            frame.note(f"{frame.code.co_name} is not kept on disk, because {reason}")
+    return result
+
+
+@contextlib.contextmanager
+def _reusing_blocks(frame: Frame, options: Options) -> Iterator[None]:
+    """A copy has the names of its pattern's layers, which a function's quantization would go by."""
+    entry_point = caller.thread.entry_point
+    needs_names = (
+        (options.quantization or options.sparsify) and entry_point and entry_point.owner is None
+    )
+    if needs_names or not releases.is_newest(torch.__version__):
+        yield
+        return
+    with reuse.reusing_blocks(frame.model) as copies:
+        yield
+    frame.note(f"{len(copies)} blocks of {frame.code.co_name} are copies, with {sum(copies)} nodes")
