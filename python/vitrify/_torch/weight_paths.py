@@ -146,9 +146,10 @@ def _find(output: Any) -> tuple[Paths, list[Any]] | None:
 
 
 def _outermost_module(source: Source, reader: Reader) -> Source:
-    chain = []
+    chain: list[Source] = []
     while isinstance(source, ChainedSource):
-        chain.append(source := source.base)
+        chain.append(source.base)
+        source = chain[-1]
     for each in reversed(chain):
         if isinstance(reader.value(each), nn.Module):
             return each
