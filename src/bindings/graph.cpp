@@ -105,6 +105,8 @@ void bind_graph(nb::module_& module) {
            [](Graph& graph, const TypePair& type, const Shape& strides, bool is_weight) {
              return graph.add_input({type.first, type.second}, strides, is_weight);
            })
+      .def("row_major_strides",
+           [](const Graph& graph, Value value) { return row_major_strides(graph.shape(value)); })
       .def("add_output", &Graph::add_output)
       .def("add_update", &Graph::add_update)
       .def("require_less_equal", &Graph::require_less_equal)

@@ -37,17 +37,20 @@ def repeated(count, step, tensor):
     return torch.while_loop(lambda done, _: done < count, body, start)[1]
 
 
-def average_in_float32(tensor, size):
-    """Eager sums a 16-bit volume in 16 bits, and a long sum stops growing."""
-    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    return nn.functional.adaptive_avg_pool3d(wide, size).to(tensor.dtype)
+def average_in_float64(name, tensor, size):
+    """Eager adds a window up one by one in the tensor's own dtype, so a long sum loses digits."""
+    return getattr(nn.functional, name)(tensor.double(), size).to(tensor.dtype)
 
 
+AVERAGES = {
+    name: functools.partial(average_in_float64, name)
+    for name in ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+}
 NAMES = {"torch": torch, "F": nn.functional, "updated": updated, "fresh": fresh}
 COMPILED = {**NAMES, "overwritten": overwritten, "cond": torch.cond, "repeated": repeated}
 EAGER = {
     **NAMES,
-    "F": SimpleNamespace(**vars(nn.functional) | {"adaptive_avg_pool3d": average_in_float32}),
+    "F": SimpleNamespace(**vars(nn.functional) | AVERAGES),
     "overwritten": updated,
     "cond": lambda condition, then, otherwise: then() if condition else otherwise(),
     "repeated": lambda count, step, x: functools.reduce(lambda y, _: step(y), range(count), x),

@@ -51,3 +51,8 @@ def count_served(seed):
 @pytest.mark.filterwarnings("ignore::vitrify.AccuracyWarning")
 def test_a_saved_program_gives_eagers_answer_at_every_size_that_it_takes():
     assert sum(map(count_served, SEEDS)) >= 0.8 * len(SEEDS) * len(LENGTHS)
+
+
+def test_a_result_whose_size_was_traced_as_one_reaches_the_check_against_eager():
+    with pytest.raises(vitrify.CompilationError, match="fails at the largest shape"):
+        export(generate(160, LENGTHS), 0)

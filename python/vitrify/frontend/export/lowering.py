@@ -94,7 +94,9 @@ class Lowering:
         results = self._join(builder, [self._route(builder, p, values) for p in self._paths], 0)
         outputs = list(map(nodes.traced, self._paths[0].outputs))
         for value, traced in zip(results, outputs, strict=False):
-            builder.graph.add_output(builder.stored(value, traced), builder.strides(traced))
+            # PyTorch may have traced a size as 1 that the graph knows by its formula.
+            output = builder.stored(value, traced)
+            builder.graph.add_output(output, builder.graph.row_major_strides(output))
         for value, key in zip(results[len(outputs) :], self._updates, strict=True):
             builder.graph.add_update(builder.stored(value, self._traced[key]), keys.index(key))
 
