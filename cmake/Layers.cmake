@@ -1,8 +1,9 @@
 if(VITRIFY_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
-  # Tests are not optimised, which builds them sooner, but these two do their arithmetic.
+  # Tests are not optimised, which builds them sooner, but these do their arithmetic.
   set_source_files_properties(tests/cpp/compiler/reference.cpp tests/cpp/compiler/trial.cpp
+                              tests/cpp/compiler/amx_emulator.cpp
                               PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 

@@ -7,8 +7,8 @@ set -eu
 python=$1
 shift
 case $(uname -m) in
-x86_64) isas="sse4 avx2 avx2_vnni avx512 avx512_vnni avx512_bf16" ;;
-*) isas="neon neon_dot" ;;
+x86_64) isas="sse4 avx2 avx2_vnni avx512 avx512_vnni avx512_bf16 avx512_amx" ;;
+*) isas="neon neon_dot neon_i8mm" ;;
 esac
 
 for isa in $isas; do

@@ -229,6 +229,7 @@ class Scheme:
     """A row of the table in src/passes/schemes.cpp."""
 
     name: str
+    group: int
     is_static: bool
     allows_sparsity: bool
     covers_convolutions: bool
@@ -241,14 +242,15 @@ class Layer:
     is_convolution: bool
     is_table: bool
     can_be_observed: bool
+    can_be_adjusted: bool
     is_nested: bool
     channels: int
     rows: int
     depth: int
     columns: int
 
-Choice: TypeAlias = tuple[str | None, bool]
-"""A scheme's name, and whether to prune."""
+Choice: TypeAlias = tuple[str | None, bool, bool]
+"""A scheme's name, whether to prune, and whether the codes are adjusted."""
 
 class Quantizer:
     """A graph and its layers. src/passes/quantize.h describes the graphs that it makes."""
@@ -258,7 +260,8 @@ class Quantizer:
     def origin(self, layer: Layer, /) -> int:
         """The node of the given graph that is the layer, or the branch or loop around it."""
     def quantize(self, choices: Sequence[Choice], /) -> Graph: ...
-    def observe(self) -> Graph: ...
+    def observe(self, with_activations: bool, /) -> Graph: ...
+    def describe_rounding(self, layer: int, scheme: str, /) -> Graph: ...
     def check_pruning(self) -> Graph: ...
     def time(
         self, family: int, choices: Sequence[Choice], threads: int, allow_bfloat16: bool, /
@@ -277,6 +280,7 @@ def compile(
     disabled_passes: Sequence[str],
     tuning_threads: int,
     allow_bfloat16: bool,
+    quantize_attention: bool,
     observer: Callable[[str, str], None] | None,
     card: CudaTarget | None = None,
     identity: str | None = None,
@@ -284,6 +288,9 @@ def compile(
     """Generates code for this processor, or for `card`. src/compiler/compile.h has the options."""
 
 def host_isa() -> str: ...
+def host_instructions() -> dict[str, str]:
+    """For "int8" and "bfloat16", the matrix instruction that a large product takes, if any."""
+
 def optional_passes() -> list[str]: ...
 def supported_operations() -> list[str]: ...
 def forget_weights(begin: int, size: int, /) -> None: ...
@@ -377,6 +384,7 @@ class Archive:
         disabled_passes: Sequence[str],
         max_autotune: bool,
         allow_bfloat16: bool,
+        quantize_attention: bool = False,
     ) -> None:
         """Copies the tensors that are needed, and encodes those that the graph quantizes."""
 

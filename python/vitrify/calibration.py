@@ -48,6 +48,20 @@ class _Seen:
     rows: int = 0
 
 
+@dataclass
+class Moments:
+    """What GPTQ needs to know of a layer's activations."""
+
+    products: "Tensor"
+    """Of each two channels, summed over the rows."""
+    rows: int = 0
+
+    def add(self, activations: "Tensor") -> None:
+        if activations.isfinite().all():
+            self.products.addmm_(activations.T, activations)
+            self.rows += len(activations)
+
+
 class Calibration:
     """Equals only itself, so that Dynamo can compare the options that hold it."""
 
@@ -65,6 +79,8 @@ class Calibration:
         self._seen: ByWeights[dict[tuple[int, Hashable], _Seen]] = ByWeights()
         """By the number of channels, as a weight may also be used transposed, and by the use. The
         use None has all of them."""
+        self.roundings: ByWeights[dict[Hashable, Moments | Tensor | None]] = ByWeights()
+        """By the use: its moments, until they have been turned into adjustments of its codes."""
         self.trials: ByWeights[list[Any]] = ByWeights()
         """The calls that each segment had, by the weights of its layers."""
         self._generations: ByWeights[int] = ByWeights()
@@ -82,7 +98,7 @@ class Calibration:
 
     def expire(self) -> None:
         self.has_expired = True
-        self._seen, self.trials = ByWeights(), ByWeights()
+        self._seen, self.roundings, self.trials = ByWeights(), ByWeights(), ByWeights()
 
     def note(self, weight: "Tensor", use: Hashable, peaks: "Tensor", rows: int) -> None:
         """`peaks` holds the largest magnitude in each channel of activations that met `weight`."""

@@ -147,6 +147,7 @@ class Options:
     max_autotune: bool = False
     quantization: schemes.Rules | None = None
     sparsify: bool = False
+    quantize_attention: bool = False
     calibration: Calibration | None = None
     min_sqnr: float = 30.0
     """An error of 3 %, which int8 keeps to on most models, and int4 on few."""
@@ -162,6 +163,12 @@ class Options:
     def is_automatic(self) -> bool:
         """Whether `autoquant` chooses for some layers."""
         return any(scheme == schemes.AUTOMATIC for _, scheme in self.quantization or ())
+
+    @property
+    def adjusts_codes(self) -> bool:
+        """Whether calibration chooses the codes of some layers."""
+        names = (scheme for _, scheme in self.quantization or ())
+        return self.calibration is not None and any(map(schemes.has_groups, names))
 
     def changed(self) -> set[str]:
         """The names of those that differ from their defaults."""
@@ -181,6 +188,7 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "max_autotune": _flag,
     "quantization": _rules,
     "sparsify": _flag,
+    "quantize_attention": _flag,
     "calibration": _calibration,
     "min_sqnr": _decibels,
     "enabled_precisions": _precisions,

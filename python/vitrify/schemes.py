@@ -32,6 +32,10 @@ def unmatched(rules: Rules, names: Iterable[str]) -> list[str]:
     return [pattern for pattern, _ in rules if not any(fnmatchcase(p, pattern) for p in paths)]
 
 
+def has_groups(scheme: str | None) -> bool:
+    return scheme in SCHEMES and SCHEMES[scheme].group > 0
+
+
 def dynamic_counterpart(scheme: str) -> str:
     return scheme.replace("sq", "dq")
 

@@ -84,14 +84,17 @@ Tensor replication_pad(Tensor x, const Shape& amounts) {
 
 Tensor reflection_pad(Tensor x, const Shape& amounts) {
   const Margins margins(x, amounts);
+  Axes from = build::all_axes(x.rank());
+  Shape shape = x.shape();
+  Tensors indices;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    const Extent& before = margins.before[axis];
-    const Extent& after = margins.after[axis];
-    if (before == 0 && after == 0) continue;
-    x = concat({x.slice(axis, before, before, -1), x, x.slice(axis, x.size(axis) - 2, after, -1)},
-               axis);
+    if (margins.before[axis] == 0 && margins.after[axis] == 0) continue;
+    from[axis] = op::Gather::indexed;
+    shape[axis] += margins.before[axis] + margins.after[axis];
+    const Tensor distance = abs(iota(x.graph(), shape[axis]) - margins.before[axis]);
+    indices.push_back(minimum(distance, (x.size(axis) - 1) * 2 - distance).along(axis, x.rank()));
   }
-  return margins.cut(x);
+  return margins.cut(indices.empty() ? x : x.gather(from, indices, shape));
 }
 
 Tensor replace_slice(const Tensor& x, const Tensor& part, int64_t dim, const Extent& start,

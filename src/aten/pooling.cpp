@@ -229,7 +229,16 @@ Results fractional_max_pool(const Site& site, Tensor x, const Integers& kernel, 
 
 template <int spatial>
 Tensor adaptive_average_pool(const Site& site, Wide x) {
-  return averages(x, adaptive(site.traced().shape, x, spatial), false, std::nullopt);
+  const std::vector<Adaptive> axes = adaptive(site.traced().shape, x, spatial);
+  const auto is_even = [](const Adaptive& axis) {
+    return divide_exactly(axis.length, axis.count).has_value();
+  };
+  if (std::ranges::all_of(axes, is_even)) return averages(x, axes, false, std::nullopt);
+  // Uneven windows are gathered, so each axis leaves less for the next.
+  Tensor result = x;
+  for (const Adaptive& axis : axes)
+    result = averages(result, std::vector{axis}, false, std::nullopt);
+  return result;
 }
 
 template <int spatial>

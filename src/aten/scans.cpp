@@ -15,16 +15,16 @@ constexpr int64_t block = 16;
 /// A symbolic axis may be far longer than its typical size, so it is split this often at least.
 constexpr int least_symbolic_levels = 1;
 
-/// Folds each prefix of an axis afresh, as a window over a padded copy.
+/// Folds each prefix of an axis afresh.
 Tensor fold_prefixes(ElementOp function, const Tensor& x, int axis) {
-  const Extent length = x.size(axis);
-  // Even an empty axis must hold one window of one element.
-  const int spare = provably_less_equal(1, length) ? 0 : 1;
-  return x.pad(axis, length - 1 + 2 * spare, 0, identity(function, x.dtype()))
-      .unfold(axis, length + spare, 1)
-      .slice(axis, spare, length)
-      .reduce(function, {x.rank()})
-      .squeeze({x.rank()});
+  Graph& graph = x.graph();
+  const Tensor positions = iota(graph, x.size(axis)).to(DType::I32);
+  const Tensor is_within =
+      positions.along(axis + 1, x.rank() + 1) <= positions.along(axis, x.rank() + 1);
+  const Tensor neutral(graph, graph.add(op::Constant{identity(function, x.dtype())}));
+  return where(is_within, x.unsqueeze(axis), neutral)
+      .reduce(function, {axis + 1})
+      .squeeze({axis + 1});
 }
 
 /// Scans within blocks, and combines each block with a scan of the totals of those before it.
@@ -65,7 +65,7 @@ Tensors running_extreme(Wide x, int64_t dim) {
 
 }  // namespace
 
-Tensor running_sum(const Tensor& x) { return scan(Add, x, 0); }
+Tensor running_sum(const Tensor& x, int axis) { return scan(Add, x, axis); }
 
 void add_scans(Table& table) {
   table.add("cumsum", running_total<Add>);

@@ -4,7 +4,7 @@
 
 namespace vitrify::aten {
 
-/// The sum of each element of a vector and all those before it.
-Tensor running_sum(const Tensor& x);
+/// The sum of each element along an axis and all those before it.
+Tensor running_sum(const Tensor& x, int axis = 0);
 
 }  // namespace vitrify::aten

@@ -269,11 +269,22 @@ Tensor repeated_positions(Tensor repeats, const optional<Extent>& total) {
 Tensor histogram(Tensor x, int64_t bins, double low, double high) {
   support_only(x.dtype() == DType::F32 || x.dtype() == DType::F64, "eager rounds its counts");
   support_only(low < high && std::isfinite(high - low), "the range comes from the data");
+  // Updates of one element run in order, so many elements are counted in parts.
+  constexpr int64_t most_parts = 16;
+  const Extent count = product(x.shape());
+  const int64_t parts =
+      std::clamp<int64_t>(x.graph().estimate(count) / 64 / (bins + 1), 1, most_parts);
+  const Extent each = ceil_div(count, parts);
   x = x.flatten();
   const Tensor place = (x - low) * bins / (number(x, high) - low);
-  const Tensor bin = where((x >= low) & (x <= high), minimum(floor(place), bins - 1), bins);
+  const Tensor bin = where((x >= low) & (x <= high), minimum(floor(place), bins - 1), bins)
+                         .to(DType::I64)
+                         .pad(0, 0, each * parts - count, Scalar::integer(DType::I64, bins))
+                         .reshape({parts, each});
   const Tensor zero = Operand(0).to(x.graph(), DType::I64);
-  return scatter_along(zero.broadcast({bins + 1}), 0, bin.to(DType::I64), zero + 1, Add)
+  return scatter_along(zero.broadcast({parts, bins + 1}), 1, bin, zero + 1, Add)
+      .sum({0})
+      .flatten()
       .slice(0, 0, bins)
       .to(x.dtype());
 }

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "aten/indexing.h"
+#include "aten/scans.h"
 #include "aten/table.h"
 
 namespace vitrify::aten {
@@ -48,7 +49,12 @@ Tensors median_along(const Site& site, Wide source, int64_t dim) {
   const int axis = x.axis(dim);
   const Extent length = x.size(axis);
   const Extent middle = floor_div(length - 1, 2);
-  Tensor position = leading(x, axis, middle + 1, false, Stable)[1].slice(axis, middle, 1);
+  // Selecting is far cheaper than sorting. Of equal elements, it is the one that a stable sort
+  // would put there.
+  const Tensor value = leading(x, axis, middle + 1, false, Any)[0].max({axis});
+  const Tensor rank = middle - (x < value).to(DType::I64).sum({axis});
+  const Tensor passed = running_sum(equal(x, value).to(DType::I32), axis).to(DType::I64);
+  Tensor position = (passed <= rank).to(DType::I64).sum({axis});
   if (is_float(x.dtype())) {
     const Tensor positions = iota(site.graph, length).along(axis, x.rank());
     const Tensor first_nan = where(is_nan(x), positions, length).min({axis});

@@ -1,4 +1,5 @@
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -32,8 +33,8 @@ void bind_compiler(nb::module_& module) {
       "compile",
       [](const Graph& graph, bool freeze, std::optional<int64_t> extra_weight_memory,
          std::vector<std::string> disabled_passes, int tuning_threads, bool allow_bfloat16,
-         decltype(CompileOptions::observer) observer, const std::optional<cuda::Target>& card,
-         const std::optional<std::string>& identity) {
+         bool quantize_attention, decltype(CompileOptions::observer) observer,
+         const std::optional<cuda::Target>& card, const std::optional<std::string>& identity) {
         const cpu::Target target = cpu::host_target();
         const std::string caches = fmt::format(" {} {}", target.l1_bytes, target.l2_bytes);
         const CompileOptions options{
@@ -43,6 +44,7 @@ void bind_compiler(nb::module_& module) {
             .observer = std::move(observer),
             .tuning_threads = tuning_threads,
             .allow_bfloat16 = allow_bfloat16,
+            .quantize_attention = quantize_attention,
             .identity = identity ? std::optional(digest(*identity + caches)) : std::nullopt};
         // The observer takes the lock again for as long as it runs.
         const nb::gil_scoped_release unlocked;
@@ -50,13 +52,21 @@ void bind_compiler(nb::module_& module) {
       },
       nb::arg("graph"), nb::arg("freeze"), nb::arg("extra_weight_memory").none(),
       nb::arg("disabled_passes"), nb::arg("tuning_threads"), nb::arg("allow_bfloat16"),
-      nb::arg("observer").none(), nb::arg("card") = nb::none(), nb::arg("identity") = nb::none());
+      nb::arg("quantize_attention"), nb::arg("observer").none(), nb::arg("card") = nb::none(),
+      nb::arg("identity") = nb::none());
 
   module.def("optional_passes", [] {
     const auto names = optional_passes();
     return std::vector(names.begin(), names.end());
   });
   module.def("host_isa", [] { return cpu::host_target().isa.name; });
+  module.def("host_instructions", [] {
+    std::map<std::string_view, std::string_view> names;
+    for (const DType element : {DType::I8, DType::BF16}) {
+      if (const auto best = cpu::host_target().fastest(element)) names[name(element)] = best->name;
+    }
+    return names;
+  });
 
   module.def("recall", [](std::string_view key) -> std::optional<nb::bytes> {
     const std::optional<std::string> found = disk_cache::find(digest(key));

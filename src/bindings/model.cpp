@@ -63,14 +63,15 @@ void bind_tensors(nb::module_& module) {
 void make_archive(Archive* self, const Graph& graph, Names symbols, Names inputs, Names outputs,
                   const deploy::NamedViews& tensors, std::map<std::string, std::string> aliases,
                   std::string structure, bool freeze, std::optional<int64_t> extra_weight_memory,
-                  Names disabled_passes, bool max_autotune, bool allow_bfloat16) {
+                  Names disabled_passes, bool max_autotune, bool allow_bfloat16,
+                  bool quantize_attention) {
   Archive draft{.graph = graph,
                 .symbols = std::move(symbols),
                 .inputs = std::move(inputs),
                 .outputs = std::move(outputs),
                 .aliases = std::move(aliases),
                 .settings = {freeze, extra_weight_memory, std::move(disabled_passes), max_autotune,
-                             allow_bfloat16},
+                             allow_bfloat16, quantize_attention},
                 .structure = std::move(structure)};
   for (const auto& [name, view] : tensors) draft.tensors.emplace(name, Array::borrow(view));
   new (self) Archive(deploy::finish(std::move(draft), cpu::available_threads()));
@@ -82,7 +83,8 @@ void bind_archive(nb::module_& module) {
            nb::arg("symbols"), nb::arg("inputs"), nb::arg("outputs"), nb::arg("tensors"),
            nb::arg("aliases"), nb::arg("structure"), nb::arg("freeze"),
            nb::arg("extra_weight_memory").none(), nb::arg("disabled_passes"),
-           nb::arg("max_autotune"), nb::arg("allow_bfloat16"))
+           nb::arg("max_autotune"), nb::arg("allow_bfloat16"),
+           nb::arg("quantize_attention") = false)
       .def_static("open", &deploy::open, Unlocked())
       .def_static("from_bytes",
                   [](const nb::bytes& data) {

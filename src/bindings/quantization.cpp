@@ -1,7 +1,7 @@
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -18,10 +18,11 @@ namespace {
 
 using passes::Layer;
 using passes::Scheme;
-using NamedChoice = std::pair<std::optional<std::string>, bool>;
+using NamedChoice = std::tuple<std::optional<std::string>, bool, bool>;
 
 passes::Choice to_choice(const NamedChoice& named) {
-  return {named.first ? &passes::scheme_named(*named.first) : nullptr, named.second};
+  const auto& [scheme, sparse, is_adjusted] = named;
+  return {scheme ? &passes::scheme_named(*scheme) : nullptr, sparse, is_adjusted};
 }
 
 /// Batch norms are folded first, since encoded weights take no factors.
@@ -51,7 +52,7 @@ struct Quantizer {
     for (const NamedChoice& each : named) {
       graphs.push_back(
           passes::quantize(alone, members, std::vector(members.all.size(), to_choice(each))));
-      if (allow_bfloat16 && target.isa.has_bfloat16_dot) {
+      if (allow_bfloat16 && target.fastest(DType::BF16)) {
         graphs.back() = passes::round_to_bfloat16(graphs.back());
       }
     }
@@ -67,6 +68,7 @@ struct Quantizer {
 void bind_quantization(nb::module_& module) {
   nb::class_<Scheme>(module, "Scheme")
       .def_ro("name", &Scheme::name)
+      .def_ro("group", &Scheme::group)
       .def_prop_ro("is_static", &Scheme::is_static)
       .def_prop_ro("allows_sparsity", &Scheme::allows_sparsity)
       .def_prop_ro("covers_convolutions", &Scheme::covers_convolutions);
@@ -79,6 +81,7 @@ void bind_quantization(nb::module_& module) {
       .def_ro("is_convolution", &Layer::is_convolution)
       .def_ro("is_table", &Layer::is_table)
       .def_prop_ro("can_be_observed", &Layer::can_be_observed)
+      .def_prop_ro("can_be_adjusted", &Layer::can_be_adjusted)
       .def_prop_ro("is_nested", &Layer::is_nested)
       .def_ro("channels", &Layer::channels)
       .def_ro("rows", &Layer::rows)
@@ -95,7 +98,15 @@ void bind_quantization(nb::module_& module) {
              return self.graph.provenance({layer.path.front()}).front();
            })
       .def("quantize", &Quantizer::quantize)
-      .def("observe", [](Ref self) { return passes::observe(self.graph, self.layers); })
+      .def("observe",
+           [](Ref self, bool with_activations) {
+             return passes::observe(self.graph, self.layers, with_activations);
+           })
+      .def("describe_rounding",
+           [](Ref self, int layer, std::string_view scheme) {
+             return passes::describe_rounding(self.graph, self.layers, layer,
+                                              passes::scheme_named(scheme));
+           })
       .def("check_pruning", [](Ref self) { return passes::check_pruning(self.graph, self.layers); })
       .def("time", &Quantizer::time, nb::call_guard<nb::gil_scoped_release>());
 }

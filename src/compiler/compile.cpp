@@ -54,14 +54,15 @@ struct ForCpu {
   static constexpr bool folds_into_halves = false;
 
   void select(const Graph& graph, const Advance& advance) {
-    if (options.allow_bfloat16 && target.isa.has_bfloat16_dot) {
+    if (options.allow_bfloat16 && target.fastest(DType::BF16)) {
       advance("round_to_bfloat16", passes::round_to_bfloat16(graph));
     }
     const bool may_grow = options.freeze && is_enabled(options, "winograd");
     cpu::ConvolutionTimer timer;
     if (options.tuning_threads > 0) timer = std::bind_front(&Tuner::time_convolution, &tuner);
     advance("algorithms",
-            choose_algorithms(graph, target, may_grow ? options.extra_weight_memory : 0, timer));
+            choose_algorithms(graph, target, may_grow ? options.extra_weight_memory : 0, timer,
+                              options.quantize_attention));
   }
   void tune(const Graph& graph, cpu::Plan& plan) {
     if (options.tuning_threads > 0) tuner.tune(graph, plan);

@@ -30,6 +30,8 @@ struct CompileOptions {
   int tuning_threads = 0;
   /// Whether float32 products may use the dot product of bfloat16, if the processor has it.
   bool allow_bfloat16 = false;
+  /// Whether attention may round its operands to int8, where that is faster.
+  bool quantize_attention = false;
   /// Code is generated on no more threads than this, nor than the process may use.
   int most_threads = std::numeric_limits<int>::max();
   /// Stands for the graph, the target, these options and this build. If it is set, a later process

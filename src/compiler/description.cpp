@@ -115,11 +115,13 @@ StepDescription describe_step(const Graph& graph, const std::vector<Buffer>& buf
                               const std::vector<fusion::Remark>& remarks, const fusion::Slots& step,
                               const Summary& summary, std::span<const int64_t> sizes) {
   StepDescription description{.algorithm = summary.algorithm, .precision = summary.precision};
-  for (const Kernel& stage : summary.stages) {
-    const Meter meter(graph, buffers, step, stage, sizes);
-    description.flops += meter.flops(summary);
-    meter.add_bytes(summary, description);
-  }
+  const auto measure = [&](const Summary& stage) {
+    const Meter meter(graph, buffers, step, stage.kernel, sizes);
+    description.flops += meter.flops(stage);
+    meter.add_bytes(stage, description);
+  };
+  measure(summary);
+  std::ranges::for_each(summary.stages, measure);
   for (const Value value : step.work) unite(description.provenance, graph.provenance(value));
   if (!step.work.empty()) {
     description.lead = graph.provenance(step.work.front());

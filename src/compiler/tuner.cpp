@@ -26,7 +26,7 @@ namespace {
 
 /// Part of the key of cached timings. Raise it when a change to the planner or the generators could
 /// reorder alternatives that still print the same.
-constexpr int timings_version = 1;
+constexpr int timings_version = 2;
 /// Each alternative counts with its best round, which other processes disturbed least.
 constexpr int rounds = 5;
 /// Writing this much leaves nothing else in the caches of most processors.
@@ -76,7 +76,7 @@ int64_t span_in_bytes(const Graph& graph, const Buffer& buffer) {
 
 /// A graph of one convolution, on a channels-last input of the typical size.
 Graph alone(const Graph& graph, Value convolution, const cpu::Target& target,
-            std::optional<int> form) {
+            std::optional<cpu::WinogradVariant> variant) {
   const Node& node = graph[convolution];
   const auto channels_last = [](const Shape& shape) {
     return Shape{product(std::span(shape).last(3)), 1, shape[1] * shape[3], shape[1]};
@@ -89,7 +89,7 @@ Graph alone(const Graph& graph, Value convolution, const cpu::Target& target,
   const Value weights =
       layer.add_input(filters, row_major_strides(filters.shape), /*is_weight=*/true);
   const Value result =
-      cpu::convolve(layer, target, *node.as<op::Convolution>(), input, weights, form);
+      cpu::convolve(layer, target, *node.as<op::Convolution>(), input, weights, variant);
   layer.add_output(result, channels_last(layer.shape(result)));
   return layer;
 }
@@ -162,9 +162,9 @@ std::vector<double> Tuner::time_graphs(const std::vector<Graph>& graphs) {
 }
 
 std::vector<double> Tuner::time_convolution(const Graph& graph, Value convolution,
-                                            const std::vector<int>& forms) {
+                                            const std::vector<cpu::WinogradVariant>& variants) {
   std::vector<Graph> layers{alone(graph, convolution, target_, std::nullopt)};
-  for (const int form : forms) layers.push_back(alone(graph, convolution, target_, form));
+  for (const auto& each : variants) layers.push_back(alone(graph, convolution, target_, each));
   return time_graphs(layers);
 }
 

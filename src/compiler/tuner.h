@@ -4,6 +4,7 @@
 
 #include "compiler/compile.h"
 #include "cpu/schedule/kernel.h"
+#include "cpu/select/winograd.h"
 
 namespace vitrify {
 
@@ -17,9 +18,9 @@ class Tuner {
   /// outputs that they have in common.
   std::vector<double> time_graphs(const std::vector<Graph>& graphs);
 
-  /// The seconds that a convolution takes directly, and then by each of Winograd's `forms`.
+  /// The seconds that a convolution takes directly, and then by each of Winograd's `variants`.
   std::vector<double> time_convolution(const Graph& graph, Value convolution,
-                                       const std::vector<int>& forms);
+                                       const std::vector<cpu::WinogradVariant>& variants);
 
   /// Gives each heavy kernel of `plan` the fastest of a few schedules.
   void tune(const Graph& graph, cpu::Plan& plan);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "cpu/isa.h"
 #include "graph/formats.h"
 
 namespace vitrify::cpu {
@@ -44,9 +45,13 @@ struct Packing {
   /// If set, the panels hold two of every four elements. For a dot product, side panels hold their
   /// `positions`. Otherwise the two are in order, and side panels hold `masks`.
   bool sparse = false;
+  /// That of the instruction which takes the dot products.
+  Unit unit = Unit::Lanes;
 
   bool has_side() const { return group > 0 || sparse; }
   bool is_crossed() const { return dot == DType::I16; }
+  /// The rows of a register tile.
+  int tile_rows(const Isa& isa) const;
   /// The type of the sums, given that of the left side.
   DType sum_dtype(DType left) const;
   /// How the panels hold the codes, unless they hold one number in each element.
@@ -55,6 +60,7 @@ struct Packing {
   int slice_depth() const { return dot ? 4 / size_in_bytes(*dot) : 1; }
   /// The elements of the depth in one step. Those of the left side must lie side by side.
   int step_depth() const;
+  int step_bytes() const { return step_depth() * size_in_bytes(dot.value()); }
   int slices() const { return step_depth() / slice_depth(); }
   /// How many slices of codes that are not negative, times int8, can be summed in pairs in int16.
   int slices_in_int16() const;
@@ -63,6 +69,10 @@ struct Packing {
 
   auto operator<=>(const Packing&) const = default;
 };
+
+/// The panels for the target's best instruction on at most `rows` rows of `dot`, which it must
+/// have.
+Packing packing_for_dot(const Target& target, DType dot, int64_t rows = INT64_MAX);
 
 /// Empty for plain panels.
 std::string to_string(const Packing& packing);

@@ -32,6 +32,7 @@ Compiled compile(const file::Archive& archive, int threads) {
                          .extra_weight_memory = settings.extra_weight_memory,
                          .tuning_threads = settings.max_autotune ? threads : 0,
                          .allow_bfloat16 = settings.allow_bfloat16,
+                         .quantize_attention = settings.quantize_attention,
                          .most_threads = threads};
   // The release that saved the file may have had other passes.
   for (const std::string& pass : settings.disabled_passes) {

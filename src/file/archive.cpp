@@ -44,11 +44,13 @@ SymbolTable read_symbols(const Json& json, Archive& archive) {
 
 Json write_settings(const Settings& settings) {
   const std::optional<int64_t> memory = settings.extra_weight_memory;
-  return {{"freeze", settings.freeze},
-          {"extra_weight_memory", memory ? Json(*memory) : Json()},
-          {"disabled_passes", settings.disabled_passes},
-          {"max_autotune", settings.max_autotune},
-          {"allow_bfloat16", settings.allow_bfloat16}};
+  Json json{{"freeze", settings.freeze},
+            {"extra_weight_memory", memory ? Json(*memory) : Json()},
+            {"disabled_passes", settings.disabled_passes},
+            {"max_autotune", settings.max_autotune},
+            {"allow_bfloat16", settings.allow_bfloat16}};
+  if (settings.quantize_attention) json["quantize_attention"] = true;
+  return json;
 }
 
 Names read_names(const Json& json) {
@@ -61,8 +63,10 @@ Settings read_settings(const Json& json) {
   const Json& memory = member(json, "extra_weight_memory");
   return {as_bool(member(json, "freeze")),
           memory.is_null() ? std::nullopt : std::optional(as_integer(memory, 0)),
-          read_names(member(json, "disabled_passes")), as_bool(member(json, "max_autotune")),
-          as_bool(member(json, "allow_bfloat16"))};
+          read_names(member(json, "disabled_passes")),
+          as_bool(member(json, "max_autotune")),
+          as_bool(member(json, "allow_bfloat16")),
+          json.contains("quantize_attention") && as_bool(member(json, "quantize_attention"))};
 }
 
 Json write_encoder(const Encoder& encoder) {

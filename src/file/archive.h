@@ -18,6 +18,7 @@ struct Settings {
   std::vector<std::string> disabled_passes;
   bool max_autotune = false;
   bool allow_bfloat16 = false;
+  bool quantize_attention = false;
 };
 
 /// Makes a stored tensor, such as a quantized layer's codes, from a model's own weights. Once

@@ -162,9 +162,11 @@ void KernelBuilder::lower_sort() {
   reshape_loops(kernel_);
 }
 
+int KernelBuilder::apply(ElementOp function, int a, int b) {
+  return body_.add({instruction::Apply{function}, product_node().type.dtype, {a, b}});
+}
+
 void KernelBuilder::lower_attention(const op::Attention& attention) {
-  const Node& node = product_node();
-  const DType dtype = node.type.dtype;
   const Shape& keys = operand(1).type.shape;
   add_parallel_loops(rank_ - 2);
   const Extent query = add_loop(rank_ - 2, group_.domain[rank_ - 2], Role::Row);
@@ -174,16 +176,19 @@ void KernelBuilder::lower_attention(const op::Attention& attention) {
   add_operand(in_batch({query, depth}));
   add_operand(in_batch({key, depth}));
   add_operand(in_batch({key, column}));
+  lower_scores(attention, product_node().operands.size() == 4, in_batch({query, key}),
+               std::identity());
+}
 
-  const auto apply = [&](ElementOp function, int a, int b) {
-    return body_.add({instruction::Apply{function}, dtype, {a, b}});
-  };
-  const int score = body_.add({instruction::Score{}, dtype, {}});
+void KernelBuilder::lower_scores(const op::Attention& attention, bool has_bias, const Shape& index,
+                                 const std::function<int(int)>& decode) {
+  const DType dtype = product_node().type.dtype;
+  const int score = decode(body_.add({instruction::Score{}, dtype, {}}));
   const int scale = body_.add({instruction::Constant{attention.scale}, dtype, {}});
   form::Attention form{apply(ElementOp::Mul, score, scale), -1, attention.causal,
                        attention.zeros_if_blind};
-  if (node.operands.size() == 4) {
-    form.bias = body_.compute(node.operands[3], in_batch({query, key}));
+  if (has_bias) {
+    form.bias = compute(3, index);
     form.score = apply(ElementOp::Add, form.score, form.bias);
   }
   if (attention.bias_hides && form.bias >= 0) {

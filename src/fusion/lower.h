@@ -20,6 +20,7 @@ class KernelBuilder {
   /// The shape of the product's result. Axis i is the variable i.
   const Shape& domain() const { return group_.domain; }
   int rank() const { return rank_; }
+  int operands() const { return static_cast<int>(product_node().operands.size()); }
   const Node& operand(int position) const { return graph_[product_node().operands[position]]; }
 
   /// The variables from `rank()` on, and this many of them, are free for a product's other loops.
@@ -32,7 +33,18 @@ class KernelBuilder {
   Shape in_batch(const Shape& rest) const;
   /// Has the kernel read its next operand at `index`.
   void add_operand(const Shape& index);
+  /// The instruction that gives an operand which is no matrix, at `index`.
+  int compute(int operand, const Shape& index) {
+    return body_.compute(product_node().operands[operand], index);
+  }
+  /// Of the product's own type.
+  int apply(ElementOp function, int a, int b);
+
   void lower_attention(const op::Attention& attention);
+  /// Makes the kernel attention. `decode` gets the instruction of the product of a query and a key,
+  /// and gives that of their score. If it `has_bias`, that is operand 3, at `index`.
+  void lower_scores(const op::Attention& attention, bool has_bias, const Shape& index,
+                    const std::function<int(int)>& decode);
 
  private:
   const Node& product_node() const { return graph_[group_.members.front()]; }

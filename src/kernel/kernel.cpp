@@ -22,6 +22,14 @@ void visit_indices(AnyKernel& kernel, const Visit& visit) {
 
 }  // namespace
 
+void Computation::for_each_access(const std::function<void(Access&)>& visit) {
+  std::ranges::for_each(operands, visit);
+  for (Instruction& step : body) {
+    if (auto* load = std::get_if<instruction::Load>(&step.operation)) visit(load->access);
+  }
+  for (Store& store : stores) visit(store.access);
+}
+
 std::vector<Access> Computation::accesses() const {
   std::vector<Access> all = operands;
   for (const Instruction& step : body) {

@@ -167,6 +167,7 @@ struct Computation {
   }
   /// Every access: the operands, the loads and the stores.
   std::vector<Access> accesses() const;
+  void for_each_access(const std::function<void(Access&)>& visit);
   /// Calls `visit` on each expression that may hold a loop's variable.
   void for_each_index(const std::function<void(Extent&)>& visit);
   void for_each_index(const std::function<void(const Extent&)>& visit) const;

@@ -39,7 +39,7 @@ Summary summarize(const Kernel& kernel) {
           .precision = std::string(name(precision_of(kernel))),
           .multiply_adds = multiply_adds_of(kernel),
           .operand_runs = std::vector<int64_t>(kernel.operands.size(), 1),
-          .stages = {kernel}};
+          .kernel = kernel};
 }
 
 }  // namespace vitrify

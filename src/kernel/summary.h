@@ -15,8 +15,9 @@ struct Summary {
   /// For each operand, the elements that its access stands for, or 0 for all of its buffer.
   std::vector<int64_t> operand_runs;
   bool fills_buffers = false;  ///< Whether each store stands for all of its buffer.
-  /// The kernel, and then any that run within its tasks.
-  std::vector<Kernel> stages;
+  Kernel kernel;
+  /// Of the other kernels that run within its tasks.
+  std::vector<Summary> stages;
 };
 
 /// All that follows from the form. A target corrects it for its own products.

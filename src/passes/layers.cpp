@@ -154,6 +154,8 @@ Layers find_layers(const Graph& graph, bool with_tables) {
     if (!source) continue;
     layer.source = flat[*source].as<op::Input>()->position;
     measure(flat, layer);
+    layer.is_linear =
+        !layer.is_convolution && product(flat.shape(weights)) == product(std::span(shape).last(2));
     const Path region(layer.path.begin(), layer.path.end() - 1);
     layer.family =
         families.try_emplace({region, node.operands[0], node.operation}, std::ssize(layers.all))

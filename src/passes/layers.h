@@ -20,6 +20,8 @@ struct Layer {
   int family;
   bool is_convolution;
   bool is_table;
+  /// Whether its weights are one matrix, and not one for each item of a batch.
+  bool is_linear = false;
   /// Of its activations.
   int64_t channels;
   /// Its size as a matmul, with each symbol at its hint.
@@ -29,6 +31,7 @@ struct Layer {
 
   bool is_nested() const { return path.size() > 1; }
   bool can_be_observed() const { return !is_nested() && !is_table; }
+  bool can_be_adjusted() const { return can_be_observed() && is_linear; }
 };
 
 struct Layers {

@@ -93,10 +93,17 @@ Value pruned(Graph& graph, Value weights) {
   return build::cast(graph, graph.add(op::Spread{}, {kept, places}), DType::F32);
 }
 
-Value encoded_weights(Graph& graph, const Sides& sides, const Choice& choice) {
+Value encoded_weights(Graph& graph, const Sides& sides, const Choice& choice,
+                      std::optional<Value> adjustments) {
   const Format format = choice.scheme->weights;
   if (const int64_t group = choice.scheme->group; group > 0) {
-    return build::decode(graph, encode_in_groups(graph, format, sides.right, sides.axis, group));
+    Encoded encoded = encode_in_groups(graph, format, sides.right, sides.axis, group);
+    if (adjustments) {
+      // Bytes wrap, so this also subtracts.
+      const Value steps = build::bit_cast(graph, *adjustments, info(format).dtype);
+      encoded.codes = map(graph, Add, {encoded.codes, steps});
+    }
+    return build::decode(graph, encoded);
   }
   if (!choice.sparse) {
     return build::decode(graph, encode_symmetric(graph, format, sides.right, {sides.axis}));
@@ -154,8 +161,20 @@ std::optional<Value> importance(Graph& graph, const Sides& sides, const Scheme& 
   return columns >= vocabulary_ratio * depth ? gain_of(graph, sides.left) : std::nullopt;
 }
 
+/// Leaves zeros in their place.
+std::optional<Outliers> take_outliers(Graph& graph, Sides& sides, const Scheme& scheme,
+                                      std::optional<Peaks>& peaks) {
+  const std::optional<Value> ranking = importance(graph, sides, scheme, peaks);
+  if (!ranking) return std::nullopt;
+  const Outliers outliers = set_apart(graph, sides.left, sides.right, *ranking);
+  sides.left = map(graph, Mul, {sides.left, outliers.mask});
+  scale_right(graph, sides, outliers.mask);
+  if (peaks) peaks->activations = map(graph, Mul, {peaks->activations, outliers.mask});
+  return outliers;
+}
+
 Value quantize_matmul(Graph& graph, const Node& node, Values operands, const Choice& choice,
-                      std::optional<Peaks> peaks) {
+                      std::optional<Peaks> peaks, std::optional<Value> adjustments) {
   Sides sides = sides_of(graph, operands);
   if (choice.sparse) {
     sides.left = fill_fours(graph, sides.left, sides.axis + 1);
@@ -166,18 +185,13 @@ Value quantize_matmul(Graph& graph, const Node& node, Values operands, const Cho
   }
   std::optional<Outliers> outliers;
   if (const Scheme* scheme = choice.scheme) {
-    if (const std::optional<Value> ranking = importance(graph, sides, *scheme, peaks)) {
-      outliers = set_apart(graph, sides.left, sides.right, *ranking);
-      sides.left = map(graph, Mul, {sides.left, outliers->mask});
-      scale_right(graph, sides, outliers->mask);
-      if (peaks) peaks->activations = map(graph, Mul, {peaks->activations, outliers->mask});
-    }
+    outliers = take_outliers(graph, sides, *scheme, peaks);
     if (peaks) {
       apply_calibration(graph, sides, scheme->activations, *peaks);
     } else if (scheme->scales == Scheme::Scales::EachCall) {
       sides.left = encoded_activations(graph, sides, *scheme);
     }
-    sides.right = encoded_weights(graph, sides, choice);
+    sides.right = encoded_weights(graph, sides, choice, adjustments);
   }
   operands[0] = sides.left;
   operands[1] = sides.right;
@@ -219,6 +233,9 @@ void check_choice(const Layer& layer, const Choice& choice) {
       !layer.is_table || (!choice.sparse && (!choice.scheme || choice.scheme->name == "int8wo")),
       "only int8wo covers tables");
   require(!choice.sparse || !layer.is_convolution, "a convolution cannot be sparse");
+  require(
+      !choice.is_adjusted || (layer.can_be_adjusted() && choice.scheme && choice.scheme->group > 0),
+      "only the grouped codes of a linear layer can be adjusted");
   if (choice.scheme == nullptr) return;
   const Scheme& scheme = *choice.scheme;
   require(!choice.sparse || scheme.allows_sparsity(), "{} cannot be sparse", scheme.name);
@@ -230,17 +247,33 @@ void check_choice(const Layer& layer, const Choice& choice) {
 
 bool is_static(const Choice& choice) { return choice.scheme && choice.scheme->is_static(); }
 
+/// An empty graph, and which of its inputs stands for each of `layers.flat`.
+std::pair<Graph, std::map<Value, Value>> with_same_inputs(const Graph& graph,
+                                                          const Layers& layers) {
+  Graph same = graph.with_same_sizes();
+  std::map<Value, Value> inputs;
+  for (size_t position = 0; const Input& input : graph.inputs()) {
+    inputs[layers.flat.inputs()[position++].value] =
+        same.add_input(graph[input.value].type, input.strides);
+  }
+  return {std::move(same), std::move(inputs)};
+}
+
 }  // namespace
 
 Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice> choices) {
   require(choices.size() == layers.all.size(), "each layer needs its choice");
   Graph extended = graph;
   std::map<int, Value> calibrations;
+  std::map<int, Value> adjustments;
   for (int number = 0; const Layer& layer : layers.all) {
     check_choice(layer, choices[number]);
     if (is_static(choices[number])) {
       const Type type{DType::F32, {layer.channels}};
       calibrations[number] = extended.add_input(type, {1}, /*is_weight=*/true);
+    } else if (choices[number].is_adjusted) {
+      const Type type{DType::I8, {layer.depth, layer.columns}};
+      adjustments[number] = extended.add_input(type, {layer.columns, 1}, /*is_weight=*/true);
     }
     ++number;
   }
@@ -273,31 +306,52 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
           is_static(choice) ? std::optional(rewriter(calibrations.at(number))) : std::nullopt,
           flags);
     }
-    return quantize_matmul(out, node, operands, choice,
-                           is_static(choice) ? peaks_of(rewriter, layer.family) : std::nullopt);
+    return quantize_matmul(
+        out, node, operands, choice,
+        is_static(choice) ? peaks_of(rewriter, layer.family) : std::nullopt,
+        choice.is_adjusted ? std::optional(rewriter(adjustments.at(number))) : std::nullopt);
   });
 }
 
-Graph observe(const Graph& graph, const Layers& layers) {
+Graph observe(const Graph& graph, const Layers& layers, bool with_activations) {
   Graph observed = graph;
-  for (const Layer& layer : layers.all) {
+  for (int number = 0; const Layer& layer : layers.all) {
+    const bool leads = layer.family == number++;
     if (!layer.can_be_observed()) continue;
     const Value activations = graph[Value{layer.path.front()}].operands[0];
     const int axis = layer.is_convolution ? 1 : graph.rank(activations) - 1;
     observed.add_output(peaks_along(observed, activations, axis), {1});
     const Extent rows = floor_div(product(graph.shape(activations)), layer.channels);
     observed.add_output(observed.add(op::Size{rows}), {});
+    if (with_activations && leads && layer.can_be_adjusted()) {
+      observed.add_output(build::reshape(observed, activations, {rows, layer.channels}),
+                          {layer.channels, 1});
+    }
   }
   return observed;
 }
 
-Graph check_pruning(const Graph& graph, const Layers& layers) {
-  Graph check = graph.with_same_sizes();
-  std::map<Value, Value> inputs;
-  for (size_t position = 0; const Input& input : graph.inputs()) {
-    inputs[layers.flat.inputs()[position++].value] =
-        check.add_input(graph[input.value].type, input.strides);
+Graph describe_rounding(const Graph& graph, const Layers& layers, int layer, const Scheme& scheme) {
+  check_choice(layers.all.at(layer), {.scheme = &scheme, .is_adjusted = true});
+  Graph flat = layers.flat;
+  Sides sides = sides_of(flat, layers.node(layers.all[layer]).operands);
+  std::optional<Peaks> none;
+  const std::optional<Outliers> outliers = take_outliers(flat, sides, scheme, none);
+  const Encoded encoded = encode_in_groups(flat, scheme.weights, sides.right, 0, scheme.group);
+  const Value errors = map(flat, Sub, {sides.right, build::decode(flat, encoded)});
+  const Value ones = build::full(flat, {depth_of(flat, sides)}, Scalar::real(DType::F32, 1));
+  const Values results{encoded.codes, map(flat, Div, {errors, encoded.scales}), encoded.scales,
+                       outliers ? outliers->mask : ones};
+
+  auto [description, inputs] = with_same_inputs(graph, layers);
+  for (const Value each : copy_nodes(description, flat, results, inputs)) {
+    description.add_output(each, row_major_strides(description.shape(each)));
   }
+  return std::move(description);
+}
+
+Graph check_pruning(const Graph& graph, const Layers& layers) {
+  auto [check, inputs] = with_same_inputs(graph, layers);
   Values verdicts;
   for (const Layer& layer : layers.all) {
     Value changes = build::constant(check, DType::Bool, 0);
@@ -311,7 +365,7 @@ Graph check_pruning(const Graph& graph, const Layers& layers) {
     verdicts.push_back(build::reshape(check, changes, {1}));
   }
   check.add_output(build::concat(check, verdicts, 0), {1});
-  return check;
+  return std::move(check);
 }
 
 }  // namespace vitrify::passes

@@ -8,6 +8,8 @@
 namespace vitrify::passes {
 namespace {
 
+constexpr int64_t least_rounded_queries = 64;
+
 bool is_encoded(const Graph& graph, Value value) {
   const Node& node = graph[without_views(graph, value)];
   return node.is(ElementOp::Cast) ? is_encoded(graph, node.operands[0])
@@ -25,8 +27,18 @@ Value rounded(Graph& graph, Value value) {
 
 Graph round_to_bfloat16(const Graph& graph) {
   const PerValue<bool> frozen = find_frozen(graph);
+  const auto with_rounded = [&](Rewriter& rewriter, Value value, size_t matrices) {
+    Values operands = rewriter.operands(value);
+    for (Value& side : std::span(operands).first(matrices)) side = rounded(rewriter.graph(), side);
+    return rewriter.graph().add(graph[value].operation, operands);
+  };
   return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
     const Node& node = graph[value];
+    // For few queries, rounding the keys and values would take longer than reading them.
+    if (node.is<op::Attention>() && node.type.dtype == DType::F32 &&
+        node.type.shape.end()[-2].range().high >= least_rounded_queries) {
+      return with_rounded(rewriter, value, 3);
+    }
     if (!node.is<op::Matmul, op::Convolution>() || node.type.dtype != DType::F32 || frozen[value] ||
         is_encoded(graph, node.operands[1])) {
       return std::nullopt;
@@ -35,9 +47,7 @@ Graph round_to_bfloat16(const Graph& graph) {
     const Extent depth = node.is<op::Matmul>() ? graph.shape(node.operands[0]).back()
                                                : graph.shape(node.operands[1])[1];
     if (depth.constant().value_or(0) < 2) return std::nullopt;
-    Values operands = rewriter.operands(value);
-    for (Value& side : std::span(operands).first(2)) side = rounded(rewriter.graph(), side);
-    return rewriter.graph().add(node.operation, operands);
+    return with_rounded(rewriter, value, 2);
   });
 }
 

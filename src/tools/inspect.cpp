@@ -77,6 +77,7 @@ std::vector<std::string> describe_options(const file::Settings& settings) {
   if (!settings.freeze) lines.emplace_back("freeze: False");
   if (settings.max_autotune) lines.emplace_back("max_autotune: True");
   if (settings.allow_bfloat16) lines.emplace_back("enabled_precisions: bfloat16");
+  if (settings.quantize_attention) lines.emplace_back("quantize_attention: True");
   if (settings.extra_weight_memory) {
     lines.push_back(fmt::format("extra_weight_memory: {}", *settings.extra_weight_memory));
   }

@@ -67,7 +67,8 @@ void plan_for(const cpu::Isa& isa, const file::Archive& archive) {
             {.freeze = archive.settings.freeze,
              .extra_weight_memory = archive.settings.extra_weight_memory,
              .observer = stop_before_code,
-             .allow_bfloat16 = archive.settings.allow_bfloat16});
+             .allow_bfloat16 = archive.settings.allow_bfloat16,
+             .quantize_attention = archive.settings.quantize_attention});
   } catch (const Planned&) {  // NOLINT(bugprone-empty-catch)
   }
 }

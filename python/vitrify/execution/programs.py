@@ -97,6 +97,7 @@ def _find_or_compile(
         options.disabled_passes,
         _core.threads_beside_pytorch(torch.get_num_threads()) if options.max_autotune else 0,
         "bfloat16" in options.enabled_precisions,
+        options.quantize_attention,
     )
     key = digest, target, *settings
     observer = log.observer()

@@ -4,20 +4,20 @@ import hashlib
 import warnings
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vitrify import _core, schemes
-from vitrify.calibration import Calibration
+from vitrify.calibration import Calibration, Moments
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning
 from vitrify.execution import programs, writes
 from vitrify.execution.reporting import callers_level, topics_told
 from vitrify.options import Options
-from vitrify.quantization import autoquant
+from vitrify.quantization import autoquant, gptq
 from vitrify.schemes import AUTOMATIC, SCHEMES
 
 MOST_TRIALS = 8
@@ -31,23 +31,26 @@ class Choice:
     scheme: str | None = None
     sparse: bool = False
     note: str = ""
+    is_adjusted: bool = False
 
     @property
     def is_static(self) -> bool:
         return self.scheme in SCHEMES and SCHEMES[self.scheme].is_static
 
     def __str__(self) -> str:
-        return "+".join(filter(None, [self.scheme, "2:4" if self.sparse else None])) or "none"
+        parts = [self.scheme, "2:4" * self.sparse, "gptq" * self.is_adjusted]
+        return "+".join(filter(None, parts)) or "none"
 
 
 class Variant(NamedTuple):
     loaded: programs.Loaded
-    peaks: list[Tensor]
+    calibrated: list[Tensor]
+    """The peaks or the adjustments of each layer that has either."""
     witness: writes.Witness | None = None
-    """Of the weights, if the peaks depend on them."""
+    """Of the weights, if those depend on them."""
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
-        return self.loaded.run(*arguments, *self.peaks)
+        return self.loaded.run(*arguments, *self.calibrated)
 
 
 class Trial:
@@ -105,9 +108,9 @@ class Quantization:
         choices = self._requests(names)
         if any(choice.sparse for choice in choices):
             self._warn_of_pruning(choices, arguments)
-        peaks = list(map(self._peaks, self._layers, self._weights(arguments), self._uses))
+        calibrated = list(map(self._peaks, self._layers, self._weights(arguments), self._uses))
         for number, choice in enumerate(choices):
-            if choice.scheme and choice.is_static and peaks[number] is None:
+            if choice.scheme and choice.is_static and calibrated[number] is None:
                 scheme = schemes.dynamic_counterpart(choice.scheme)
                 choices[number] = Choice(scheme, choice.sparse, "it was not calibrated")
                 self._warn(
@@ -117,9 +120,12 @@ class Quantization:
                     else f"The calibration gave some layers no finite inputs but zeros, so they "
                     f"use {scheme} instead of {choice.scheme}. vitrify.explain names them."
                 )
+            elif self._options.adjusts_codes and schemes.has_groups(choice.scheme):
+                calibrated[number] = self._adjustments(number, choice, arguments)
+                choices[number] = replace(choice, is_adjusted=calibrated[number] is not None)
         if any(choice.scheme == AUTOMATIC for choice in choices):
-            choices = self._choose(choices, peaks, arguments)
-        return *self._quantize(choices, peaks), choices
+            choices = self._choose(choices, calibrated, arguments)
+        return *self._quantize(choices, calibrated), choices
 
     def _weights(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         return tuple(arguments[position] for position in self._sources)
@@ -145,14 +151,14 @@ class Quantization:
         return Choice(scheme, sparse)
 
     def _quantize(
-        self, choices: Sequence[Choice], peaks: Sequence[Tensor | None]
+        self, choices: Sequence[Choice], calibrated: Sequence[Tensor | None]
     ) -> tuple[_core.Graph, list[Tensor]]:
-        graph = self._quantizer.quantize([(choice.scheme, choice.sparse) for choice in choices])
-        pairs = zip(choices, peaks, strict=True)
-        return graph, [each for choice, each in pairs if choice.is_static and each is not None]
+        graph = self._quantizer.quantize([(c.scheme, c.sparse, c.is_adjusted) for c in choices])
+        pairs = zip(choices, calibrated, strict=True)
+        return graph, [x for c, x in pairs if (c.is_static or c.is_adjusted) and x is not None]
 
-    def _variant(self, choices: Sequence[Choice], peaks: Sequence[Tensor | None]) -> Variant:
-        graph, needed = self._quantize(choices, peaks)
+    def _variant(self, choices: Sequence[Choice], calibrated: Sequence[Tensor | None]) -> Variant:
+        graph, needed = self._quantize(choices, calibrated)
         return Variant(programs.load(graph, self._options, Log(False)), needed)
 
     @staticmethod
@@ -183,14 +189,61 @@ class Quantization:
             trials = calibration.trials.setdefault(key, [])
             if len(trials) < MOST_TRIALS:
                 trials.append(Trial(self, arguments))
+        adjusts = self._options.adjusts_codes
         if self._observer is None:
-            self._observer = programs.load(self._quantizer.observe(), self._options, Log(False))
+            self._observer = programs.load(
+                self._quantizer.observe(adjusts), self._options, Log(False)
+            )
         results = self._observer.run(*arguments)
-        for layer, weight, use in reversed(list(zip(self._layers, key, self._uses, strict=True))):
+        for number, layer in reversed(list(enumerate(self._layers))):
+            if adjusts and layer.can_be_adjusted and layer.family == number:
+                self._note_moments(calibration, number, key, results.pop())
             if layer.can_be_observed:
                 rows = int(results.pop())
-                calibration.note(weight, use, results.pop(), rows)
+                calibration.note(key[number], self._uses[number], results.pop(), rows)
         return results
+
+    def _note_moments(
+        self, calibration: Calibration, family: int, weights: Sequence[Tensor], activations: Tensor
+    ) -> None:
+        """The layers of a family share them."""
+        moments = calibration.roundings.setdefault((weights[family],), {}).get(self._uses[family])
+        channels = activations.shape[1]
+        if not isinstance(moments, Moments) or len(moments.products) != channels:
+            moments = Moments(activations.new_zeros(channels, channels))
+        moments.add(activations)
+        for layer, weight, use in zip(self._layers, weights, self._uses, strict=True):
+            if layer.family == family and layer.can_be_adjusted:
+                calibration.roundings.setdefault((weight,), {})[use] = moments
+
+    def _adjustments(self, number: int, choice: Choice, arguments: Sequence[Any]) -> Tensor | None:
+        """They are kept, so that all graphs of a model share its prepared weights."""
+        calibration, layer, use = (
+            self._options.calibration,
+            self._layers[number],
+            self._uses[number],
+        )
+        assert calibration is not None
+        assert choice.scheme is not None
+        if not layer.can_be_adjusted:
+            return None
+        known = calibration.roundings.get((arguments[self._sources[number]],)) or {}
+        found = known.get(use)
+        if isinstance(found, Moments) and len(found.products) == layer.depth:
+            graph = self._quantizer.describe_rounding(number, choice.scheme)
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                rounding = programs.load(graph, Options(freeze=False), Log(False)).run(*arguments)
+                found = known[use] = gptq.adjustments(found, *rounding)
+        if isinstance(found, Tensor) and found.shape == (layer.depth, layer.columns):
+            return found
+        self._warn(
+            "Weights have changed since the calibration, so they get their nearest codes. Compile "
+            "again to calibrate anew."
+            if calibration.has_expired
+            else "The calibration gave some layers no finite inputs but zeros, so their weights "
+            "get their nearest codes. vitrify.explain names them."
+        )
+        return None
 
     def _peaks(self, layer: _core.Layer, weight: Tensor, use: tuple[int, int]) -> Tensor | None:
         calibration = self._options.calibration
@@ -201,7 +254,10 @@ class Quantization:
     # autoquant
 
     def _choose(
-        self, requests: Sequence[Choice], peaks: Sequence[Tensor | None], arguments: Sequence[Any]
+        self,
+        requests: Sequence[Choice],
+        calibrated: Sequence[Tensor | None],
+        arguments: Sequence[Any],
     ) -> list[Choice]:
         """Layers that read the same activations get one scheme, so that they can still join."""
         families: dict[int, list[int]] = {}
@@ -209,7 +265,9 @@ class Quantization:
             if request.scheme == AUTOMATIC:
                 families.setdefault(layer.family, []).append(number)
         timings = [
-            self._time(family, requests[members[0]], all(peaks[i] is not None for i in members))
+            self._time(
+                family, requests[members[0]], all(calibrated[i] is not None for i in members)
+            )
             for family, members in families.items()
         ]
 
@@ -227,7 +285,7 @@ class Quantization:
 
         def outputs(plan: autoquant.Plan) -> list[Tensor]:
             segments = {trial.segment for trial in trials}
-            variants = {each: each._variant(choices_for(plan), peaks) for each in segments}
+            variants = {each: each._variant(choices_for(plan), calibrated) for each in segments}
             results = [x for trial in trials for x in variants[trial.segment](*trial.arguments())]
             self._forget(key)
             return results
@@ -254,7 +312,7 @@ class Quantization:
         ]
         seconds = self._quantizer.time(
             family,
-            [(scheme, request.sparse) for scheme in candidates],
+            [(scheme, request.sparse, False) for scheme in candidates],
             _core.threads_beside_pytorch(torch.get_num_threads()),
             "bfloat16" in self._options.enabled_precisions,
         )

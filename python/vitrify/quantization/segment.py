@@ -101,12 +101,12 @@ class QuantizedSegment(Quantization):
         ]
         if calibration and not calibration.has_started:
             calibration.run(self._caller.model())
-        graph, peaks, choices = self.settle(arguments, names)
+        graph, calibrated, choices = self.settle(arguments, names)
 
         is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
         loaded = programs.load(graph, self._options, self._log if is_news else Log(False))
         variant = Variant(
-            loaded, peaks, writes.Witness(self._parameters(arguments)) if peaks else None
+            loaded, calibrated, writes.Witness(self._parameters(arguments)) if calibrated else None
         )
         self.record.report, self.record.sqnr = variant.loaded.program.compiled.report, self.sqnr
         self._describe(choices, [each[0] for each in names])

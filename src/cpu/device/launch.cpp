@@ -95,11 +95,15 @@ class ParallelRegion {
     const int64_t count = start_of(owner + 1) - first;
     std::atomic<int64_t>& claimed = counter(owner, step);
     int64_t done = 0;
+    int64_t streak_start = 0;
+    int64_t next = 0;
     while (claimed.load(std::memory_order_relaxed) < count) {
       const int64_t task = claimed.fetch_add(1, std::memory_order_relaxed);
       if (task >= count) break;
+      if (task != next) streak_start = task;
+      next = task + 1;
       launch.function(launch.buffers, sizes_, first + task,
-                      scratch_.first + thread * scratch_.bytes, &faults_);
+                      scratch_.first + thread * scratch_.bytes, &faults_, task - streak_start);
       ++done;
     }
     return done;

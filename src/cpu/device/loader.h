@@ -10,9 +10,10 @@
 namespace vitrify::cpu {
 
 /// Runs one task of a kernel. `scratch` is the calling thread's own, aligned to a cache line.
-/// `faults` is shared by all threads, and kernels set its bits atomically.
+/// `faults` is shared by all threads, and kernels set its bits atomically. `streak` counts the
+/// tasks just before this one that the thread has just run, whose work is still in `scratch`.
 using KernelFunction = void (*)(void* const* buffers, const int64_t* sizes, int64_t task,
-                                void* scratch, uint32_t* faults);
+                                void* scratch, uint32_t* faults, int64_t streak);
 
 /// A kernel in executable memory, which is freed with the last reference.
 struct Code {

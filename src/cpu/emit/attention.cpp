@@ -10,12 +10,15 @@
 //     raise each query's running maximum; probabilities = exp(scores - maximum)
 //     sums = sums * exp(old maximum - maximum) + values * probabilities
 //   for each query, run the body on sums / total of its probabilities, and store
+//
+// For operands of bfloat16 or int8, the products are those of attention_dots.h.
 
 #include <limits>
 
 #include "codegen/arithmetic.h"
 #include "codegen/math.h"
-#include "cpu/emit/microkernel.h"
+#include "cpu/emit/amx.h"
+#include "cpu/emit/attention_dots.h"
 #include "cpu/emit/templates.h"
 
 namespace vitrify::cpu {
@@ -35,7 +38,7 @@ class AttentionEmitter {
       : builder_(emitter.builder()),
         kernel_(emitter.kernel()),
         form_(*kernel_.as<form::Attention>()),
-        dtype_(kernel_.operands[0].dtype),
+        dtype_(kernel_.tile_dtype()),
         height_(shape.height),
         vectors_(shape.vectors),
         lanes_(builder_.target().tile_lanes(dtype_)),
@@ -49,7 +52,9 @@ class AttentionEmitter {
         biases_(reserve(emitter, packs_bias_ ? key_.chunk : 0)),
         queries_(reserve(emitter, whole_vectors(depth_.extent))),
         sums_(reserve(emitter, whole_vectors(column_.extent) + height_)),
-        results_(reserve(emitter, whole_vectors(column_.extent))) {}
+        results_(reserve(emitter, whole_vectors(column_.extent))) {
+    if (AttentionDots::packing_of(kernel_, builder_.target())) dots_.emplace(emitter, shape);
+  }
 
   void run(BodyEmitter emitter, const Value& panel) {
     const int full_width = builder_.target().panel_width(dtype_);
@@ -60,8 +65,11 @@ class AttentionEmitter {
       query_lanes_.push_back(
           codegen::min(first + v * lanes_ + builder_.iota(lanes_), panel_.end - 1));
     }
-    pack(emitter, depth_, {builder_.index(0), emitter.index(depth_.extent)}, queries_,
-         [&](BodyEmitter& row) { return row.load(kernel_.operands[0]); });
+    const ScheduledLoop depth = dots_ ? dots_->query_words() : depth_;
+    pack(emitter, depth, {builder_.index(0), emitter.index(depth.extent)}, queries_,
+         [&](BodyEmitter& row) {
+           return dots_ ? dots_->load_query(row) : row.load(kernel_.operands[0]);
+         });
     builder_.loop(
         builder_.index(0), emitter.index(column_.extent), height_, [&](const Value& column) {
           store_sums(sums_ + column * width_, zero_sums(builder_, dtype_, height_ * vectors_));
@@ -150,36 +158,59 @@ class AttentionEmitter {
     })[0]);
   }
 
+  /// What to subtract from scores that have these maxima.
+  static Values shifts_for(Values maxima) {
+    for (Value& most : maxima) most = select(equal(most, minus_infinity), 0.0, most);
+    return maxima;
+  }
+
+  static Values exp_of_differences(Values values, const Values& shifts) {
+    for (size_t v = 0; v < values.size(); ++v) {
+      values[v] = codegen::exp_of_nonpositive(values[v] - shifts[v]);
+    }
+    return values;
+  }
+
   /// `state` holds each query's running maximum, then its total.
   Values run_block(BodyEmitter emitter, const Interval& keys, Values state) const {
     const Pointer scores = scores_ + keys.begin * -width_;
-    multiply_keys(emitter, keys, scores);
-    const Values before(state.begin(), state.begin() + vectors_);
-    const Values maxima = adjust_scores(emitter, keys, scores, before);
-
-    Values shifts;
-    Values decays;
-    for (int v = 0; v < vectors_; ++v) {
-      shifts.push_back(select(equal(maxima[v], minus_infinity), 0.0, maxima[v]));
-      decays.push_back(codegen::exp_of_nonpositive(before[v] - shifts[v]));
+    if (dots_) {
+      dots_->multiply_keys(emitter, keys, queries_, scores);
+    } else {
+      multiply_keys(emitter, keys, scores);
     }
-    const Values totals =
-        builder_.loop(keys.begin, keys.end, 1, zero_sums(builder_, dtype_, vectors_),
-                      [&](const Value& key, Values now) {
-                        Values row = load_sums(scores + key * width_, vectors_);
-                        for (int v = 0; v < vectors_; ++v) {
-                          row[v] = codegen::exp_of_nonpositive(row[v] - shifts[v]);
-                          now[v] = now[v] + row[v];
-                        }
-                        store_sums(scores + key * width_, row);
-                        return now;
-                      });
-    multiply_values(emitter, keys, scores, decays);
+    const Values own = adjust_scores(emitter, keys, scores);
+    const Values before(state.begin(), state.begin() + vectors_);
+    for (int v = 0; v < vectors_; ++v) state[v] = codegen::max(own[v], before[v]);
+    const Values shifts = shifts_for({state.begin(), state.begin() + vectors_});
+    const Values decays = exp_of_differences(before, shifts);
+
+    Values totals;
+    if (dots_) {
+      const Values gains = exp_of_differences(own, shifts);
+      totals = dots_->weigh(keys, scores, shifts_for(own));
+      dots_->multiply_values(emitter, keys, scores, decays, gains, sums_);
+      for (int v = 0; v < vectors_; ++v) totals[v] = totals[v] * gains[v];
+    } else {
+      totals = weigh(keys, scores, shifts);
+      multiply_values(emitter, keys, scores, decays);
+    }
     for (int v = 0; v < vectors_; ++v) {
-      state[v] = maxima[v];
       state[vectors_ + v] = mul_add(state[vectors_ + v], decays[v], totals[v]);
     }
     return state;
+  }
+
+  /// Replaces the scores by their probabilities, and gives the totals of those.
+  Values weigh(const Interval& keys, const Pointer& scores, const Values& shifts) const {
+    return builder_.loop(keys.begin, keys.end, 1, zero_sums(builder_, dtype_, vectors_),
+                         [&](const Value& key, Values totals) {
+                           const Values row = exp_of_differences(
+                               load_sums(scores + key * width_, vectors_), shifts);
+                           store_sums(scores + key * width_, row);
+                           for (int v = 0; v < vectors_; ++v) totals[v] = totals[v] + row[v];
+                           return totals;
+                         });
   }
 
   void multiply_keys(BodyEmitter& emitter, const Interval& keys, const Pointer& scores) const {
@@ -198,10 +229,11 @@ class AttentionEmitter {
     });
   }
 
-  /// Gives the new maxima. They pass over a NaN, which reaches the total through its own `exp`.
-  Values adjust_scores(const BodyEmitter& emitter, const Interval& keys, const Pointer& scores,
-                       const Values& maxima) const {
-    return builder_.loop(keys.begin, keys.end, 1, maxima, [&](const Value& key, Values now) {
+  /// Gives their maxima, which pass over a NaN, which reaches the total through its own `exp`.
+  Values adjust_scores(const BodyEmitter& emitter, const Interval& keys,
+                       const Pointer& scores) const {
+    const Values lowest(vectors_, builder_.constant(Scalar::real(dtype_, minus_infinity), lanes_));
+    return builder_.loop(keys.begin, keys.end, 1, lowest, [&](const Value& key, Values now) {
       const BodyEmitter step = emitter.with(key_.variable, key);
       Values row = load_sums(scores + key * width_, vectors_);
       for (int v = 0; v < vectors_; ++v) {
@@ -292,6 +324,7 @@ class AttentionEmitter {
   Pointer results_;
   Interval panel_;
   Values query_lanes_;
+  std::optional<AttentionDots> dots_;
 };
 
 }  // namespace
@@ -304,11 +337,19 @@ Extent emit_attention(BodyEmitter& emitter) {
   }
   const Value panel = intervals.at(emitter.kernel().loop(role::panels).variable).begin;
   Extent scratch_bytes = 0;
-  at_width(task, panel, [&](BodyEmitter& inner, const TileShape& shape) {
-    AttentionEmitter attention(inner, shape);
-    attention.run(inner, panel);
-    scratch_bytes = max(scratch_bytes, attention.scratch_bytes());
-  });
+  const auto run = [&] {
+    at_shape(task, panel, {}, [&](BodyEmitter& inner, const TileShape& shape) {
+      AttentionEmitter attention(inner, shape);
+      attention.run(inner, panel);
+      scratch_bytes = max(scratch_bytes, attention.scratch_bytes());
+    });
+  };
+  const auto packing = AttentionDots::packing_of(emitter.kernel(), emitter.builder().target());
+  if (packing && packing->unit == Unit::Tiles) {
+    amx::with_tiles(emitter.builder(), amx_depth_bytes, run);
+  } else {
+    run();
+  }
   return scratch_bytes;
 }
 

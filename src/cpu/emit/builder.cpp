@@ -19,14 +19,15 @@ using codegen::Values;
 namespace {
 
 /// The positions of the parameters of `KernelFunction`.
-enum Parameter : unsigned { Buffers, Sizes, Task, Scratch, Faults };
+enum Parameter : unsigned { Buffers, Sizes, Task, Scratch, Faults, Streak };
 
 llvm::Function* declare_kernel(llvm::Module& module, const Isa& isa) {
   llvm::LLVMContext& context = module.getContext();
   llvm::Type* pointer = llvm::PointerType::getUnqual(context);
-  auto* type = llvm::FunctionType::get(
-      llvm::Type::getVoidTy(context),
-      {pointer, pointer, llvm::Type::getInt64Ty(context), pointer, pointer}, false);
+  llvm::Type* integer = llvm::Type::getInt64Ty(context);
+  auto* type =
+      llvm::FunctionType::get(llvm::Type::getVoidTy(context),
+                              {pointer, pointer, integer, pointer, pointer, integer}, false);
   auto* function =
       llvm::Function::Create(type, llvm::Function::ExternalLinkage, codegen::kernel_symbol, module);
   function->setDoesNotThrow();
@@ -99,6 +100,7 @@ llvm::Value* Builder::read_on_entry(unsigned position, int index, llvm::Type* el
 }
 
 Pointer Builder::buffer(int slot, DType dtype, bool read_only) {
+  if (is_in_scratch(slot)) return {this, in_scratch_.at(slot), dtype};
   return {this, read_on_entry(Buffers, slot, state().ir.getPtrTy()), dtype, read_only};
 }
 
@@ -108,10 +110,13 @@ Value Builder::size(int symbol) {
 
 Value Builder::task() { return {this, state().function->getArg(Task)}; }
 
+Value Builder::streak() { return {this, state().function->getArg(Streak)}; }
+
 Pointer Builder::scratch(DType dtype, int64_t byte_offset) {
   llvm::IRBuilder<>& entry = state().entry;
   llvm::Value* base = state().function->getArg(Scratch);
-  return {this, entry.CreateConstGEP1_64(entry.getInt8Ty(), base, byte_offset), dtype};
+  return {this, entry.CreateConstGEP1_64(entry.getInt8Ty(), base, skipped_bytes_ + byte_offset),
+          dtype};
 }
 
 void Builder::raise(Fault fault) {

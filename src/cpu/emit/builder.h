@@ -33,7 +33,14 @@ class Builder final : public codegen::Builder {
   void raise(Fault fault) override;
   Value math(std::string_view function, const Values& arguments) override;
   Value task();
+  Value streak();
   Pointer scratch(DType dtype, int64_t byte_offset);
+  /// From now on a slot's buffer starts at `start`, which need not lie within the scratch memory
+  /// that holds a part of it.
+  void place_in_scratch(int slot, const Pointer& start) { in_scratch_[slot] = start.raw; }
+  bool is_in_scratch(int slot) const { return in_scratch_.contains(slot); }
+  /// From now on `scratch` counts from this many bytes further on.
+  void skip_scratch(int64_t bytes) { skipped_bytes_ += bytes; }
 
   /// Asks for a line to be brought into the cache of `level` 1 or 2. Any address is safe.
   void prefetch(const Pointer& address, int level);
@@ -50,6 +57,8 @@ class Builder final : public codegen::Builder {
 
   Target target_;
   std::map<std::pair<unsigned, int>, llvm::Value*> entry_reads_;
+  std::map<int, llvm::Value*> in_scratch_;
+  int64_t skipped_bytes_ = 0;
 };
 
 }  // namespace vitrify::cpu

@@ -1,14 +1,14 @@
-// The end of a task whose kernel has fused consumers. A *footprint* is what the task has stored
+// The end of a task whose kernel has fused consumers. A *piece* is what the task has stored
 // side by side, which is a whole number of runs.
 //
-//   for each footprint
-//     for each consumer: run it on the runs of that footprint
+//   for each piece
+//     for each consumer: run it on the runs of that piece
 
 #include <algorithm>
 
 #include "codegen/arithmetic.h"
-#include "cpu/emit/microkernel.h"
 #include "cpu/emit/templates.h"
+#include "cpu/emit/tiling.h"
 
 namespace vitrify::cpu {
 namespace {

@@ -21,9 +21,10 @@ struct Instruction {
   DType element;
   int lanes;
   llvm::Intrinsic::ID intrinsic;
+  Unit unit = Unit::Lanes;
 };
 
-constexpr std::array<Instruction, 7> instructions{{
+constexpr std::array<Instruction, 9> instructions{{
     {DType::I16, 4, llvm::Intrinsic::x86_sse2_pmadd_wd},
     {DType::I16, 8, llvm::Intrinsic::x86_avx2_pmadd_wd},
     {DType::I16, 16, llvm::Intrinsic::x86_avx512_pmaddw_d_512},
@@ -31,6 +32,8 @@ constexpr std::array<Instruction, 7> instructions{{
     {DType::U8, 16, llvm::Intrinsic::x86_avx512_vpdpbusd_512},
     {DType::BF16, 16, llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512},
     {DType::I8, 4, llvm::Intrinsic::aarch64_neon_sdot},
+    {DType::I8, 4, llvm::Intrinsic::aarch64_neon_smmla, Unit::Blocks},
+    {DType::BF16, 4, llvm::Intrinsic::aarch64_neon_bfmmla, Unit::Blocks},
 }};
 
 /// For vectors of 16, 32 and 64 bytes.
@@ -54,21 +57,9 @@ Value emulate(DType element, const Value& left, const Value& right, Value sums) 
   return sums;
 }
 
-}  // namespace
-
-Value reinterpret(const Value& value, DType dtype) {
-  const int lanes = value.lanes * size_in_bytes(value.dtype) / size_in_bytes(dtype);
-  llvm::Type* type = value.builder->state().type(dtype, lanes);
-  return {value.builder, ir_of(value).CreateBitCast(value.raw, type), dtype, lanes};
-}
-
-Value dot(DType element, const Value& left, const Value& right, const Value& sums) {
-  const Isa& isa = Builder::of(sums).target().isa;
-  if (element == DType::I8 && isa.integer_dot == DType::U8)
-    return dot(DType::U8, right, left, sums);
-  if (isa.emulates_dots) return emulate(element, left, right, sums);
+Value issue(Unit unit, DType element, const Value& left, const Value& right, const Value& sums) {
   const auto* row = std::ranges::find_if(instructions, [&](const Instruction& each) {
-    return each.element == element && each.lanes == sums.lanes;
+    return each.unit == unit && each.element == element && each.lanes == sums.lanes;
   });
   expect(row != instructions.end(), "a processor's dot product has an instruction");
 
@@ -89,6 +80,35 @@ Value dot(DType element, const Value& left, const Value& right, const Value& sum
   }
   const Value products = like(sums, ir.CreateIntrinsic(result, row->intrinsic, arguments));
   return accumulates ? products : sums + products;
+}
+
+}  // namespace
+
+Value reinterpret(const Value& value, DType dtype) {
+  const int lanes = value.lanes * size_in_bytes(value.dtype) / size_in_bytes(dtype);
+  llvm::Type* type = value.builder->state().type(dtype, lanes);
+  return {value.builder, ir_of(value).CreateBitCast(value.raw, type), dtype, lanes};
+}
+
+Value dot(DType element, const Value& left, const Value& right, const Value& sums) {
+  const Isa& isa = Builder::of(sums).target().isa;
+  if (element == DType::I8 && isa.integer_dot() == DType::U8)
+    return dot(DType::U8, right, left, sums);
+  if (isa.emulates_dots) return emulate(element, left, right, sums);
+  return issue(Unit::Lanes, element, left, right, sums);
+}
+
+Value multiply_blocks(DType element, const Value& left, const Value& right, const Value& sums) {
+  if (!Builder::of(sums).target().isa.emulates_dots) {
+    return issue(Unit::Blocks, element, left, right, sums);
+  }
+  Value total = sums;
+  for (const int word : {0, 1}) {
+    total =
+        emulate(element, codegen::shuffle(left, left, std::array{word, word, 2 + word, 2 + word}),
+                codegen::shuffle(right, right, std::array{word, 2 + word, word, 2 + word}), total);
+  }
+  return total;
 }
 
 Value dot_of_pairs(const Value& left, const Value& right) {

@@ -2,7 +2,7 @@
 
 #include "codegen/builder.h"
 
-/// Dot products within lanes of 32 bits.
+/// The matrix instructions that work on vectors.
 namespace vitrify::cpu {
 
 /// The same bits as lanes of another size.
@@ -13,6 +13,11 @@ codegen::Value reinterpret(const codegen::Value& value, DType dtype);
 /// too, but signed. Nothing saturates. On x86, int8 needs VNNI, and must not meet a negative one.
 codegen::Value dot(DType element, const codegen::Value& left, const codegen::Value& right,
                    const codegen::Value& sums);
+
+/// Adds to `sums`, a row-major block of two by two, the products of the two rows in `left` with the
+/// two columns in `right`. Each of those is two lanes of `element`s.
+codegen::Value multiply_blocks(DType element, const codegen::Value& left,
+                               const codegen::Value& right, const codegen::Value& sums);
 
 /// On x86, the int16 dot products of each two int8 in `left` with two bytes in `right`, which are
 /// under 128.

@@ -16,18 +16,23 @@ std::shared_ptr<CompiledKernel> as_kernel(const Loaded& loaded, const Extent& sc
 
 }  // namespace
 
+Extent emit_template(BodyEmitter& emitter) {
+  switch (emitter.kernel().kernel_template()) {
+    case KernelTemplate::Loops: return emit_loops(emitter);
+    case KernelTemplate::Sort: return emit_sort(emitter);
+    case KernelTemplate::Product: return emit_product(emitter);
+    case KernelTemplate::Attention: return emit_attention(emitter);
+    case KernelTemplate::WinogradInput: return emit_winograd_input(emitter);
+    case KernelTemplate::Winograd: return emit_winograd(emitter);
+    case KernelTemplate::Stages: break;
+  }
+  return emit_stages(emitter);
+}
+
 Generated generate(const ScheduledKernel& kernel, const Target& target) {
   Builder builder(target);
   BodyEmitter emitter(builder, kernel, kernel.writes());
-  Extent scratch_bytes;
-  switch (kernel.kernel_template()) {
-    case KernelTemplate::Loops: scratch_bytes = emit_loops(emitter); break;
-    case KernelTemplate::Sort: scratch_bytes = emit_sort(emitter); break;
-    case KernelTemplate::Product: scratch_bytes = emit_product(emitter); break;
-    case KernelTemplate::Attention: scratch_bytes = emit_attention(emitter); break;
-    case KernelTemplate::WinogradInput: scratch_bytes = emit_winograd_input(emitter); break;
-    case KernelTemplate::Winograd: scratch_bytes = emit_winograd(emitter); break;
-  }
+  Extent scratch_bytes = emit_template(emitter);
   scratch_bytes = max(scratch_bytes, emit_consumers(emitter));
   return {builder.finish(), scratch_bytes};
 }

@@ -1,11 +1,13 @@
 #include "cpu/emit/microkernel.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <ranges>
 
 #include "base/error.h"
 #include "codegen/arithmetic.h"
+#include "cpu/emit/amx.h"
 #include "cpu/emit/dot.h"
 
 namespace vitrify::cpu {
@@ -42,6 +44,26 @@ void multiply_slice(BodyEmitter& emitter, const Microkernel& tile, int slice, co
     for (const Value& weight : weights) {
       *sum = dot ? cpu::dot(*dot, element, weight, *sum) : mul_add(element, weight, *sum);
       ++sum;
+    }
+  }
+}
+
+/// Two slices, for half of the columns. `sums` are blocks, of which the odd rows are the other
+/// half.
+void multiply_block_slice(BodyEmitter& emitter, const Microkernel& tile, int slice,
+                          const Shift& shift, std::span<Value> sums) {
+  const size_t vectors = sums.size() / tile.rows.size();
+  const Values weights = read_slice(emitter, tile.panel, DType::I32, slice, shift, vectors);
+  const auto words = [&](size_t row) {
+    Pointer step = emitter.advance(tile.rows[row], tile.row_step, shift);
+    step.dtype = DType::I32;
+    return emitter.builder().load(step + (slice & ~1), 2);
+  };
+  for (size_t row = 0; row < tile.rows.size(); row += 2) {
+    const Value left = codegen::shuffle(words(row), words(row + 1), std::array{0, 1, 2, 3});
+    for (size_t v = 0; v < vectors; ++v) {
+      Value& sum = sums[(row + slice % 2) * vectors + v];
+      sum = multiply_blocks(tile.panel.packing.dot.value(), left, weights[v], sum);
     }
   }
 }
@@ -106,7 +128,9 @@ void run_slices(BodyEmitter& emitter, const Microkernel& tile, const std::vector
   for (const Shift& shift : steps) {
     for (int slice = 0; slice < slices; ++slice) {
       if (packing.is_crossed() && slice / Packing::crossing % 2 == 1) continue;
-      const auto run = packing.is_crossed() ? multiply_crossed : multiply_slice;
+      const auto run = packing.is_crossed()           ? multiply_crossed
+                       : packing.unit == Unit::Blocks ? multiply_block_slice
+                                                      : multiply_slice;
       run(emitter, tile, slice, shift, sums.subspan(turn++ * set % sums.size(), set));
       emitter.builder().keep_order();
     }
@@ -127,8 +151,7 @@ void run_steps(BodyEmitter& emitter, const Microkernel& tile, const std::vector<
   const auto trip = [&](const Value& first, Values now) {
     Microkernel part = tile;
     for (Pointer& row : part.rows) row = row + first * packing.slice_depth();
-    part.panel.rows.start =
-        part.panel.rows.start + first * builder.target().panel_width(sums[0].dtype);
+    part.panel.rows.start = part.panel.rows.start + first * tile.panel.width(sums[0].dtype);
     BodyEmitter inner = emitter;
     run_slices(inner, part, steps, most, now, set);
     return now;
@@ -165,188 +188,136 @@ Values run_depth(BodyEmitter& emitter, const Microkernel& tile, size_t level, co
                  });
 }
 
-Value is_last_panel(BodyEmitter emitter, const Value& panel) {
-  return equal(panel + 1, emitter.index(emitter.kernel().loop(role::panels).extent));
+/// Trades the second half of each row's vector for the first of the next row's. That makes blocks
+/// of two by two of them, or rows of such blocks.
+Values trade_halves(Values sums, size_t vectors) {
+  for (size_t i = 0; i < sums.size(); ++i) {
+    if (i / vectors % 2 == 1) continue;
+    const Value upper = sums[i];
+    sums[i] = codegen::shuffle(upper, sums[i + vectors], std::array{0, 1, 4, 5});
+    sums[i + vectors] = codegen::shuffle(upper, sums[i + vectors], std::array{2, 3, 6, 7});
+  }
+  return sums;
+}
+
+Values multiply_in_blocks(BodyEmitter& emitter, Microkernel tile, const Values& sums) {
+  const size_t vectors = sums.size() / tile.rows.size();
+  if (tile.rows.size() % 2 == 1) tile.rows.push_back(tile.rows.back());
+  Values blocks = sums;
+  blocks.resize(tile.rows.size() * vectors, sums.back());
+  blocks = for_each_trip(emitter, tile, trade_halves(blocks, vectors),
+                         [&](BodyEmitter& inner, const std::vector<Shift>& steps, Values now) {
+                           run_steps(inner, tile, steps, now, now.size());
+                           return now;
+                         });
+  blocks = trade_halves(blocks, vectors);
+  blocks.resize(sums.size());
+  return blocks;
 }
 
 }  // namespace
 
+Values for_each_trip(BodyEmitter& emitter, const Microkernel& tile, Values carried,
+                     const Trip& trip) {
+  Builder& builder = emitter.builder();
+  const size_t count = carried.size();
+  // The last of the carried values are how far each prefetch has come.
+  carried.resize(count + tile.prefetches.size(), builder.index(0));
+  carried =
+      run_depth(emitter, tile, 0, carried,
+                [&](BodyEmitter& inner, const std::vector<Shift>& steps, Values now) {
+                  auto position = now.rbegin();
+                  for (const Prefetch& prefetch : tile.prefetches)
+                    prefetch_for(builder, prefetch, steps.size(), *position++);
+                  const std::span own = std::span(now).first(count);
+                  std::ranges::copy(trip(inner, steps, {own.begin(), own.end()}), own.begin());
+                  return now;
+                });
+  carried.resize(count);
+  return carried;
+}
+
 Values multiply(BodyEmitter& emitter, const Microkernel& tile, const Values& sums) {
   Builder& builder = emitter.builder();
-  // Narrow weights arrive faster than a short tile's few chains of additions could take them.
   const Packing& packing = tile.panel.packing;
+  expect(packing.unit != Unit::Tiles, "AMX's sums are not in vector registers");
+  if (packing.unit == Unit::Blocks) return multiply_in_blocks(emitter, tile, sums);
+  // Narrow weights arrive faster than a short tile's few chains of additions could take them.
   const bool is_narrow = packing != Packing() || tile.panel.rows.start.dtype != sums[0].dtype;
   const size_t busy = packing.slices() > 2 ? busy_sums / 2 : busy_sums;
   const bool adds_apart = packing.is_crossed() || builder.target().sums_pairs(packing.dot);
   const size_t sets = is_narrow && !adds_apart ? std::max<size_t>(busy / sums.size(), 1) : 1;
-  const size_t count = sets * sums.size();
   Values carried = sums;
-  carried.resize(count, builder.constant(Scalar::integer(sums[0].dtype, 0), sums[0].lanes));
-  // The last of the carried values are how far each prefetch has come.
-  carried.resize(count + tile.prefetches.size(), builder.index(0));
-  carried = run_depth(emitter, tile, 0, carried,
-                      [&](BodyEmitter& inner, const std::vector<Shift>& steps, Values now) {
-                        auto position = now.rbegin();
-                        for (const Prefetch& prefetch : tile.prefetches)
-                          prefetch_for(builder, prefetch, steps.size(), *position++);
-                        run_steps(inner, tile, steps, std::span(now).first(count), sums.size());
-                        return now;
-                      });
-  for (size_t i = sums.size(); i < count; ++i) {
+  carried.resize(sets * sums.size(),
+                 builder.constant(Scalar::integer(sums[0].dtype, 0), sums[0].lanes));
+  carried = for_each_trip(emitter, tile, carried,
+                          [&](BodyEmitter& inner, const std::vector<Shift>& steps, Values now) {
+                            run_steps(inner, tile, steps, now, sums.size());
+                            return now;
+                          });
+  for (size_t i = sums.size(); i < carried.size(); ++i) {
     carried[i % sums.size()] = carried[i % sums.size()] + carried[i];
   }
   carried.resize(sums.size());
   return carried;
 }
 
-Panel decode_panel(BodyEmitter& emitter, const Microkernel& tile, DType dtype, const Pointer& to) {
-  const Packing& packing = tile.panel.packing;
-  const int64_t width = emitter.builder().target().panel_width(dtype);
-  const int vectors = emitter.builder().target().isa.tile_vectors;
+void multiply_in_memory(BodyEmitter& emitter, const Microkernel& tile, const TileShape& shape,
+                        const Pointer& sums, const Value& resumes) {
+  if (tile.panel.packing.unit == Unit::Tiles) {
+    return amx::multiply(emitter, tile, shape, sums, resumes);
+  }
+  const Values start = emitter.builder().branch(
+      resumes, [&] { return load_sums(sums, shape.size()); },
+      [&] { return zero_sums(emitter.builder(), sums.dtype, shape.size()); });
+  store_sums(sums, multiply(emitter, tile, start));
+}
+
+void multiply_by_rows(BodyEmitter& emitter, const Microkernel& tile, const TileShape& shape,
+                      DType dtype, const TakeRow& take) {
+  Builder& builder = emitter.builder();
+  if (tile.panel.packing.unit != Unit::Tiles) {
+    const Values sums = multiply(emitter, tile, zero_sums(builder, dtype, shape.size()));
+    for (int64_t row = 0; row < shape.height; ++row) {
+      const auto first = sums.begin() + row * shape.vectors;
+      take(builder.index(row), {first, first + shape.vectors});
+    }
+    return;
+  }
+  const int64_t width = int64_t{shape.vectors} * builder.target().tile_lanes(dtype);
+  const Pointer sums = builder.local(dtype, shape.height * width);
+  amx::multiply(emitter, tile, shape, sums, builder.constant(Scalar::integer(DType::Bool, 0)));
+  builder.loop(builder.index(0), builder.index(shape.height), 1,
+               [&](const Value& row) { take(row, load_sums(sums + row * width, shape.vectors)); });
+}
+
+Stream lay_out_steps(BodyEmitter& emitter, const Microkernel& tile, const Pointer& to,
+                     int64_t step_elements) {
   Extent step = 0;
-  Extent inner = width * packing.slices();
+  Extent inner = step_elements;
   for (const ScheduledLoop& loop : std::views::reverse(tile.depth)) {
     step += loop.index() * inner;
     if (&loop != &tile.depth.front()) inner *= loop.extent;
   }
-  const Stream copy{to + -(tile.outer_depth.begin * emitter.index(inner)), step};
+  return {to + -(tile.outer_depth.begin * emitter.index(inner)), step};
+}
+
+Panel decode_panel(BodyEmitter& emitter, const Microkernel& tile, DType dtype, const Pointer& to) {
+  const Packing& packing = tile.panel.packing;
+  const int64_t width = tile.panel.width(dtype);
+  const int vectors = emitter.builder().target().isa.tile_vectors;
+  const Stream copy = lay_out_steps(emitter, tile, to, width * packing.slices());
   run_depth(emitter, tile, 0, {},
             [&](BodyEmitter& now, const std::vector<Shift>& steps, const Values& none) {
               for (const Shift& shift : steps) {
                 for (int slice = 0; slice < packing.slices(); ++slice) {
-                  store_sums(now.advance(copy.start, step + slice * width, shift),
+                  store_sums(now.advance(copy.start, copy.step + slice * width, shift),
                              read_slice(now, tile.panel, dtype, slice, shift, vectors));
                 }
               }
               return none;
             });
   return {copy, packing, {}, /*is_decoded=*/true};
-}
-
-std::vector<Pointer> row_addresses(const BodyEmitter& emitter, const Access& matrix,
-                                   const Extent& step, const ScheduledLoop& rows,
-                                   const Value& first, const Value& last, int height) {
-  std::vector<Pointer> addresses;
-  for (int i = 0; i < height; ++i) {
-    BodyEmitter row = emitter.with(rows.variable, i == 0 ? first : codegen::min(first + i, last));
-    addresses.push_back(row.advance(row.buffer(matrix), matrix.offset - step));
-  }
-  return addresses;
-}
-
-Interval deal_rows(BodyEmitter& emitter, const ScheduledLoop& rows, const Value& tile) {
-  const Value count = emitter.index(emitter.kernel().loop(role::tiles).extent);
-  const Value total = emitter.index(rows.extent);
-  const Value least = unsigned_div(total, count);
-  const Value taller = total - least * count;
-  const auto start = [&](const Value& number) {
-    return number * least + codegen::min(number, taller);
-  };
-  return {start(tile), start(tile + 1)};
-}
-
-void at_width(const BodyEmitter& emitter, const Value& panel,
-              const std::function<void(BodyEmitter&, const TileShape&)>& body) {
-  const Isa& isa = emitter.builder().target().isa;
-  const int last_vectors = emitter.kernel().tile.last_vectors;
-  const auto run = [&](bool is_cut) {
-    BodyEmitter inner = emitter;
-    body(inner, {isa.tile_rows, is_cut ? last_vectors : isa.tile_vectors, is_cut});
-    return Values();
-  };
-  if (last_vectors == 0) {
-    run(false);
-    return;
-  }
-  emitter.builder().branch(
-      is_last_panel(emitter, panel), [&] { return run(true); }, [&] { return run(false); });
-}
-
-void at_shape(const BodyEmitter& emitter, const Value& panel, const Interval& rows,
-              const std::function<void(BodyEmitter&, const TileShape&)>& body) {
-  const std::vector<int>& heights = emitter.kernel().tile.heights;
-  const std::function<Values(size_t)> choose_from = [&](size_t choice) {
-    const auto run = [&] {
-      at_width(emitter, panel, [&](BodyEmitter& inner, TileShape shape) {
-        shape.height = heights[choice];
-        body(inner, shape);
-      });
-      return Values();
-    };
-    if (choice + 1 == heights.size()) return run();
-    return emitter.builder().branch(rows.end - rows.begin > heights[choice + 1], run,
-                                    [&] { return choose_from(choice + 1); });
-  };
-  choose_from(0);
-}
-
-Value sums_width(const BodyEmitter& emitter, const Value& panel, DType dtype) {
-  Builder& builder = emitter.builder();
-  const Value full = builder.index(builder.target().panel_width(dtype));
-  const int last = emitter.kernel().tile.last_vectors * builder.target().tile_lanes(dtype);
-  return last == 0 ? full : select(is_last_panel(emitter, panel), last, full);
-}
-
-void finish_panel(BodyEmitter emitter, const Value& panel, DType dtype,
-                  const std::function<void(BodyEmitter&, const FinishRow&)>& for_each_row) {
-  Builder& builder = emitter.builder();
-  const ScheduledKernel& kernel = emitter.kernel();
-  const int lanes = builder.target().tile_lanes(dtype);
-  const int64_t width = builder.target().panel_width(dtype);
-  const int over_groups = kernel.find<instruction::Reduce>();
-  const int result = over_groups >= 0 ? over_groups : kernel.find<instruction::Result>();
-  ScheduledLoop columns = kernel.loop(Role::Column);
-  columns.vectorized = true;
-  columns.unroll = builder.target().isa.tile_vectors;
-  const Value first = panel * width;
-  const Interval own{first, codegen::min(first + width, emitter.index(columns.extent))};
-
-  iterate(emitter, columns, own, lanes, {},
-          [&](BodyEmitter& strip, const std::vector<Shift>& vectors, const Values& none) {
-            const Value column = strip.variable(columns.variable) - first;
-            for_each_row(strip, [&](BodyEmitter row, const Pointer& sums) {
-              for (const Shift& shift : vectors) {
-                row.provide(result, builder.load(sums + column + shift.at(columns.variable), lanes),
-                            shift);
-                for (const Store& store : kernel.stores) row.store(store, shift);
-              }
-            });
-            return none;
-          });
-}
-
-void prefetch_lines(const Pointer& start, int64_t elements) {
-  for (int64_t i = 0; i < elements; i += cache_line_bytes / size_in_bytes(start.dtype)) {
-    if (start.read_only) {
-      Builder::of(start).prefetch(start + i, 2);
-    } else {
-      Builder::of(start).prefetch_to_write(start + i);
-    }
-  }
-}
-
-void prefetch_epilogue(const BodyEmitter& emitter, const Value& panel, DType dtype,
-                       const Shift& shift) {
-  Builder& builder = emitter.builder();
-  const ScheduledKernel& kernel = emitter.kernel();
-  const int64_t width = builder.target().panel_width(dtype);
-  const int column = kernel.loop(Role::Column).variable;
-  const int64_t columns = std::min(width, kernel.loop(Role::Column).extent.range().high);
-  BodyEmitter strip = emitter.with(column, panel * width);
-  const auto request = [&](const Access& access) {
-    const auto moves = [&](const ScheduledLoop& row) {
-      return access.offset.depends_on(row.variable);
-    };
-    if (std::ranges::none_of(kernel.loops_with(Role::Row), moves) ||
-        stride_along(access.offset, column) != 1)
-      return;
-    prefetch_lines(strip.advance(strip.buffer(access), access.offset, shift), columns);
-  };
-  for (const Instruction& step : kernel.body) {
-    const auto* load = step.as<instruction::Load>();
-    if (load && step.operands.empty()) request(load->access);
-  }
-  for (const Store& store : kernel.stores) request(store.access);
 }
 
 Values zero_sums(Builder& builder, DType dtype, int vectors) {

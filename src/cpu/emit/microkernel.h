@@ -23,27 +23,9 @@ struct Microkernel {
   std::span<const ScheduledLoop> depth;  ///< Outermost first.
   Interval outer_depth;                  ///< The part of the outermost loop to cover.
   std::vector<Prefetch> prefetches;
+  /// AMX takes only the first of `rows`, and finds the others this far apart.
+  Extent row_stride;
 };
-
-/// Adds the tile's product to `sums`, which holds the vectors of each row in turn. A row may have
-/// fewer than the panel.
-codegen::Values multiply(BodyEmitter& emitter, const Microkernel& tile,
-                         const codegen::Values& sums);
-
-/// Writes the slices of the part of its panel that `tile` covers to `to`, and gives that copy.
-Panel decode_panel(BodyEmitter& emitter, const Microkernel& tile, DType dtype,
-                   const codegen::Pointer& to);
-
-/// The addresses of `height` rows of `matrix` from `first` on, less the terms in `step`. Rows past
-/// `last` repeat it, so a short tile reads nothing that is not there.
-std::vector<codegen::Pointer> row_addresses(const BodyEmitter& emitter, const Access& matrix,
-                                            const Extent& step, const ScheduledLoop& rows,
-                                            const codegen::Value& first, const codegen::Value& last,
-                                            int height);
-
-/// The part of `rows` in the kernel's tile number `tile`. The first tiles have one more than the
-/// rest.
-Interval deal_rows(BodyEmitter& emitter, const ScheduledLoop& rows, const codegen::Value& tile);
 
 struct TileShape {
   int height;
@@ -53,31 +35,29 @@ struct TileShape {
   int size() const { return height * vectors; }
 };
 
-/// Runs `body` with the kernel's shape of tile for `panel`, at full height.
-void at_width(const BodyEmitter& emitter, const codegen::Value& panel,
-              const std::function<void(BodyEmitter&, const TileShape&)>& body);
+/// Runs the depth's loops, with the prefetches.
+codegen::Values for_each_trip(BodyEmitter& emitter, const Microkernel& tile,
+                              codegen::Values carried, const Trip& trip);
 
-/// The same, with the lowest of the kernel's heights that holds `rows`.
-void at_shape(const BodyEmitter& emitter, const codegen::Value& panel, const Interval& rows,
-              const std::function<void(BodyEmitter&, const TileShape&)>& body);
+/// Adds the tile's product to `sums`, which holds the vectors of each row in turn. A row may have
+/// fewer than the panel. AMX has only the next two forms.
+codegen::Values multiply(BodyEmitter& emitter, const Microkernel& tile,
+                         const codegen::Values& sums);
+/// Leaves the product in `sums` or, if it `resumes`, adds it to them.
+void multiply_in_memory(BodyEmitter& emitter, const Microkernel& tile, const TileShape& shape,
+                        const codegen::Pointer& sums, const codegen::Value& resumes);
+/// Gives each row of the product, with its number, to `take`.
+using TakeRow = std::function<void(const codegen::Value& row, const codegen::Values& sums)>;
+void multiply_by_rows(BodyEmitter& emitter, const Microkernel& tile, const TileShape& shape,
+                      DType dtype, const TakeRow& take);
 
-/// The elements in a row of the sums of `panel`'s tiles.
-codegen::Value sums_width(const BodyEmitter& emitter, const codegen::Value& panel, DType dtype);
+/// Where each of the steps that `tile` covers lies, if they follow one another from `to` on.
+Stream lay_out_steps(BodyEmitter& emitter, const Microkernel& tile, const codegen::Pointer& to,
+                     int64_t step_elements);
 
-/// Runs the kernel's body on one row of sums, with an emitter that says which row that is.
-using FinishRow = std::function<void(BodyEmitter, const codegen::Pointer& sums)>;
-
-/// The epilogue of one panel's columns. `for_each_row` loops over the rows, and finishes each.
-void finish_panel(BodyEmitter emitter, const codegen::Value& panel, DType dtype,
-                  const std::function<void(BodyEmitter&, const FinishRow&)>& for_each_row);
-
-/// Asks for the cache lines of a run of elements, to write them if the kernel may.
-void prefetch_lines(const codegen::Pointer& start, int64_t elements);
-
-/// Asks for the lines that the epilogue of one panel will read and write in the row that `emitter`
-/// and `shift` name, so that they arrive while the products run.
-void prefetch_epilogue(const BodyEmitter& emitter, const codegen::Value& panel, DType dtype,
-                       const Shift& shift = {});
+/// Writes the slices of the part of its panel that `tile` covers to `to`, and gives that copy.
+Panel decode_panel(BodyEmitter& emitter, const Microkernel& tile, DType dtype,
+                   const codegen::Pointer& to);
 
 // A tile's sums, which lie in memory with no gaps.
 codegen::Values zero_sums(Builder& builder, DType dtype, int vectors);

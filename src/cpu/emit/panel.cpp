@@ -2,6 +2,7 @@
 
 #include "cpu/emit/panel.h"
 
+#include <array>
 #include <numeric>
 
 #include "codegen/arithmetic.h"
@@ -37,7 +38,7 @@ class Decoder {
         packing_(panel.packing),
         dtype_(dtype),
         lanes_(builder_.target().tile_lanes(dtype)),
-        width_(builder_.target().panel_width(dtype)),
+        width_(panel.width(dtype)),
         rows_(emitter.advance(panel.rows.start, panel.rows.step, shift)) {
     if (packing_.has_side() && !panel.is_decoded) {
       side_ = emitter.advance(panel.side.start, panel.side.step, shift);
@@ -47,6 +48,14 @@ class Decoder {
   Value load(int row, int vector) const { return load(rows_, row, vector); }
 
   Value decode(int slice, int vector) const {
+    if (packing_.unit != Unit::Blocks) return expand(slice, vector);
+    const int column = slice % 2 * 2;
+    return codegen::shuffle(expand(slice & ~1, vector), expand(slice | 1, vector),
+                            std::array{column, 4 + column, column + 1, 5 + column});
+  }
+
+ private:
+  Value expand(int slice, int vector) const {
     if (packing_.sparse) return packing_.dot ? spread_words(slice, vector) : spread(slice, vector);
     const std::optional<BitStream> stream = packing_.stream();
     if (!stream) return convert(load(slice, vector), dtype_);
@@ -63,7 +72,6 @@ class Decoder {
     return mul_add(value, load(side_, 0, vector), load(side_, 1, vector));
   }
 
- private:
   Value load(const Pointer& from, int row, int vector) const {
     return builder_.load(from + (row * width_ + int64_t{vector} * lanes_), lanes_);
   }

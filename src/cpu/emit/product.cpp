@@ -4,6 +4,7 @@
 // into *tiles*, so that two heights serve them all. A task is a block of tiles and panels:
 //
 //   for each chunk of the depth
+//     for AMX: pack the block's rows into scratch memory
 //     for each panel (or within each tile, if the weights are small)
 //       if it is compressed and serves several tiles: decode it into scratch memory
 //       for each tile
@@ -21,8 +22,9 @@
 
 #include "base/checked.h"
 #include "codegen/arithmetic.h"
-#include "cpu/emit/microkernel.h"
+#include "cpu/emit/amx.h"
 #include "cpu/emit/templates.h"
+#include "cpu/emit/tiling.h"
 
 namespace vitrify::cpu {
 namespace {
@@ -67,6 +69,10 @@ class ProductEmitter {
                               return none;
                             });
     };
+    if (packs_rows()) {
+      return amx::with_tiles(builder_, depth_.back().unroll * packing_.step_bytes(),
+                             [&] { run_task(kernel_.tile.decodes_panels); });
+    }
     if (!kernel_.tile.decodes_panels || tiles_.extent.range().low > 1) {
       run_task(kernel_.tile.decodes_panels);
       return;
@@ -76,13 +82,30 @@ class ProductEmitter {
         [&] { return run_task(false); });
   }
 
+  /// It holds the sums, a decoded panel and the packed rows.
   Extent scratch_bytes() const {
-    if (!kernel_.tile.decodes_panels) return sums_bytes();
-    const Extent steps = inner_steps_ * (is_chunked() ? depth_[0].chunk : depth_[0].extent);
-    return sums_bytes() + steps * (packing_.slices() * width_ * size_in_bytes(tile_dtype_));
+    const Extent rows = packed_tile_elements() * (tiles_.chunk * size_in_bytes(left_.dtype));
+    return sums_bytes() + decoded_bytes() + (packs_rows() ? rows : 0);
   }
 
  private:
+  bool packs_rows() const { return packing_.unit == Unit::Tiles; }
+  Extent chunk_steps() const {
+    return inner_steps_ * (is_chunked() ? depth_[0].chunk : depth_[0].extent);
+  }
+  Extent decoded_bytes() const {
+    if (!kernel_.tile.decodes_panels) return 0;
+    return chunk_steps() * (packing_.slices() * width_ * size_in_bytes(tile_dtype_));
+  }
+  Extent packed_tile_elements() const {
+    return chunk_steps() * (int64_t{packing_.step_depth()} * amx_rows);
+  }
+  Pointer packed_rows(BodyEmitter& emitter, const Value& tile) const {
+    return builder_.scratch(left_.dtype, sums_bytes()) +
+           emitter.index(floor_div(decoded_bytes(), size_in_bytes(left_.dtype))) +
+           (tile - intervals_.at(tiles_.variable).begin) * emitter.index(packed_tile_elements());
+  }
+
   bool is_chunked() const { return depth_[0].chunk > 0; }
   int64_t tile_elements() const { return kernel_.tile.heights.front() * width_; }
   int64_t sums_bytes() const {
@@ -114,11 +137,23 @@ class ProductEmitter {
     return work;
   }
 
+  void pack_rows(BodyEmitter emitter, const Value& tile, const Interval& depth) const {
+    const Interval rows = deal_rows(emitter, row_, tile);
+    const Pointer packed = packed_rows(emitter, tile);
+    builder_.loop(rows.begin, rows.end, 1, [&](const Value& number) {
+      BodyEmitter row = emitter.with(row_.variable, number);
+      const Stream source = stream(row, 0);
+      amx::pack_row(row, {{source.start}, source.step, {.packing = packing_}, depth_, depth},
+                    number - rows.begin, packed);
+    });
+  }
+
   void run_chunk(const BodyEmitter& emitter, const Interval& depth, bool decodes) {
     const auto for_each = [&](const ScheduledLoop& loop,
                               const std::function<void(const Value&)>& body) {
       builder_.loop(intervals_.at(loop.variable).begin, intervals_.at(loop.variable).end, 1, body);
     };
+    if (packs_rows()) for_each(tiles_, [&](const Value& tile) { pack_rows(emitter, tile, depth); });
     if (kernel_.tile.panels_inside) {
       for_each(tiles_, [&](const Value& tile) {
         for_each(panels_, [&](const Value& panel) {
@@ -150,15 +185,20 @@ class ProductEmitter {
       prefetch_epilogue(emitter.with(row_.variable, number), panel, sum_dtype_);
     });
     at_shape(emitter, panel, rows, [&](BodyEmitter& inner, const TileShape& shape) {
-      work.rows =
-          row_addresses(inner, left_, work.row_step, row_, rows.begin, rows.end - 1, shape.height);
-      if (over_groups_ >= 0) return sum_groups(inner, work, shape, rows, sums);
-      const Values start = builder_.branch(
-          depth.begin > 0, [&] { return load_sums(sums, shape.size()); },
-          [&] { return zero_sums(builder_, tile_dtype_, shape.size()); });
-      const Values results = multiply(inner, work, start);
-      if (kernel_.tile.finishes_in_registers) return finish_tile(inner, results, shape, rows);
-      store_sums(sums, results);
+      Microkernel own = work;
+      if (packs_rows()) {
+        amx::use_packed_rows(inner, own, packed_rows(inner, tile));
+      } else {
+        // If the rows are known, a short tile is followed by another, whose first it reads too.
+        const Value last = row_.extent.is_constant() ? Value() : rows.end - 1;
+        own.rows = row_addresses(inner, left_, own.row_step, row_, rows.begin, last, shape.height);
+      }
+      if (over_groups_ >= 0) return sum_groups(inner, own, shape, rows, sums);
+      if (!kernel_.tile.finishes_in_registers) {
+        return multiply_in_memory(inner, own, shape, sums, depth.begin > 0);
+      }
+      finish_tile(inner, multiply(inner, own, zero_sums(builder_, tile_dtype_, shape.size())),
+                  shape, rows);
     });
     if (kernel_.tile.finishes_in_registers) return;
 
@@ -173,22 +213,25 @@ class ProductEmitter {
     builder_.when(is_last, [&] { finish_panel(emitter, panel, sum_dtype_, for_each_row); });
   }
 
-  /// A short tile stores its last row again.
   void finish_tile(const BodyEmitter& emitter, const Values& results, const TileShape& shape,
                    const Interval& rows) const {
     const int64_t lanes = results.front().lanes;
     const int column = kernel_.loop(Role::Column).variable;
     const BodyEmitter strip = emitter.with_lanes(
         column, emitter.variable(panels_.variable) * width_, results.front().lanes, {});
+    const int sure = row_.extent.is_constant() ? shape.height - 1 : 1;
     for (int i = 0; i < shape.height; ++i) {
-      BodyEmitter row = strip.with(
-          row_.variable, i == 0 ? rows.begin : codegen::min(rows.begin + i, rows.end - 1));
-      for (int vector = 0; vector < shape.vectors; ++vector) {
-        const Shift shift{{column, vector * lanes}};
-        row.provide(kernel_.find<instruction::Result>(), results[i * shape.vectors + vector],
-                    shift);
-        for (const Store& store : kernel_.stores) row.store(store, shift);
-      }
+      builder_.when(
+          i < sure ? builder_.constant(Scalar::integer(DType::Bool, 1)) : rows.begin + i < rows.end,
+          [&] {
+            BodyEmitter row = strip.with(row_.variable, rows.begin + i);
+            for (int vector = 0; vector < shape.vectors; ++vector) {
+              const Shift shift{{column, vector * lanes}};
+              row.provide(kernel_.find<instruction::Result>(), results[i * shape.vectors + vector],
+                          shift);
+              for (const Store& store : kernel_.stores) row.store(store, shift);
+            }
+          });
     }
   }
 
@@ -210,22 +253,23 @@ class ProductEmitter {
             prefetch.from +
             (group - groups.begin) * std::llround(std::ceil(prefetch.elements_per_step * steps));
       }
-      const Values results = multiply(inner, part, zero_sums(builder_, tile_dtype_, shape.size()));
-      add_group(inner, results, shape, rows, sums);
+      multiply_by_rows(inner, part, shape, tile_dtype_, [&](const Value& row, const Values& own) {
+        add_group(inner.with(row_.variable, codegen::min(rows.begin + row, rows.end - 1)), own,
+                  shape, sums + row * (shape.vectors * own.front().lanes));
+      });
     });
   }
 
+  /// For one row.
   void add_group(const BodyEmitter& emitter, const Values& results, const TileShape& shape,
-                 const Interval& rows, const Pointer& sums) {
+                 const Pointer& sums) {
     const int lanes = results.front().lanes;
     const int term = kernel_.body[over_groups_].operands[0];
     for (int64_t i = 0; i < std::ssize(results); ++i) {
-      BodyEmitter row =
-          at_vector(emitter, shape, i % shape.vectors, lanes)
-              .with(row_.variable, codegen::min(rows.begin + i / shape.vectors, rows.end - 1));
-      row.provide(kernel_.find<instruction::Result>(), results[i]);
+      BodyEmitter vector = at_vector(emitter, shape, i, lanes);
+      vector.provide(kernel_.find<instruction::Result>(), results[i]);
       builder_.store(sums + i * lanes,
-                     row.add_to(builder_.load(sums + i * lanes, lanes), term, {}));
+                     vector.add_to(builder_.load(sums + i * lanes, lanes), term, {}));
     }
   }
 

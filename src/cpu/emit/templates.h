@@ -12,6 +12,9 @@ Extent emit_product(BodyEmitter& emitter);
 Extent emit_attention(BodyEmitter& emitter);
 Extent emit_winograd_input(BodyEmitter& emitter);
 Extent emit_winograd(BodyEmitter& emitter);
+Extent emit_stages(BodyEmitter& emitter);
+/// By whichever of those the kernel has.
+Extent emit_template(BodyEmitter& emitter);
 
 /// What follows in each task, if the kernel has consumers.
 Extent emit_consumers(BodyEmitter& emitter);

@@ -4,8 +4,10 @@
 // arena, or a task first transforms its own block of patches into scratch memory. Then:
 //
 //   for each panel
-//     for each position, and each tile of patches
-//       run the register tile over the channels, and leave the sums in scratch memory
+//     for each chunk of the channels: there is one, unless the kernel keeps the taps
+//       if it does, transform the chunk's weights into scratch memory
+//       for each position, and each tile of patches
+//         run the register tile over the channels, and leave the sums in scratch memory
 //     for each patch and each vector of filters
 //       transform the sums of all positions into pixels
 //       if an outlier has spoilt some, convolve the patch directly
@@ -13,8 +15,8 @@
 
 #include "cpu/select/winograd.h"
 #include "codegen/arithmetic.h"
-#include "cpu/emit/microkernel.h"
 #include "cpu/emit/templates.h"
+#include "cpu/emit/tiling.h"
 #include "cpu/emit/winograd_outliers.h"
 #include "cpu/emit/winograd_transforms.h"
 
@@ -119,11 +121,12 @@ class WinogradEmitter {
         transforms_input_(kernel_.operands.size() == 2),
         input_stride_(position_stride((transforms_input_ ? block_patches_ : patches_.extent) *
                                       depth_.extent)),
-        sums_stride_(position_stride(block_patches_ * width_).constant_term()) {}
+        sums_stride_(position_stride(block_patches_ * width_).constant_term()),
+        weights_stride_(position_stride(depth_.chunk * width_).constant_term()) {}
 
   void run(BodyEmitter& emitter) {
     if (transforms_input_) {
-      input_ = builder_.scratch(DType::F32, sums_bytes()) +
+      input_ = builder_.scratch(DType::F32, sums_bytes() + weights_bytes()) +
                patches_in_hand_.begin * -emitter.index(depth_.extent);
       transform_input(emitter, patches_in_hand_, input_, input_stride_);
     } else {
@@ -133,63 +136,109 @@ class WinogradEmitter {
     const ScheduledLoop& positions = kernel_.loop(role::position);
     builder_.loop(panels.begin, panels.end, 1, [&](const Value& panel) {
       BodyEmitter inner = emitter.with(panels_.variable, panel);
-      builder_.loop(builder_.index(0), inner.index(positions.extent), 1,
-                    [&](const Value& position) {
-                      multiply_position(inner.with(positions.variable, position));
-                    });
+      for_each_chunk(
+          inner, depth_, {}, [&](BodyEmitter& chunk, const Interval& channels, const Values& none) {
+            if (kernel_.keeps_taps()) transform_weights(chunk, channels);
+            builder_.loop(builder_.index(0), chunk.index(positions.extent), 1,
+                          [&](const Value& position) {
+                            multiply_position(chunk.with(positions.variable, position), channels);
+                          });
+            return none;
+          });
       finish(inner);
     });
   }
 
   Extent scratch_bytes() const {
-    return sums_bytes() + (transforms_input_ ? input_stride_ * form_.positions() * 4 : 0);
+    return sums_bytes() + weights_bytes() +
+           (transforms_input_ ? input_stride_ * form_.positions() * 4 : 0);
   }
 
  private:
   int64_t sums_bytes() const { return sums_stride_ * form_.positions() * 4; }
+  int64_t weights_bytes() const {
+    return kernel_.keeps_taps() ? weights_stride_ * form_.positions() * 4 : 0;
+  }
 
   Value width_of(const BodyEmitter& emitter) const {
     return sums_width(emitter, emitter.variable(panels_.variable), DType::F32);
   }
 
-  /// The sums of position 0 for one patch.
-  Pointer sums_of(const BodyEmitter& emitter, const Value& patch) const {
-    return builder_.scratch(DType::F32, 0) + (patch - patches_in_hand_.begin) * width_of(emitter);
+  /// The sums of position 0 for one tile.
+  Pointer sums_of(const BodyEmitter& emitter, const Value& tile) const {
+    return builder_.scratch(DType::F32, 0) +
+           (tile - block_.begin) * kernel_.tile.heights.front() * width_of(emitter);
   }
 
-  void multiply_position(BodyEmitter emitter) const {
-    const Value position = emitter.variable(kernel_.loop(role::position).variable);
-    const Value channels = emitter.index(depth_.extent);
+  /// Where channel 0 of position 0 would lie, among the transformed weights of `channels`.
+  Pointer transformed_weights(const Interval& channels) const {
+    return builder_.scratch(DType::F32, sums_bytes()) + channels.begin * -width_;
+  }
+
+  void transform_weights(const BodyEmitter& emitter, const Interval& channels) const {
+    const Value columns = width_of(emitter);
+    builder_.loop(channels.begin, channels.end, 1, [&](const Value& channel) {
+      builder_.loop(
+          builder_.index(0), columns, builder_.target().loop_lanes(), [&](const Value& column) {
+            const Values taps = load_taps(emitter.with(depth_.variable, channel), column);
+            const Pointer first = transformed_weights(channels) + (channel * width_ + column);
+            transform(
+                form_, apply_filter_matrix, 3, [&](int y, int x) { return taps[y * 3 + x]; },
+                [&](int y, int x, const Value& value) {
+                  builder_.store(first + (y * form_.side() + x) * weights_stride_, value);
+                });
+          });
+    });
+  }
+
+  /// The weights that follow those in hand are fetched meanwhile, a share in each `turn` of a tile.
+  Prefetch share_of_next_weights(BodyEmitter& emitter, const Interval& channels, const Value& tile,
+                                 const Value& turn) const {
     const Access& weights = kernel_.operands[1];
-    const Extent panel_step = terms_with(weights.offset, {depth_.variable});
-    const Pointer current = emitter.advance(emitter.buffer(weights), weights.offset - panel_step);
+    const bool keeps_taps = kernel_.keeps_taps();
+    const int64_t elements = width_ * (keeps_taps ? 9 : 1);
+    const int64_t shares = tiles_.chunk * (keeps_taps ? form_.positions() : 1);
+    const Value share = unsigned_div((channels.end - channels.begin) * elements, shares);
+    const Pointer start =
+        emitter.advance(emitter.buffer(weights), weights.offset.substitute(depth_.variable, 0));
+    return {start + (channels.end * elements + share * (keeps_taps ? turn : tile - block_.begin)),
+            static_cast<double>(elements) / static_cast<double>(shares)};
+  }
+
+  void multiply_position(BodyEmitter emitter, const Interval& channels) const {
+    const Value position = emitter.variable(kernel_.loop(role::position).variable);
+    const Value row_length = emitter.index(depth_.extent);
+    const Access& weights = kernel_.operands[1];
+    const Pointer current = kernel_.keeps_taps()
+                                ? transformed_weights(channels) + position * weights_stride_
+                                : emitter.advance(emitter.buffer(weights),
+                                                  weights.offset.substitute(depth_.variable, 0));
     const Pointer rows = input_ + position * emitter.index(input_stride_);
-    // The next position, or the next panel's first, follows this one in memory.
-    const Value piece = channels * width_;
-    const double share = static_cast<double>(width_) / static_cast<double>(tiles_.chunk);
 
     builder_.loop(block_.begin, block_.end, 1, [&](const Value& tile) {
       BodyEmitter inner = emitter;
-      prefetch_results(inner, position * tiles_.chunk + (tile - block_.begin));
+      const Value turn = position * tiles_.chunk + (tile - block_.begin);
+      builder_.when(equal(channels.end, row_length), [&] { prefetch_results(inner, turn); });
       const Interval patches = deal_rows(inner, patches_, tile);
-      const Pointer next =
-          current + (piece + unsigned_div(piece, tiles_.chunk) * (tile - block_.begin));
       const Pointer next_rows =
-          select(tile + 1 < block_.end, rows + patches.end * channels,
-                 rows + emitter.index(input_stride_) + patches_in_hand_.begin * channels);
+          select(tile + 1 < block_.end, rows + patches.end * row_length,
+                 rows + emitter.index(input_stride_) + patches_in_hand_.begin * row_length);
       const Value panel = inner.variable(panels_.variable);
       at_shape(inner, panel, patches, [&](BodyEmitter& branch, const TileShape& shape) {
-        Microkernel work{{},
-                         depth_.index(),
-                         {{current, panel_step}},
-                         {&depth_, 1},
-                         {builder_.index(0), channels},
-                         {{next, share}, {next_rows, static_cast<double>(shape.height)}}};
+        Microkernel work{
+            {},           depth_.index(), {{current, depth_.index() * width_}},
+            {&depth_, 1}, channels,       {share_of_next_weights(branch, channels, tile, turn)}};
         for (int i = 0; i < shape.height; ++i) {
-          work.rows.push_back(rows + codegen::min(patches.begin + i, patches.end - 1) * channels);
+          work.rows.push_back(rows + codegen::min(patches.begin + i, patches.end - 1) * row_length);
+          if (depth_.chunk == 0) continue;
+          Pointer piece = next_rows + (row_length * i + channels.begin);
+          piece.read_only = true;
+          prefetch_lines(piece, depth_.chunk);
         }
-        store_sums(sums_of(branch, patches.begin) + position * sums_stride_,
-                   multiply(branch, work, zero_sums(builder_, DType::F32, shape.size())));
+        if (depth_.chunk == 0)
+          work.prefetches.push_back({next_rows, static_cast<double>(shape.height)});
+        multiply_in_memory(branch, work, shape, sums_of(branch, tile) + position * sums_stride_,
+                           channels.begin > 0);
       });
     });
   }
@@ -219,11 +268,11 @@ class WinogradEmitter {
     builder_.loop(builder_.index(0), builder_.index(elements), lanes, [&](const Value& element) {
       builder_.store(pixels + element, builder_.constant(Scalar::real(DType::F32, 0), lanes));
     });
-    builder_.loop(patches_in_hand_.begin, patches_in_hand_.end, 1, [&](const Value& number) {
+    const auto finish_patch = [&](const Value& number, const Pointer& own_sums) {
       BodyEmitter patch = emitter;
       const Corner corner = corner_of(patch, result, number);
       builder_.loop(builder_.index(0), width_of(patch), lanes, [&](const Value& column) {
-        const Pointer sums = sums_of(patch, number) + column;
+        const Pointer sums = own_sums + column;
         transform(
             form_, apply_output_matrix, form_.side(),
             [&](int y, int x) {
@@ -240,6 +289,13 @@ class WinogradEmitter {
           [&] { convolve_directly(at_source(patch, number), width_of(patch), pixels); },
           codegen::Odds::Rare);
       store_patch(patch.with(result[0].variable, corner.image), result, corner, computed);
+    };
+    builder_.loop(block_.begin, block_.end, 1, [&](const Value& tile) {
+      BodyEmitter inner = emitter;
+      const Interval patches = deal_rows(inner, patches_, tile);
+      builder_.loop(patches.begin, patches.end, 1, [&](const Value& number) {
+        finish_patch(number, sums_of(inner, tile) + (number - patches.begin) * width_of(inner));
+      });
     });
   }
 
@@ -280,6 +336,7 @@ class WinogradEmitter {
   bool transforms_input_;
   Extent input_stride_;
   int64_t sums_stride_;
+  int64_t weights_stride_;
   Pointer input_;
 };
 

@@ -15,7 +15,7 @@ using codegen::Values;
 
 /// A pixel that is smaller than its patch's mean by this factor has lost a decimal digit. Ordinary
 /// activations have hardly any.
-constexpr double most_unevenness = 16;
+constexpr double most_unevenness = 12;
 
 /// Rounding leaves less than this share of a filter in a tap that was zero.
 constexpr double least_tap = 0x1p-20;
@@ -139,7 +139,8 @@ void convolve_directly(const BodyEmitter& emitter, const Value& columns, const P
   const Value zero = builder.index(0);
 
   const auto add_channel = [&](const BodyEmitter& at, const Value& column, const Value& is_first) {
-    const Values taps = recover_taps(at, column, lanes);
+    const Values taps =
+        kernel.keeps_taps() ? load_taps(at, column) : recover_taps(at, column, lanes);
     builder.loop(zero, builder.index(int64_t{form.patch} * form.patch), 1, [&](const Value& pixel) {
       const auto along = [&](int axis, const Value& offset) {
         return at.variable(source[axis].variable) + (form.doubles() ? (offset + 1) >> 1 : offset);

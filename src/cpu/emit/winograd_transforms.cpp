@@ -39,22 +39,26 @@ codegen::Values apply_matrix(std::span<const double> matrix, const codegen::Valu
   return result;
 }
 
-}  // namespace
-
-/// B^T times a vector. The rows for the points p and -p differ only in the sign of their odd
-/// columns, so they share their two halves.
-codegen::Values apply_input_matrix(const WinogradForm& form, const codegen::Values& values) {
-  if (form.doubles()) return apply_matrix(form.input, values);
-  const size_t side = values.size();
-  const auto row = [&](size_t i) { return form.input.subspan(i * side, side); };
+/// The same, where the rows for the points p and -p differ only in the sign of their odd columns,
+/// and so share their two halves.
+codegen::Values apply_in_pairs(std::span<const double> matrix, const codegen::Values& values) {
+  const size_t rows = matrix.size() / values.size();
+  const auto row = [&](size_t i) { return matrix.subspan(i * values.size(), values.size()); };
   codegen::Values result{combination(row(0), values, 0, 1)};
-  for (size_t i = 1; i + 1 < side; i += 2) {
+  for (size_t i = 1; i + 1 < rows; i += 2) {
     const codegen::Value even = combination(row(i), values, 0, 2);
     const codegen::Value odd = combination(row(i), values, 1, 2);
     result.insert(result.end(), {even + odd, even - odd});
   }
-  result.push_back(combination(row(side - 1), values, 0, 1));
+  result.push_back(combination(row(rows - 1), values, 0, 1));
   return result;
+}
+
+}  // namespace
+
+/// B^T times a vector.
+codegen::Values apply_input_matrix(const WinogradForm& form, const codegen::Values& values) {
+  return form.doubles() ? apply_matrix(form.input, values) : apply_in_pairs(form.input, values);
 }
 
 /// A^T times a vector. Of the columns for p and -p, even rows take the sum and odd the difference.
@@ -76,8 +80,25 @@ codegen::Values apply_output_matrix(const WinogradForm& form, const codegen::Val
   return result;
 }
 
+/// G times a vector.
+codegen::Values apply_filter_matrix(const WinogradForm& form, const codegen::Values& values) {
+  return form.doubles() ? apply_matrix(form.filter, values) : apply_in_pairs(form.filter, values);
+}
+
 codegen::Values apply_taps_matrix(const WinogradForm& form, const codegen::Values& values) {
   return apply_matrix(form.taps, values);
+}
+
+codegen::Values load_taps(BodyEmitter emitter, const codegen::Value& column) {
+  const Target& target = emitter.builder().target();
+  const Access& weights = emitter.kernel().operands[1];
+  const codegen::Pointer first = emitter.advance(emitter.buffer(weights), weights.offset) + column;
+  codegen::Values taps;
+  for (int64_t tap = 0; tap < 9; ++tap) {
+    const codegen::Pointer place = first + tap * target.panel_width(DType::F32);
+    taps.push_back(convert(emitter.builder().load(place, target.loop_lanes()), DType::F32));
+  }
+  return taps;
 }
 
 void transform(const WinogradForm& form, Matrix matrix, int side,

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/checked.h"
+#include "cpu/schedule/merging.h"
 #include "cpu/schedule/schedule.h"
 #include "kernel/loops.h"
 
@@ -87,7 +88,7 @@ class ConsumerFusion {
     move_to_slots_of_producer(consumer);
   }
 
-  std::optional<Step> merge(const Step& consumer, int64_t run) && {
+  std::optional<Step> merge(int64_t run) && {
     const std::vector<Access> reads = reads_of_stored();
     if (reads.empty() || has_conflict_ ||
         (producer_.consumers.empty() && !choose_store(reads, run)))
@@ -97,41 +98,23 @@ class ConsumerFusion {
     if (!std::ranges::all_of(reads_of_stored(), is_own)) return std::nullopt;
 
     producer_.consumers.push_back(std::move(consumer_));
-    step_.values.insert(step_.values.end(), consumer.values.begin(), consumer.values.end());
-    step_.work.insert(step_.work.end(), consumer.work.begin(), consumer.work.end());
     return std::move(step_);
   }
 
  private:
   /// Where a run's elements of one buffer lie: `length` of them, from `first + length * number` on.
-  struct Footprint {
+  struct Run {
     int64_t first;
     int64_t length;
   };
 
   void move_to_slots_of_producer(const Step& consumer) {
-    const auto move = [&](Access& access) {
-      const int buffer = consumer.buffers[access.slot];
-      const int64_t origin = consumer.origins[access.slot];
-      access.slot =
-          static_cast<int>(std::ranges::find(step_.buffers, buffer) - step_.buffers.begin());
-      if (access.slot == std::ssize(step_.buffers)) {
-        step_.buffers.push_back(buffer);
-        step_.origins.push_back(origin);
-      }
-      const int64_t shift = origin - step_.origins[access.slot];
-      has_conflict_ = has_conflict_ || shift % size_in_bytes(access.dtype) != 0;
-      access.offset += shift / size_in_bytes(access.dtype);
-    };
     const auto used_by_producer = std::ssize(step_.buffers);
-    for (Store& store : consumer_.stores) {
-      move(store.access);
+    has_conflict_ = !move_into(step_, consumer, consumer_);
+    for (const Store& store : consumer_.stores) {
       // Other tasks of the producer may still be reading an input, under this name or another.
       has_conflict_ = has_conflict_ || store.access.slot < used_by_producer ||
                       plan_.buffers[step_.buffers[store.access.slot]].kind == Buffer::Kind::Updated;
-    }
-    for (Instruction& step : consumer_.body) {
-      if (auto* load = std::get_if<instruction::Load>(&step.operation)) move(load->access);
     }
   }
 
@@ -149,38 +132,35 @@ class ConsumerFusion {
     return count_runs(producer_, *store, run).has_value();
   }
 
-  /// The footprints of a buffer that the producer or an earlier consumer fills.
-  std::optional<Footprint> footprint_of(const Access& read) const {
+  /// The runs of a buffer that the producer or an earlier consumer fills.
+  std::optional<Run> run_in(const Access& read) const {
     const Access& write = writers_.find(read.slot)->second;
     if (writers_.count(read.slot) > 1 || write.dtype != read.dtype) return std::nullopt;
     const auto is_it = [&](const Store& store) { return store.access == write; };
     for (const ScheduledKernel& earlier : producer_.consumers) {
-      if (std::ranges::any_of(earlier.stores, is_it))
-        return footprint_touched(earlier, write.offset);
+      if (std::ranges::any_of(earlier.stores, is_it)) return run_touched(earlier, write.offset);
     }
     if (!(write.offset - producer_.stores[producer_.consumed].access.offset).is_constant())
       return std::nullopt;
-    return Footprint{write.offset.constant_term(), producer_.run};
+    return Run{write.offset.constant_term(), producer_.run};
   }
 
-  /// The footprints within which a consumer's access stays.
-  static std::optional<Footprint> footprint_touched(const ScheduledKernel& consumer,
-                                                    const Extent& offset) {
+  /// The runs within which a consumer's access stays.
+  static std::optional<Run> run_touched(const ScheduledKernel& consumer, const Extent& offset) {
     const ScheduledLoop& number = consumer.loops.front();
     const std::optional<Extent> stride = stride_along(offset, number.variable);
     if (!stride || !stride->is_constant()) return std::nullopt;
     const Range within = (offset - number.index() * *stride - offset.constant_term()).range();
     if (within.low < 0 || within.high >= stride->constant_term()) return std::nullopt;
-    return Footprint{offset.constant_term(), stride->constant_term()};
+    return Run{offset.constant_term(), stride->constant_term()};
   }
 
   /// Replaces the consumer's parallel loops by one that counts the producer's runs, which `read`
   /// follows.
   bool number_runs(const Access& read) {
-    const std::optional<Footprint> footprint = footprint_of(read);
-    if (!footprint) return false;
-    const auto order =
-        dense_order(read.offset, consumer_.loops_with(Role::Parallel), footprint->length);
+    const std::optional<Run> own = run_in(read);
+    if (!own) return false;
+    const auto order = dense_order(read.offset, consumer_.loops_with(Role::Parallel), own->length);
     if (!order) return false;
     ScheduledLoop number{{unused_variable(consumer_), 1, Role::Parallel}};
     for (const ScheduledLoop& loop : *order) number.extent *= loop.extent;
@@ -201,7 +181,7 @@ class ConsumerFusion {
   }
 
   bool stays_in_own_run(const Access& read) const {
-    const std::optional<Footprint> own = footprint_of(read);
+    const std::optional<Run> own = run_in(read);
     if (!own) return false;
     const Range within = (read.offset - consumer_.loops.front().index() * own->length).range();
     return within.low >= own->first && within.high < own->first + own->length;
@@ -241,16 +221,14 @@ void fuse_consumers(Plan& plan, const Target& target, const Integers& hints) {
   for (Step& step : plan.steps) {
     const std::optional<int64_t> run = run_of(step);
     std::optional<Step> merged = run && !steps.empty() && takes_consumers(steps.back())
-                                     ? ConsumerFusion(plan, steps.back(), step).merge(step, *run)
+                                     ? ConsumerFusion(plan, steps.back(), step).merge(*run)
                                      : std::nullopt;
     if (merged) keep_runs_whole(merged->kernel(), target);
     if (!merged || !is_balanced(merged->kernel(), steps.back().kernel(), step.kernel(), hints)) {
       steps.push_back(std::move(step));
       continue;
     }
-    std::erase_if(plan.remarks, [&](const fusion::Remark& remark) {
-      return std::ranges::count(step.values, remark.value) > 0;
-    });
+    forget_remarks(plan.remarks, step);
     steps.back() = std::move(*merged);
   }
   plan.steps = std::move(steps);

@@ -3,6 +3,7 @@
 #include <array>
 #include <tuple>
 
+#include "base/checked.h"
 #include "cpu/select/winograd.h"
 #include "fusion/product.h"
 #include "kernel/print.h"
@@ -14,10 +15,9 @@ using fusion::attributes_of;
 
 constexpr Packing plain_panels;
 
-Kernel unscheduled(const ScheduledKernel& kernel) { return {kernel, kernel.plain_loops()}; }
-
 std::string print(const ScheduledLoop& loop) {
-  constexpr std::array<std::string_view, 5> roles{"tiles", "panels", "source", "patch", "position"};
+  constexpr std::array<std::string_view, 7> roles{"tiles",    "panels", "source", "patch",
+                                                  "position", "image",  "line"};
   std::string text = to_string(loop, roles);
   if (loop.chunk > 0) text += fmt::format(", chunks of {}", loop.chunk);
   if (loop.vectorized) text += ", vectorized";
@@ -27,9 +27,33 @@ std::string print(const ScheduledLoop& loop) {
   return text;
 }
 
+std::string print(const Footprint& lines) {
+  return fmt::format("lines {} (new from {}) up to {}, in steps of {}", lines.first,
+                     lines.first_new, lines.end, lines.step);
+}
+
+Summary summarize_stages(const ScheduledKernel& kernel) {
+  Summary summary{.algorithm = "stages, line by line"};
+  for (ScheduledKernel whole : kernel.stages) {
+    const ScheduledLoop images{{kernel.loops[0].variable, kernel.loops[0].extent, Role::Parallel}};
+    const ScheduledLoop lines{{kernel.loops[1].variable, whole.stage.lines, Role::Parallel}};
+    whole.loops.insert(whole.loops.begin(), {images, lines});
+    const Summary& own = summary.stages.emplace_back(summarize(whole));
+    summary.multiply_adds += own.multiply_adds;
+    if (summary.precision.empty() || own.multiply_adds != 0) summary.precision = own.precision;
+  }
+  return summary;
+}
+
 }  // namespace
 
+int64_t LineBuffer::bytes(int64_t longest_streak) const {
+  const int64_t more = has_halo ? (longest_streak - 1) * footprint.step : 0;
+  return checked::round_up((footprint.end - footprint.first + more) * line_bytes, cache_line_bytes);
+}
+
 KernelTemplate ScheduledKernel::kernel_template() const {
+  if (!stages.empty()) return KernelTemplate::Stages;
   if (as<form::Loops>()) return KernelTemplate::Loops;
   if (as<form::Attention>()) return KernelTemplate::Attention;
   if (as<form::Sort>()) return KernelTemplate::Sort;
@@ -49,6 +73,16 @@ int ScheduledKernel::winograd() const {
   return input ? input->form : -1;
 }
 
+bool ScheduledKernel::keeps_taps() const {
+  const auto* whole = attributes_of<Winograd>(as<op::Target>());
+  return whole != nullptr && whole->keeps_taps;
+}
+
+DType ScheduledKernel::tile_dtype() const {
+  if (as<form::Attention>()) return body[find<instruction::Score>()].dtype;
+  return packing().sum_dtype(operands[0].dtype);
+}
+
 Extent ScheduledKernel::task_count() const {
   Extent count = 1;
   for (const ScheduledLoop& each : loops) {
@@ -60,8 +94,9 @@ Extent ScheduledKernel::task_count() const {
 std::vector<Access> ScheduledKernel::writes() const {
   std::vector<Access> all;
   for (const Store& store : stores) all.push_back(store.access);
-  for (const ScheduledKernel& consumer : consumers) {
-    std::ranges::copy(consumer.writes(), std::back_inserter(all));
+  for (const auto* others : {&stages, &consumers}) {
+    for (const ScheduledKernel& each : *others)
+      std::ranges::copy(each.writes(), std::back_inserter(all));
   }
   return all;
 }
@@ -69,16 +104,19 @@ std::vector<Access> ScheduledKernel::writes() const {
 std::strong_ordering ScheduledKernel::operator<=>(const ScheduledKernel& other) const {
   const auto parts = [](const ScheduledKernel& kernel) {
     return std::tie(static_cast<const Nest&>(kernel), kernel.kept, kernel.tile, kernel.consumers,
-                    kernel.consumed, kernel.run);
+                    kernel.consumed, kernel.run, kernel.stages, kernel.stage, kernel.line_buffers,
+                    kernel.longest_streak);
   };
   return parts(*this) <=> parts(other);
 }
 
+Kernel unscheduled(const ScheduledKernel& kernel) { return {kernel, kernel.plain_loops()}; }
+
 Summary summarize(const ScheduledKernel& kernel) {
+  if (!kernel.stages.empty()) return summarize_stages(kernel);
   Summary summary = vitrify::summarize(unscheduled(kernel));
-  for (const ScheduledKernel& consumer : kernel.consumers) {
-    summary.stages.push_back(unscheduled(consumer));
-  }
+  for (const ScheduledKernel& consumer : kernel.consumers)
+    summary.stages.push_back(summarize(consumer));
   if (!kernel.as<op::Target>()) return summary;
   // The offsets of panels and of patches leave out what the template walks by itself.
   std::ranges::fill(summary.operand_runs, 0);
@@ -102,8 +140,8 @@ Summary summarize(const ScheduledKernel& kernel) {
 }
 
 std::string to_string(const ScheduledKernel& kernel) {
-  constexpr std::array templates{"loops",          "tile",     "attention",
-                                 "winograd input", "winograd", "sort"};
+  constexpr std::array templates{"loops",    "tile", "attention", "winograd input",
+                                 "winograd", "sort", "stages"};
   const auto number = [](int value) { return std::to_string(value); };
   const TileSchedule& tile = kernel.tile;
   std::string text = templates.at(static_cast<size_t>(kernel.kernel_template()));
@@ -115,11 +153,20 @@ std::string to_string(const ScheduledKernel& kernel) {
   if (tile.finishes_in_registers) text += ", finished in registers";
   if (tile.decodes_panels) text += ", panels decoded once";
   if (kernel.winograd() >= 0) text += fmt::format(", form {}", kernel.winograd());
+  if (kernel.keeps_taps()) text += ", from the taps";
   text += print_form(kernel);
   if (!kernel.kept.empty()) text += ", keeping %" + join(kernel.kept, " %", number);
   text += '\n';
   for (const ScheduledLoop& loop : kernel.loops) text += "  " + print(loop) + '\n';
   text += print_body(kernel);
+  for (const LineBuffer& buffer : kernel.line_buffers) {
+    text += fmt::format("  b{} is {} bytes of scratch memory, for {}\n", buffer.slot,
+                        buffer.bytes(kernel.longest_streak), print(buffer.footprint));
+  }
+  for (const ScheduledKernel& each : kernel.stages) {
+    text += indent(fmt::format("{} of {}, {}", print(each.stage.footprint), each.stage.lines,
+                               to_string(each)));
+  }
   for (const ScheduledKernel& consumer : kernel.consumers) {
     text += indent(fmt::format("then on each {} of b{}, {}", kernel.run,
                                kernel.stores[kernel.consumed].access.slot, to_string(consumer)));

@@ -18,6 +18,7 @@ enum class KernelTemplate : uint8_t {
   WinogradInput,  ///< It has no body, and fills the buffer of its one store.
   Winograd,
   Sort,
+  Stages,  ///< It has no body either. Each task takes its stages on by one line.
 };
 
 struct ScheduledLoop : Loop {
@@ -58,6 +59,36 @@ struct TileSchedule {
   auto operator<=>(const TileSchedule&) const = default;
 };
 
+/// The lines of a tensor that task `y` of an image needs: `step * y` plus those from `first` up to
+/// `end`. Task `y - 1` has left all before `first_new`.
+struct Footprint {
+  int64_t step = 1;
+  int64_t first = 0;
+  int64_t first_new = 0;
+  int64_t end = 1;
+
+  auto operator<=>(const Footprint&) const = default;
+};
+
+/// A tensor between two stages, of which scratch memory holds a few lines.
+struct LineBuffer {
+  int slot;
+  int64_t line_bytes;
+  Footprint footprint;
+  bool has_halo;  ///< Whether a task reads lines that those before it have made.
+
+  int64_t bytes(int64_t longest_streak) const;
+  auto operator<=>(const LineBuffer&) const = default;
+};
+
+/// What a kernel needs to be a stage. Its indices hold the variables of the image and the line.
+struct Stage {
+  int64_t lines = 0;  ///< In an image.
+  Footprint footprint;
+
+  auto operator<=>(const Stage&) const = default;
+};
+
 /// All that decides one kernel's code, and nothing else: two that are equal share it.
 struct ScheduledKernel : Nest<ScheduledLoop> {
   /// Instructions that a row keeps in scratch memory between its passes, instead of redoing them.
@@ -68,17 +99,24 @@ struct ScheduledKernel : Nest<ScheduledLoop> {
   std::vector<ScheduledKernel> consumers;
   int consumed = -1;
   int64_t run = 0;
+  /// In this kernel's slots, in the order in which they run.
+  std::vector<ScheduledKernel> stages;
+  Stage stage;
+  std::vector<LineBuffer> line_buffers;
+  /// After so many tasks in a row, the buffers are full, and the next makes its halo anew.
+  int64_t longest_streak = 0;
 
   KernelTemplate kernel_template() const;
   /// That of a product, whose depth loops count steps.
   const Packing& packing() const;
   /// The number of Winograd's form, or -1.
   int winograd() const;
+  bool keeps_taps() const;
 
   Extent task_count() const;
   /// The type of the sums in a product's register tile.
-  DType tile_dtype() const { return packing().sum_dtype(operands[0].dtype); }
-  /// The stores, with those of the consumers.
+  DType tile_dtype() const;
+  /// The stores, with those of the stages and the consumers.
   std::vector<Access> writes() const;
 
   std::strong_ordering operator<=>(const ScheduledKernel& other) const;
@@ -88,6 +126,7 @@ struct ScheduledKernel : Nest<ScheduledLoop> {
 using Plan = fusion::Plan<ScheduledKernel>;
 using Step = fusion::Step<ScheduledKernel>;
 
+Kernel unscheduled(const ScheduledKernel& kernel);
 Summary summarize(const ScheduledKernel& kernel);
 std::string to_string(const ScheduledKernel& kernel);
 

@@ -56,7 +56,7 @@ class Scheduler {
   }
 
   void run() {
-    if (!transpose()) vectorize();
+    if (!transpose() && !update_along_rows()) vectorize();
     if (kernel_.loops.back().role == Role::Reduced) {
       unroll_reduction();
       shorten_runs();
@@ -105,6 +105,26 @@ class Scheduler {
     return cost;
   }
 
+  /// Whether each step of this many elements is to another cache line.
+  bool is_far(const Extent& stride) const {
+    return std::abs(stride.evaluate(hints_)) * int64_t{sizeof(float)} >= cache_line_bytes;
+  }
+
+  /// If a scatter's updates lie along its serial loops, has it take them one by one in that order.
+  bool update_along_rows() {
+    std::vector<ScheduledLoop>& loops = kernel_.loops;
+    const Extent& target = kernel_.stores.front().access.offset;
+    const auto is_serial = [](const ScheduledLoop& loop) { return loop.role == Role::Serial; };
+    const auto is_slow = [&](const ScheduledLoop& loop) {
+      const std::optional<Extent> stride = stride_along(target, loop.variable);
+      return is_serial(loop) || loop.extent == 1 || !stride || is_far(*stride);
+    };
+    if (std::ranges::none_of(loops, is_serial) || !std::ranges::all_of(loops, is_slow))
+      return false;
+    std::ranges::stable_partition(loops, std::not_fn(is_serial));
+    return true;
+  }
+
   /// Instructions for each element, if the vectors lie along `loop`.
   double cost_along(const ScheduledLoop& loop,
                     const std::vector<std::set<int>>& dependences) const {
@@ -112,14 +132,15 @@ class Scheduler {
     const auto reduced = static_cast<double>(iterations(Role::Reduced));
     const auto penalty = [&](const Extent& offset) {
       const std::optional<Extent> stride = stride_along(offset, loop.variable);
-      return !stride ? 3 * lanes : *stride == 0 || *stride == 1 ? 0 : lanes;
+      if (!stride) return 3 * lanes;
+      return *stride == 0 || *stride == 1 ? 0 : is_far(*stride) ? 2 * lanes : lanes;
     };
     auto cost = static_cast<double>(body_cost());
     for (const Instruction& step : kernel_.body) {
       if (const auto* load = step.as<instruction::Load>()) {
         const bool from_data = std::ranges::any_of(
             step.operands, [&](int bind) { return dependences[bind].contains(loop.variable); });
-        cost += from_data ? 3 * lanes : penalty(load->access.offset);
+        cost += from_data ? 2 * lanes : penalty(load->access.offset);
       }
     }
     for (const Store& store : kernel_.stores) {

@@ -27,6 +27,7 @@ void add_reads(Uses& uses, const Step& step, const ScheduledKernel& kernel) {
     const auto* load = each.as<instruction::Load>();
     if (load != nullptr) add(uses, step.buffers[load->access.slot], Use::Read);
   }
+  for (const ScheduledKernel& stage : kernel.stages) add_reads(uses, step, stage);
   for (const ScheduledKernel& consumer : kernel.consumers) add_reads(uses, step, consumer);
 }
 

@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "cpu/schedule/consumers.h"
 #include "cpu/schedule/schedule.h"
+#include "cpu/select/winograd.h"
 #include "kernel/loops.h"
 
 namespace vitrify::cpu {
@@ -28,12 +29,17 @@ constexpr int64_t tiles_per_fetch = 8;
 constexpr int64_t tiles_per_decoding = 24;
 /// Panels that share one chunk of the rows, where the depth is cut.
 constexpr int64_t panels_per_chunk = 4;
+/// A task packs its rows for AMX, which should then serve this many panels, and each of those
+/// this many tiles.
+constexpr int64_t least_amx_block = 2;
 /// A last panel has tiles of its own, which double the code, if they spare this part of the work.
 constexpr int64_t least_spared_part = 24;
 /// Channels that a task of Winograd's input transform covers, over all its patches.
 constexpr int64_t transformed_channels = 512;
 /// Keys in one block of attention, in tiles. Their scores stay in the L1 cache.
 constexpr int key_tiles = 16;
+/// The same for AMX. Half as many are still whole instructions of the second product.
+constexpr int64_t amx_keys = 128;
 
 /// Memory is fastest when it is read in several places at once. So if a panel is used only once,
 /// the tile takes a step in each part of it in turn.
@@ -66,6 +72,21 @@ std::vector<int> tile_heights(const ScheduledLoop& rows, int most, const Integer
   if (count >= many_rows) return {most};
   if (rows.extent.range().low > 2) return {most, most - 1};
   return {most, most - 1, 2};
+}
+
+/// One register's rows, or two's.
+std::vector<int> amx_heights(const ScheduledLoop& rows) {
+  const Range range = rows.extent.range();
+  if (range.high <= amx_rows / 2) return {amx_rows / 2};
+  if (range.low > amx_rows / 2) return {amx_rows};
+  return {amx_rows, amx_rows / 2};
+}
+
+/// The most steps that one instruction can take, such that none is left over.
+int amx_steps(const ScheduledLoop& innermost, const Packing& packing) {
+  int steps = amx_depth_bytes / packing.step_bytes();
+  while (!divide_exactly(innermost.extent, steps)) --steps;
+  return steps;
 }
 
 /// The vectors in a tile of the last of the panels that `across` is cut into, or 0 if those of
@@ -132,7 +153,8 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
   const Packing& packing = kernel.packing();
   const DType dtype = kernel.tile_dtype();
   const int64_t width = target.panel_width(dtype);
-  const int64_t height = target.tile_rows(packing.dot);
+  const int height = packing.tile_rows(target.isa);
+  const bool is_amx = packing.unit == Unit::Tiles;
   // For one step: of a row, and of a column once it is decoded.
   const int64_t bytes = int64_t{packing.step_depth()} * size_in_bytes(kernel.operands[0].dtype);
   const int64_t traced_tiles = length(kernel.loop(role::tiles), hints);
@@ -140,19 +162,22 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
   const int64_t tiles = std::max(
       traced_tiles, std::min(kernel.loop(role::tiles).extent.range().high, 2 * tiles_per_decoding));
   const int64_t panels = length(kernel.loop(role::panels), hints);
-  kernel.tile.heights = tile_heights(kernel.loop(Role::Row), target.tile_rows(packing.dot), hints);
+  kernel.tile.heights = is_amx ? amx_heights(kernel.loop(Role::Row))
+                               : tile_heights(kernel.loop(Role::Row), height, hints);
   // The body scales each group's sums while they are in registers.
   const bool has_groups = !kernel.loops_with(Role::Reduced).empty();
   kernel.tile.last_vectors = last_vectors(kernel.loop(Role::Column), target, dtype, has_groups);
   const bool is_one_tile = kernel.loop(role::tiles).extent == 1;
   const bool is_ready = kernel.operands[1].dtype == dtype || packing.dot == DType::BF16;
-  kernel.tile.decodes_panels =
-      !is_one_tile && (!is_ready || packing.sparse || packing.step_rows() != packing.slices());
+  const bool needs_decoding = !is_ready || packing.sparse || packing.unit == Unit::Blocks ||
+                              packing.step_rows() != packing.slices();
+  kernel.tile.decodes_panels = needs_decoding && (!is_one_tile || is_amx);
   // Panels of bytes are too short for the processor to pick up several streams in them.
   kernel.tile.fetches_ahead = packing.slices() > 1 || size_in_bytes(kernel.operands[1].dtype) == 1;
   if (is_one_tile && !kernel.tile.fetches_ahead) read_in_streams(kernel);
   const int slices = target.sums_pairs(packing.dot) ? packing.slices_in_int16() : depth_unroll;
-  kernel.loops.back().unroll = std::max(slices / packing.slices(), 1);
+  kernel.loops.back().unroll =
+      is_amx ? amx_steps(kernel.loops.back(), packing) : std::max(slices / packing.slices(), 1);
 
   int64_t batch = 1;
   int64_t depth = 1;
@@ -167,7 +192,9 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
   const int64_t longest_depth = target.l2_bytes / 8 / (width * bytes);
   ScheduledLoop& outer_depth = *std::ranges::find_if(kernel.loops, is_summed);
   const int64_t inner_depth = depth / length(outer_depth, hints);
-  const bool is_cut = depth > longest_depth && tiles > 1;
+  // That keeps all of a panel's tiles in one task, so it must pay more where tasks are few.
+  const bool is_small = batch * traced_tiles * panels < tiles_per_fetch * wanted_tasks;
+  const bool is_cut = depth > longest_depth * (is_small ? 2 : 1) && tiles > 1;
   if (is_cut) {
     const int64_t most = std::max<int64_t>(longest_depth / inner_depth, 1);
     outer_depth.chunk =
@@ -175,7 +202,7 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
   }
 
   kernel.tile.finishes_in_registers = !is_cut && !has_groups && depth <= longest_short_depth &&
-                                      !is_one_tile && suits_registers(kernel, target);
+                                      !is_one_tile && !is_amx && suits_registers(kernel, target);
 
   const int64_t tile_work = height * width * depth * packing.step_depth();
   int64_t block_tiles = 1;
@@ -192,15 +219,17 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
     const int64_t tile_bytes = height * (is_cut ? outer_depth.chunk * inner_depth : depth) * bytes;
     // Decoding a panel again for another block costs more than reading rows from the next cache.
     const bool decodes = kernel.tile.decodes_panels;
-    const int64_t room = decodes ? 2 * target.l2_bytes : target.l2_bytes * 3 / 4;
-    const int64_t least_tiles = decodes ? tiles_per_decoding : tiles_per_fetch;
-    block_tiles = even_piece(tiles, std::max<int64_t>(room / tile_bytes, 1));
-    block_panels = is_cut ? panels_per_chunk : 1;
+    const int64_t room = decodes && !is_amx ? 2 * target.l2_bytes : target.l2_bytes * 3 / 4;
+    const int64_t least_tiles = is_amx    ? least_amx_block
+                                : decodes ? tiles_per_decoding
+                                          : tiles_per_fetch;
+    block_tiles = even_piece(tiles, std::max(room / tile_bytes, is_cut ? least_tiles : 1));
+    block_panels = is_cut || is_amx ? panels_per_chunk : 1;
     const auto has_few_tasks = [&] {
       return batch * ceil_div(traced_tiles, block_tiles) * ceil_div(panels, block_panels) <
              wanted_tasks;
     };
-    while (has_few_tasks() && block_panels > 1) block_panels /= 2;
+    while (has_few_tasks() && block_panels > (is_amx ? least_amx_block : 1)) block_panels /= 2;
     while (has_few_tasks() && block_tiles > 2 * least_tiles)
       block_tiles = even_piece(tiles, ceil_div(block_tiles, 2));
     block_panels =
@@ -209,7 +238,8 @@ void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers
   kernel.loop(role::tiles).chunk = block_tiles;
   kernel.loop(role::panels).chunk = even_piece(panels, block_panels);
   kernel.tile.fetching_tiles = block_tiles;
-  if (!is_cut && !kernel.tile.decodes_panels && kernel.loop(role::tiles).extent.is_constant()) {
+  if (!is_cut && !is_amx && !kernel.tile.decodes_panels &&
+      kernel.loop(role::tiles).extent.is_constant()) {
     split_finer(kernel, hints, tile_work,
                 tiles * height * depth * bytes <= target.l2_bytes * 3 / 4);
   }
@@ -235,19 +265,30 @@ void schedule_winograd(ScheduledKernel& kernel, const Target& target, const Inte
       transforms_input || has_few_tasks ? tiles_per_fetch / 2 : 2 * tiles_per_fetch;
   tiles.chunk = even_piece(length(tiles, hints), most);
   panels.chunk = transforms_input ? length(panels, hints) : 1;
+  if (!kernel.keeps_taps()) return;
+  tiles.chunk = even_piece(length(tiles, hints), tiles_per_transform);
+  ScheduledLoop& channels = kernel.loop(Role::Depth);
+  const int64_t channel_bytes = winograd_form(kernel.winograd()).positions() *
+                                target.panel_width(DType::F32) * int64_t{sizeof(float)};
+  const int64_t room = std::max<int64_t>(target.l2_bytes / 3 / channel_bytes, depth_unroll);
+  channels.chunk = checked::round_up(even_piece(length(channels, hints), room), depth_unroll);
 }
 
 void schedule_attention(ScheduledKernel& kernel, const Target& target) {
   const auto queries = std::ranges::find(kernel.loops, Role::Row, &Loop::role);
-  const Extent panels = ceil_div(queries->extent, target.panel_width(kernel.operands[0].dtype));
+  const Extent panels = ceil_div(queries->extent, target.panel_width(kernel.tile_dtype()));
   kernel.loops.insert(queries, {{unused_variable(kernel), panels, role::panels}});
   for (ScheduledLoop& loop : kernel.loops) {
     if (loop.role == Role::Parallel || loop.role == role::panels) loop.chunk = 1;
   }
-  kernel.tile.last_vectors = last_vectors(kernel.loop(Role::Row), target, kernel.operands[0].dtype);
+  kernel.tile.last_vectors = last_vectors(kernel.loop(Role::Row), target, kernel.tile_dtype());
   kernel.loop(Role::Depth).unroll = depth_unroll;
   kernel.loop(Role::Key).unroll = depth_unroll;
-  kernel.loop(Role::Key).chunk = int64_t{key_tiles} * target.isa.tile_rows;
+  const DType keys = kernel.operands[1].dtype;
+  const Packing packing = size_in_bytes(keys) < 4 ? packing_for_dot(target, keys) : Packing();
+  const bool is_amx = packing.unit == Unit::Tiles;
+  kernel.tile.heights = {packing.tile_rows(target.isa)};
+  kernel.loop(Role::Key).chunk = is_amx ? amx_keys : int64_t{key_tiles} * target.isa.tile_rows;
 }
 
 std::vector<ScheduledKernel> schedules_to_try(const ScheduledKernel& kernel, const Target& target,

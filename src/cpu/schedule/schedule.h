@@ -17,6 +17,9 @@ inline constexpr int64_t wanted_tasks = 64;
 /// operation but a view gets its own kernel.
 Plan make_plan(const Graph& graph, const Target& target, bool fuses = true);
 
+ScheduledKernel schedule_as_one_task(const Kernel& kernel, const Target& target,
+                                     const Integers& hints);
+
 void schedule_loops(ScheduledKernel& kernel, const Target& target, const Integers& hints);
 void schedule_sort(ScheduledKernel& kernel, const Integers& hints);
 void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers& hints);

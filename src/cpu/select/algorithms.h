@@ -11,6 +11,6 @@ namespace vitrify::cpu {
 /// left. Winograd's algorithm may grow the weights by `extra_weight_bytes`, or by a default.
 Graph choose_algorithms(const Graph& graph, const Target& target,
                         std::optional<int64_t> extra_weight_bytes = 0,
-                        const ConvolutionTimer& timer = {});
+                        const ConvolutionTimer& timer = {}, bool quantizes_attention = false);
 
 }  // namespace vitrify::cpu

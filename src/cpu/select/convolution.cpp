@@ -112,7 +112,7 @@ std::optional<Value> by_integers(Graph& graph, const Target& target,
                                  const op::Convolution& convolution, Value input, Value weights) {
   const std::optional<Encoded> images = as_encoded(graph, input);
   const std::optional<Encoded> filters = as_encoded(graph, weights);
-  const int64_t step = Packing{.dot = target.isa.integer_dot}.step_depth();
+  const int64_t step = Packing{.dot = target.isa.integer_dot()}.step_depth();
   if (!images || !filters || images->offsets || filters->offsets || filters->zero != 0 ||
       !fills_steps(graph, convolution, weights, step)) {
     return std::nullopt;
@@ -144,16 +144,21 @@ std::optional<Value> by_integers(Graph& graph, const Target& target,
 
 std::optional<Value> by_bfloat16(Graph& graph, const Target& target,
                                  const op::Convolution& convolution, Value input, Value weights) {
-  const std::optional<Value> images = for_bfloat16_dot(graph, target, input);
-  const std::optional<Value> filters = for_bfloat16_dot(graph, target, weights);
-  if (!images || !filters || !fills_steps(graph, convolution, weights, 2)) return std::nullopt;
+  const std::optional<Packing> packing = bfloat16_packing(target, INT64_MAX);
+  const std::optional<Value> images = as_bfloat16(graph, input);
+  const std::optional<Value> filters = as_bfloat16(graph, weights);
+  if (!packing || !images || !filters ||
+      !fills_steps(graph, convolution, weights, packing->step_depth())) {
+    return std::nullopt;
+  }
   return directly(graph, convolution, *images, *filters,
-                  std::bind_front(multiply_bfloat16, std::ref(graph), target), 2);
+                  std::bind_front(multiply_bfloat16, std::ref(graph), target, *packing),
+                  packing->step_depth());
 }
 
 Value by_winograd(Graph& graph, const Target& target, const op::Convolution& convolution,
-                  int number, Value input, Value weights) {
-  const WinogradForm& form = winograd_form(number);
+                  const WinogradVariant& variant, Value input, Value weights) {
+  const WinogradForm& form = winograd_form(variant.form);
   Shape result;
   Shape extra;
   for (int i = 0; i < 2; ++i) {
@@ -165,18 +170,18 @@ Value by_winograd(Graph& graph, const Target& target, const op::Convolution& con
   }
   extra.emplace_back(0);
   const Value padded = padded_channels_last(graph, convolution, input, extra);
-  return winograd_convolve(graph, target, number, padded, weights, result[0], result[1]);
+  return winograd_convolve(graph, target, variant, padded, weights, result[0], result[1]);
 }
 
 }  // namespace
 
 Value convolve(Graph& graph, const Target& target, const op::Convolution& convolution, Value input,
-               Value weights, std::optional<int> form) {
+               Value weights, std::optional<WinogradVariant> variant) {
   const Shape filter = graph.shape(weights);
   const int last = graph.rank(input) - 1;
-  if (form) {
-    return build::move_axis(graph, by_winograd(graph, target, convolution, *form, input, weights),
-                            last, 1);
+  if (variant) {
+    return build::move_axis(
+        graph, by_winograd(graph, target, convolution, *variant, input, weights), last, 1);
   }
   if (filter[0] == convolution.groups && filter[1] == 1) {
     const Value padded =

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/isa.h"
+#include "cpu/select/winograd.h"
 #include "graph/graph.h"
 
 namespace vitrify::cpu {
@@ -9,6 +10,6 @@ namespace vitrify::cpu {
 /// [batch, channels, spatial...], as a view of channels-last memory, and what follows inherits
 /// that.
 Value convolve(Graph& graph, const Target& target, const op::Convolution& convolution, Value input,
-               Value weights, std::optional<int> form);
+               Value weights, std::optional<WinogradVariant> variant);
 
 }  // namespace vitrify::cpu

@@ -36,15 +36,17 @@ Value own_products(Graph& graph, Value side, int axis) {
 /// needs no shift, and so the panels need no totals to undo it with. Without VNNI they must also be
 /// small enough for sums of int16.
 DType dot_for(const Target& target, Format format) {
-  const DType dot = target.isa.integer_dot.value();
+  const DType dot = target.isa.integer_dot().value();
   if (info(format).lowest < 0) return dot;
   return dot != DType::I16 || Packing{.format = format}.slices_in_int16() > 0 ? DType::I8 : dot;
 }
 
-Packing packing_for(const Graph& graph, const Target& target, Format format, Value right) {
-  return {.dot = dot_for(target, format),
-          .format = format,
-          .sparse = format == Format::Int8 && graph[right].is<op::Spread>()};
+Packing packing_for(const Graph& graph, const Target& target, Value left, Format format,
+                    Value right) {
+  Packing packing = packing_for_dot(target, dot_for(target, format), most_rows(graph, left));
+  packing.format = format;
+  packing.sparse = format == Format::Int8 && graph[right].is<op::Spread>();
+  return packing;
 }
 
 /// The sums of a `PanelMatmul` with these operands, less what the dot product added. `right` holds
@@ -67,11 +69,12 @@ Value exact_sums(Graph& graph, const PanelMatmul& matmul, const Values& operands
 /// `axis_` of its sums counts the groups.
 class GroupedProduct {
  public:
-  GroupedProduct(Graph& graph, const Target& target, const Encoded& right, int64_t group)
+  GroupedProduct(Graph& graph, const Target& target, const Packing& packing, const Encoded& right,
+                 int64_t group)
       : graph_(graph),
         target_(target),
         right_(right),
-        packing_(packing_for(graph, target, right.format, right.codes)),
+        packing_(packing),
         group_(group),
         axis_(graph.rank(right.codes) - 2),
         columns_(graph.shape(right.codes).back()),
@@ -123,7 +126,7 @@ class GroupedProduct {
     }
     const Value codes =
         cut(graph_, build::pad_to_multiple(graph_, right_.codes, axis_, group_), axis_, group_);
-    return exact_sums(graph_, {target_.tile_rows(packing_.dot), columns_, packing_, groups_ != 1},
+    return exact_sums(graph_, {packing_.tile_rows(target_.isa), columns_, packing_, groups_ != 1},
                       operands, left.zero, codes);
   }
 
@@ -139,17 +142,18 @@ class GroupedProduct {
 
 Value sum_whole_rows(Graph& graph, const Target& target, DotOperand left, Format format,
                      Value right) {
-  const int step = packing_for(graph, target, format, right).step_depth();
+  const int step = packing_for(graph, target, left.value, format, right).step_depth();
   left.value = fill_left_side(graph, left.value, step, left.zero);
   return sum_codes(graph, target, left, format, right);
 }
 
 std::optional<Value> multiply_codes(Graph& graph, const Target& target, const Encoded& left,
                                     const Encoded& right) {
-  if (!target.isa.integer_dot) return std::nullopt;
+  if (!target.isa.integer_dot()) return std::nullopt;
   const int last = graph.rank(left.codes) - 1;
   const int64_t depth = graph.shape(left.codes)[last].constant_term();
-  const int64_t step = packing_for(graph, target, right.format, right.codes).step_depth();
+  const Packing packing = packing_for(graph, target, left.codes, right.format, right.codes);
+  const int64_t step = packing.step_depth();
   const int64_t group =
       std::gcd(group_along(graph, left, last), group_along(graph, right, last - 1));
   if (!suits_integer_dot(graph, target, left, right, group > 0 ? group : depth) ||
@@ -161,7 +165,7 @@ std::optional<Value> multiply_codes(Graph& graph, const Target& target, const En
   Value result;
   if (group > 0 || right.offsets || right.zero != 0) {
     const int64_t length = group_to_use(group, depth, step);
-    result = GroupedProduct(graph, target, right, length).multiply(operand, left.scales);
+    result = GroupedProduct(graph, target, packing, right, length).multiply(operand, left.scales);
   } else {
     const Value sums = sum_whole_rows(graph, target, operand, right.format, right.codes);
     result = build::cast(graph, sums, DType::F32);
@@ -180,7 +184,7 @@ bool suits_integer_dot(const Graph& graph, const Target& target, const Encoded& 
   // Padding is filled with the zero.
   const DType byte = graph.dtype(left.codes);
   const bool holds_zero = Scalar::integer(byte, left.zero).as_integer() == left.zero;
-  return target.isa.integer_dot && holds_zero && depth.range().high <= most_depth &&
+  return target.isa.integer_dot() && holds_zero && depth.range().high <= most_depth &&
          info(left.format).is_integer() && info(right.format).is_integer() &&
          graph.dtype(right.codes) == info(right.format).dtype;
 }
@@ -196,19 +200,19 @@ DotOperand for_integer_dot(Graph& graph, const Target& target, Value codes, int6
 
 Value sum_codes(Graph& graph, const Target& target, const DotOperand& left, Format format,
                 Value right) {
-  const Packing packing = packing_for(graph, target, format, right);
+  const Packing packing = packing_for(graph, target, left.value, format, right);
   Values operands =
       pack_right_side(graph, packing, right, packing.step_depth(), target.panel_width(DType::I32));
   operands.insert(operands.begin(), left.value);
   const Value codes =
       build::pad_to_multiple(graph, right, graph.rank(right) - 2, packing.step_depth());
-  return exact_sums(graph, {target.tile_rows(packing.dot), graph.shape(right).back(), packing},
+  return exact_sums(graph, {packing.tile_rows(target.isa), graph.shape(right).back(), packing},
                     operands, left.zero, codes);
 }
 
 std::optional<Value> multiply_integers(Graph& graph, const Target& target, Value left,
                                        Value right) {
-  if (graph.dtype(left) == DType::I32 && target.isa.integer_dot) {
+  if (graph.dtype(left) == DType::I32 && target.isa.integer_dot()) {
     left = as_stored(graph, left);
     right = as_stored(graph, right);
     const bool is_byte = graph.dtype(left) == DType::I8 || graph.dtype(left) == DType::U8;

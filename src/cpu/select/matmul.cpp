@@ -24,7 +24,7 @@ Value multiply_packed(Graph& graph, const Target& target, const Packing& packing
   Values operands = pack_right_side(graph, packing, right, multiple, width);
   operands.insert(operands.begin(), packing.dot ? left : fill_left_side(graph, left, multiple));
   if (side) operands.push_back(pack_panels(graph, *side, width));
-  const PanelMatmul matmul{target.tile_rows(packing.dot), graph.shape(right).back(), packing};
+  const PanelMatmul matmul{packing.tile_rows(target.isa), graph.shape(right).back(), packing};
   return graph.add(operation(matmul), operands);
 }
 
@@ -79,10 +79,12 @@ std::optional<Value> multiply_as_stored(Graph& graph, const Target& target, Valu
     if (graph.dtype(left) != DType::F32) return std::nullopt;
     return multiply_packed(graph, target, {.sparse = true}, left, stored);
   }
-  const std::optional<Value> half_left = for_bfloat16_dot(graph, target, left);
-  const std::optional<Value> half_right = for_bfloat16_dot(graph, target, right);
-  if (!half_left || !half_right) return std::nullopt;
-  return multiply_bfloat16(graph, target, fill_left_side(graph, *half_left, 2), *half_right);
+  const std::optional<Packing> packing = bfloat16_packing(target, most_rows(graph, left));
+  const std::optional<Value> half_left = as_bfloat16(graph, left);
+  const std::optional<Value> half_right = as_bfloat16(graph, right);
+  if (!packing || !half_left || !half_right) return std::nullopt;
+  return multiply_bfloat16(graph, target, *packing,
+                           fill_left_side(graph, *half_left, packing->step_depth()), *half_right);
 }
 
 }  // namespace
@@ -126,14 +128,33 @@ Value multiply_term_by_term(Graph& graph, Value left, Value right) {
   return sum;
 }
 
-std::optional<Value> for_bfloat16_dot(Graph& graph, const Target& target, Value value) {
-  if (!target.isa.has_bfloat16_dot || graph.dtype(value) != DType::F32) return std::nullopt;
+bool is_used_once(const Graph& graph, const PerValue<bool>& frozen, Value value) {
+  const Value right = graph[value].operands[1];
+  return is_float(graph.dtype(value)) && graph.shape(value).end()[-2] == 1 &&
+         !frozen[without_views(graph, right)] && !is_stored_narrow(graph, right);
+}
+
+Value multiply_in_place(Graph& graph, Value left, Value right) {
+  const int last = graph.rank(left) - 1;
+  const Value terms =
+      build::map(graph, Mul, {build::move_axis(graph, left, last, last - 1), right});
+  return build::reduce(graph, Add, terms, {last - 1});
+}
+
+std::optional<Packing> bfloat16_packing(const Target& target, int64_t rows) {
+  if (!target.fastest(DType::BF16, rows)) return std::nullopt;
+  return packing_for_dot(target, DType::BF16, rows);
+}
+
+std::optional<Value> as_bfloat16(Graph& graph, Value value) {
+  if (graph.dtype(value) != DType::F32) return std::nullopt;
   const Value stored = as_stored(graph, value);
   return graph.dtype(stored) == DType::BF16 ? std::optional(stored) : std::nullopt;
 }
 
-Value multiply_bfloat16(Graph& graph, const Target& target, Value left, Value right) {
-  return multiply_packed(graph, target, {.dot = DType::BF16}, left, right);
+Value multiply_bfloat16(Graph& graph, const Target& target, const Packing& packing, Value left,
+                        Value right) {
+  return multiply_packed(graph, target, packing, left, right);
 }
 
 }  // namespace vitrify::cpu

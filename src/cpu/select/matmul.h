@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/isa.h"
+#include "cpu/packing.h"
 #include "graph/analysis.h"
 
 namespace vitrify::cpu {
@@ -14,9 +14,17 @@ Value multiply(Graph& graph, const Target& target, Value left, Value right);
 bool is_thin_addend(const Graph& graph, const PerValue<Uses>& uses, Value value);
 Value multiply_term_by_term(Graph& graph, Value left, Value right);
 
-/// The bfloat16 values that `value` widens, if it does so and the processor can multiply them.
-std::optional<Value> for_bfloat16_dot(Graph& graph, const Target& target, Value value);
-/// The float32 product of two bfloat16 matrices. The left's rows lie in memory, in pairs.
-Value multiply_bfloat16(Graph& graph, const Target& target, Value left, Value right);
+/// Whether a matmul has one row, and a right side of floats that each call would have to pack. It
+/// is then faster as a reduction, which reads that side where it lies.
+bool is_used_once(const Graph& graph, const PerValue<bool>& frozen, Value value);
+Value multiply_in_place(Graph& graph, Value left, Value right);
+
+/// If the processor multiplies at most so many rows of bfloat16 faster than float32.
+std::optional<Packing> bfloat16_packing(const Target& target, int64_t rows);
+/// The bfloat16 values that `value` widens, if it does so.
+std::optional<Value> as_bfloat16(Graph& graph, Value value);
+/// The float32 product of two bfloat16 matrices. The left's rows lie in memory, in whole steps.
+Value multiply_bfloat16(Graph& graph, const Target& target, const Packing& packing, Value left,
+                        Value right);
 
 }  // namespace vitrify::cpu

@@ -12,7 +12,7 @@ using fusion::KernelBuilder;
 using Types = std::vector<Type>;
 
 /// Beyond the axes of its result, a product has a variable for each of these.
-enum Variable : uint8_t { Depth, Panels = 2, Tiles, Patch, Position, Source };
+enum Variable : uint8_t { Depth, Key, Panels, Tiles, Patch, Position, Source };
 static_assert(Source + 3 <= KernelBuilder::spare_variables);
 
 class PanelMatmulDefinition final : public fusion::ProductOf<PanelMatmul> {
@@ -80,7 +80,7 @@ void add_source(KernelBuilder& builder, const Extent& channel) {
   builder.add_operand(index);
 }
 
-/// Winograd's operands are materialized, and its results are row-major.
+/// Its operands are materialized, and its results are row-major.
 template <typename Attributes>
 class OnDenseOperands : public fusion::ProductOf<Attributes> {
  public:
@@ -90,6 +90,49 @@ class OnDenseOperands : public fusion::ProductOf<Attributes> {
     return true;
   }
   bool follows_left_side() const override { return false; }
+};
+
+class DotAttentionDefinition final : public OnDenseOperands<DotAttention> {
+ public:
+  using OnDenseOperands::OnDenseOperands;
+
+  std::string print_attributes() const override {
+    return fmt::format("{}, {}, {}, {}, {} keys, {} columns", attention.scale.to_string(),
+                       attention.causal, attention.zeros_if_blind, attention.bias_hides,
+                       keys.to_string(), columns.to_string());
+  }
+
+  Type infer_type(Graph& graph, const Types& in) const override {
+    require(in.size() >= 3 && in[0].rank() >= 2, "three matrices were expected");
+    graph.require_equal(in[0].shape.back(), in[1].shape.back(), "matching sizes");
+    Type result{DType::F32, in[0].shape};
+    result.shape.back() = columns;
+    return result;
+  }
+
+  void lower(KernelBuilder& builder) const override {
+    const int rank = builder.rank();
+    builder.add_parallel_loops(rank - 2);
+    const Extent query = builder.add_loop(rank - 2, builder.domain()[rank - 2], Role::Row);
+    const Extent column = builder.add_loop(rank - 1, columns, Role::Column);
+    const Extent key = builder.add_loop(rank + Key, keys, Role::Key);
+    const Extent depth =
+        builder.add_loop(rank + Depth, builder.operand(0).type.shape.back(), Role::Depth);
+    builder.add_operand(builder.in_batch({query, depth}));
+    builder.add_operand(builder.in_batch({key, depth}));
+    builder.add_operand(builder.in_batch({column, key}));
+
+    const bool has_codes = is_integer(builder.operand(0).type.dtype);
+    const int first = builder.operands() - (has_codes ? 3 : 0);
+    const Shape index = builder.in_batch({query, key});
+    builder.lower_scores(attention, first == 4, index, [&](int score) {
+      for (int i = first; i < builder.operands(); ++i) {
+        score = builder.apply(i == first ? ElementOp::Sub : ElementOp::Mul, score,
+                              builder.compute(i, index));
+      }
+      return score;
+    });
+  }
 };
 
 class WinogradInputDefinition final : public OnDenseOperands<WinogradInput> {
@@ -121,7 +164,7 @@ class WinogradDefinition final : public OnDenseOperands<Winograd> {
   using OnDenseOperands::OnDenseOperands;
 
   std::string print_attributes() const override {
-    return fmt::format("{}, {}, tiles of {}", form, to_string(shape), tile_rows);
+    return fmt::format("{}, {}, {}, tiles of {}", form, keeps_taps, to_string(shape), tile_rows);
   }
 
   Type infer_type(Graph& graph, const Types& in) const override {
@@ -138,21 +181,31 @@ class WinogradDefinition final : public OnDenseOperands<Winograd> {
     const Extent patches = shape[0] * ceil_div(shape[1], patch) * ceil_div(shape[2], patch);
     builder.add_loop(rank + Tiles, ceil_div(patches, tile_rows), role::tiles);
     const Extent panel = builder.add_loop(rank + Panels, packed[0], role::panels);
-    const Extent position = builder.add_loop(rank + Position, packed[1], role::position);
+    const Extent position =
+        builder.add_loop(rank + Position, winograd_form(form).positions(), role::position);
     builder.add_loop(rank + Patch, patches, role::patch);
     for (int axis = 0; axis < 3; ++axis) builder.add_loop(axis, shape[axis], Role::Row);
     builder.add_loop(3, shape[3], Role::Column);
-    const Extent channel = builder.add_loop(rank + Depth, packed[2], Role::Depth);
+    const Extent channel = builder.add_loop(rank + Depth, packed[keeps_taps ? 1 : 2], Role::Depth);
     add_source(builder, channel);
-    builder.add_operand({panel, position, channel, 0});
+    builder.add_operand(keeps_taps ? Shape{panel, channel, 0, 0}
+                                   : Shape{panel, position, channel, 0});
     if (is_transformed) builder.add_operand({0, 0});
   }
 };
 
 }  // namespace
 
+AttentionPadding attention_padding(const Packing& packing) {
+  if (packing.unit != Unit::Tiles) return {1, packing.step_depth()};
+  return {amx_rows, amx_depth_bytes / size_in_bytes(packing.dot.value())};
+}
+
 op::Target operation(PanelMatmul attributes) {
   return fusion::define<PanelMatmulDefinition>(std::move(attributes));
+}
+op::Target operation(DotAttention attributes) {
+  return fusion::define<DotAttentionDefinition>(std::move(attributes));
 }
 op::Target operation(WinogradInput attributes) {
   return fusion::define<WinogradInputDefinition>(std::move(attributes));

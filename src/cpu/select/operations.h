@@ -19,6 +19,9 @@ inline constexpr Role source = numbered(2);
 /// Winograd's patches, which are the rows of its products.
 inline constexpr Role patch = numbered(3);
 inline constexpr Role position = numbered(4);
+/// The two loops around a list of stages.
+inline constexpr Role image = numbered(5);
+inline constexpr Role line = numbered(6);
 }  // namespace role
 
 /// [batch..., M, K] times a right side cut into panels, [batch..., panels, K, width], giving the
@@ -34,6 +37,25 @@ struct PanelMatmul {
   auto operator<=>(const PanelMatmul&) const = default;
 };
 
+/// Attention whose two products use a matrix instruction. Q, K and the transpose of V are dense,
+/// and filled up with zeros as `attention_padding` says; any bias follows. If they are codes, so do
+/// three more of the scores' shape: one to subtract from a product of codes, and two factors.
+struct DotAttention {
+  static constexpr std::string_view name = "dot_attention";
+  op::Attention attention;
+  // Without the padding.
+  Extent keys;
+  Extent columns;
+  auto operator<=>(const DotAttention&) const = default;
+};
+
+/// The multiples to which a matrix of `DotAttention` is filled up.
+struct AttentionPadding {
+  int64_t rows;
+  int64_t depth;
+};
+AttentionPadding attention_padding(const Packing& packing);
+
 /// Winograd's transform of a dense [batch, height, width, channels] that is padded to whole
 /// patches: [positions, `stride`], each row of which starts with [patches, channels].
 struct WinogradInput {
@@ -44,18 +66,21 @@ struct WinogradInput {
 };
 
 /// A 3 x 3 convolution of such images with transformed weights [panels, positions, channels,
-/// width]. If it `is_transformed`, a third operand is what `WinogradInput` made of the images. The
-/// result's `shape` is [batch, height, width, filters].
+/// width] or, if it `keeps_taps`, with plain ones [panels, channels, taps, width]. If it
+/// `is_transformed`, a third operand is what `WinogradInput` made of the images. The result's
+/// `shape` is [batch, height, width, filters].
 struct Winograd {
   static constexpr std::string_view name = "winograd";
   int tile_rows;
   int form;
   Shape shape;
   bool is_transformed;
+  bool keeps_taps;
   auto operator<=>(const Winograd&) const = default;
 };
 
 op::Target operation(PanelMatmul attributes);
+op::Target operation(DotAttention attributes);
 op::Target operation(WinogradInput attributes);
 op::Target operation(Winograd attributes);
 

@@ -124,6 +124,10 @@ int64_t group_to_use(int64_t group, int64_t depth, int64_t step) {
   return depth % group == half && half % step == 0 && half >= least_halved_group ? half : group;
 }
 
+int64_t most_rows(const Graph& graph, Value left) {
+  return graph.shape(left).end()[-2].range().high;
+}
+
 Value fill_left_side(Graph& graph, Value matrix, int64_t multiple, int64_t fill) {
   if (multiple == 1) return matrix;
   return graph.add(op::Materialize{},

@@ -106,6 +106,14 @@ Value transform_weights(Graph& graph, const WinogradForm& form, Value weights, i
                    {build::reshape(graph, sums, {panels, form.positions(), filter[1], width})});
 }
 
+/// As [panels, channels, taps, width].
+Value pack_taps(Graph& graph, Value weights, int64_t width) {
+  const Shape filter = graph.shape(weights);
+  const Value by_channel =
+      build::reshape(graph, build::move_axis(graph, weights, 0, 3), {9 * filter[1], filter[0]});
+  return build::cut(graph, pack_panels(graph, by_channel, width), 1, 9);
+}
+
 }  // namespace
 
 std::span<const WinogradForm> winograd_forms() { return forms; }
@@ -115,13 +123,15 @@ Extent position_stride(const Extent& elements) {
   return ceil_div(elements, 2 * line) * (2 * line) + line;
 }
 
-Value winograd_convolve(Graph& graph, const Target& target, int number, Value input, Value weights,
-                        const Extent& height, const Extent& width) {
+Value winograd_convolve(Graph& graph, const Target& target, const WinogradVariant& variant,
+                        Value input, Value weights, const Extent& height, const Extent& width) {
+  const int number = variant.form;
   const Shape shape = graph.shape(input);
   const WinogradForm& form = winograd_form(number);
   const int patch = form.patch;
-  const Value panels =
-      transform_weights(graph, form, weights, target.panel_width(graph.dtype(input)));
+  const int64_t panel_width = target.panel_width(graph.dtype(input));
+  const Value panels = variant.keeps_taps ? pack_taps(graph, weights, panel_width)
+                                          : transform_weights(graph, form, weights, panel_width);
   const Extent patches = shape[0] * ceil_div(height, patch) * ceil_div(width, patch);
   Values operands{input, panels};
   if (graph.estimate(patches) < many_patches) {
@@ -129,7 +139,8 @@ Value winograd_convolve(Graph& graph, const Target& target, int number, Value in
         graph.add(operation(WinogradInput{number, position_stride(patches * shape[3])}), {input}));
   }
   const Shape result{shape[0], height, width, graph.shape(weights)[0]};
-  return graph.add(operation(Winograd{target.isa.tile_rows, number, result, operands.size() == 3}),
+  return graph.add(operation(Winograd{target.isa.tile_rows, number, result, operands.size() == 3,
+                                      variant.keeps_taps}),
                    operands);
 }
 

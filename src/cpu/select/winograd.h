@@ -32,13 +32,25 @@ struct WinogradForm {
 std::span<const WinogradForm> winograd_forms();
 inline const WinogradForm& winograd_form(int number) { return winograd_forms()[number]; }
 
+/// How one convolution uses a form.
+struct WinogradVariant {
+  int form;
+  /// Whether each task transforms the weights that it needs, and not the preparation. They then
+  /// take no more memory than a direct convolution's, and are streamed from it sooner.
+  bool keeps_taps = false;
+};
+
+/// The most tiles of patches for which a task transforms its weights once. Their sums, at every
+/// position, share the L2 cache with a chunk of those weights.
+inline constexpr int64_t tiles_per_transform = 11;
+
 /// The elements from one position of a transformed input to the next, if each holds `elements`: an
 /// odd number of cache lines, so that a patch's positions do not evict one another.
 Extent position_stride(const Extent& elements);
 
 /// Convolves `input`, a dense [batch, height, width, channels] that is padded to whole patches,
-/// with 3 x 3 `weights` by the form `number`, giving [batch, `height`, `width`, filters].
-Value winograd_convolve(Graph& graph, const Target& target, int number, Value input, Value weights,
-                        const Extent& height, const Extent& width);
+/// with 3 x 3 `weights` by `variant`, giving [batch, `height`, `width`, filters].
+Value winograd_convolve(Graph& graph, const Target& target, const WinogradVariant& variant,
+                        Value input, Value weights, const Extent& height, const Extent& width);
 
 }  // namespace vitrify::cpu

@@ -17,12 +17,18 @@ constexpr int64_t least_default_budget = int64_t{1} << 30;
 constexpr double byte_cost = 0.4;
 /// Transforming one vector at one position, in or out.
 constexpr double transform_cost = 8;
+/// Transforming one vector of weights at one position, and passing the sums from chunk to chunk.
+constexpr double weight_transform_cost = 8;
+/// A kernel that keeps the taps has only a task for each panel. Smaller layers have too few of
+/// those, and save too little memory.
+constexpr int64_t least_kept_taps_bytes = 6 << 20;
 /// A smaller gain is within the model's error, and not worth the memory and the rounding.
 constexpr double least_gain = 0.15;
 
 struct Option {
   Value convolution;
-  int form;
+  WinogradVariant variant;
+  double cost;
   double saving;
   int64_t extra_bytes;
 };
@@ -68,8 +74,8 @@ int64_t stored_bytes(const Graph& graph, Value value) {
 double dot_speed(const Graph& graph, const Target& target, const Values& operands) {
   const int64_t bytes =
       std::max(stored_bytes(graph, operands[0]), stored_bytes(graph, operands[1]));
-  if (bytes == 1 && target.isa.integer_dot) return target.isa.integer_dot == DType::I16 ? 1.4 : 3;
-  return bytes == 2 && target.isa.has_bfloat16_dot ? 2 : 1;
+  const auto best = bytes > 2 ? std::nullopt : target.fastest(bytes == 1 ? DType::I8 : DType::BF16);
+  return best ? best->speed : 1;
 }
 
 /// Arithmetic and streaming overlap, though never wholly.
@@ -87,13 +93,15 @@ void add_options(const Graph& graph, const Target& target, Value value,
   const int64_t packed = checked::round_up(size(1), target.panel_width(DType::F32));
   const auto bytes = [&](int64_t taps) { return taps * channels * packed * 4; };
   const int64_t direct_bytes = bytes(9) / 4 * stored_bytes(graph, graph[value].operands[1]);
+  // Of what is stored narrow, only 16-bit floats stay so.
+  const int64_t taps_bytes = direct_bytes == bytes(9) / 2 ? direct_bytes : bytes(9);
   const auto product_cost = [&](int64_t rows, int64_t taps, int64_t streamed, double speed = 1) {
     const int64_t multiply_adds = rows * taps * channels * (filters / lanes);
     return overlapped(static_cast<double>(multiply_adds) / speed,
                       byte_cost * static_cast<double>(streamed));
   };
 
-  std::vector<int> forms;
+  std::vector<WinogradVariant> variants;
   std::vector<double> costs{product_cost(size(0) * size(2) * size(3), 9, direct_bytes,
                                          dot_speed(graph, target, graph[value].operands))};
   for (int number = 0; number < std::ssize(winograd_forms()); ++number) {
@@ -103,16 +111,23 @@ void add_options(const Graph& graph, const Target& target, Value value,
         size(0) * checked::ceil_div(size(2), form.patch) * checked::ceil_div(size(3), form.patch);
     const int64_t vectors =
         patches * form.positions() * (checked::ceil_div(channels, lanes) + filters / lanes);
-    forms.push_back(number);
-    costs.push_back(product_cost(patches, form.positions(), bytes(form.positions())) +
-                    transform_cost * static_cast<double>(vectors));
+    const double transforms = transform_cost * static_cast<double>(vectors);
+    variants.push_back({number});
+    costs.push_back(product_cost(patches, form.positions(), bytes(form.positions())) + transforms);
+    if (bytes(9) < least_kept_taps_bytes || patches > tiles_per_transform * target.isa.tile_rows)
+      continue;
+    const int64_t weight_vectors = form.positions() * channels * (filters / lanes);
+    variants.push_back({number, /*keeps_taps=*/true});
+    costs.push_back(product_cost(patches, form.positions(), taps_bytes) + transforms +
+                    weight_transform_cost * static_cast<double>(weight_vectors));
   }
-  if (timer) costs = timer(graph, value, forms);
-  for (size_t i = 0; i < forms.size(); ++i) {
+  if (timer) costs = timer(graph, value, variants);
+  for (size_t i = 0; i < variants.size(); ++i) {
     const double saving = costs[0] - costs.at(i + 1);
     if (saving <= costs[0] * least_gain) continue;
-    options.push_back(
-        {value, forms[i], saving, bytes(winograd_form(forms[i]).positions()) - direct_bytes});
+    const int64_t own =
+        variants[i].keeps_taps ? taps_bytes : bytes(winograd_form(variants[i].form).positions());
+    options.push_back({value, variants[i], costs[i + 1], saving, own - direct_bytes});
   }
 }
 
@@ -127,17 +142,17 @@ int64_t default_budget(const Graph& graph) {
 
 }  // namespace
 
-PerValue<std::optional<int>> choose_winograd(const Graph& graph, const Target& target,
-                                             std::optional<int64_t> extra_bytes,
-                                             const ConvolutionTimer& timer) {
-  if (extra_bytes == 0) return PerValue<std::optional<int>>(graph);
+PerValue<std::optional<WinogradVariant>> choose_winograd(const Graph& graph, const Target& target,
+                                                         std::optional<int64_t> extra_bytes,
+                                                         const ConvolutionTimer& timer) {
+  if (extra_bytes == 0) return PerValue<std::optional<WinogradVariant>>(graph);
   const PerValue<bool> frozen = find_frozen(graph);
   std::vector<Option> options;
   for (const Value value : graph.values()) {
     if (is_eligible(graph, graph[value], frozen)) add_options(graph, target, value, timer, options);
   }
   std::ranges::stable_sort(options, std::greater(), [](const Option& option) {
-    return option.saving / static_cast<double>(option.extra_bytes);
+    return option.saving / static_cast<double>(option.extra_bytes + 1);
   });
 
   // A later option for the same layer replaces an earlier one, if it is worth the difference.
@@ -145,14 +160,16 @@ PerValue<std::optional<int>> choose_winograd(const Graph& graph, const Target& t
   std::map<Value, Option> taken;
   for (const Option& option : options) {
     const auto earlier = taken.find(option.convolution);
-    const Option before = earlier == taken.end() ? Option{} : earlier->second;
-    const int64_t growth = option.extra_bytes - before.extra_bytes;
-    if (option.saving <= before.saving * (1 + least_gain) || growth > budget) continue;
+    const bool is_first = earlier == taken.end();
+    const int64_t growth = option.extra_bytes - (is_first ? 0 : earlier->second.extra_bytes);
+    if (growth > budget || (!is_first && option.cost > earlier->second.cost * (1 - least_gain))) {
+      continue;
+    }
     budget -= growth;
     taken[option.convolution] = option;
   }
-  PerValue<std::optional<int>> forms(graph);
-  for (const auto& [convolution, option] : taken) forms[convolution] = option.form;
+  PerValue<std::optional<WinogradVariant>> forms(graph);
+  for (const auto& [convolution, option] : taken) forms[convolution] = option.variant;
   return forms;
 }
 

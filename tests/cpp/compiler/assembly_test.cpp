@@ -60,6 +60,14 @@ void expect_tile(const Graph& graph, const cpu::Isa& isa, const char* multiply, 
   }
 }
 
+/// AMX's loop has four instructions, as a row of a tile has vectors.
+int rows_of(const cpu::Isa& isa, std::optional<DType> dot) {
+  const cpu::Target target{isa};
+  if (!dot || !target.fastest(*dot)) return isa.tile_rows;
+  const cpu::Packing packing = cpu::packing_for_dot(target, *dot);
+  return packing.unit == cpu::Unit::Tiles ? 1 : packing.tile_rows(isa);
+}
+
 TEST(Assembly, AFloatProductMultipliesWholeRegistersAndSpillsNone) {
   const std::map<std::string_view, const char*> multiplies{{"sse4", "mulps.*%xmm"},
                                                            {"avx2", "vfmadd.*%ymm"},
@@ -79,6 +87,8 @@ TEST(Assembly, AProductOfCodesUsesTheProcessorsDot) {
                                                      {"avx512", "vpmaddwd.*%zmm"},
                                                      {"avx512_vnni", "vpdpbusd.*%zmm"},
                                                      {"avx512_bf16", "vpdpbusd.*%zmm"},
+                                                     {"avx512_amx", "tdpbusd"},
+                                                     {"neon_i8mm", "smmla"},
                                                      {"neon", "fmla"},
                                                      {"neon_dot", "sdot\tv[0-9]+\\.4s"}};
   for (const cpu::Isa& isa : cpu::known_isas()) {
@@ -87,8 +97,7 @@ TEST(Assembly, AProductOfCodesUsesTheProcessorsDot) {
       return build::decode(g, {Format::Int8, g.input(shape, DType::I8), g.input({})});
     };
     g.output(g.matmul(codes({96, 256}), codes({256, 512})));
-    expect_tile(g, isa, dots.at(isa.name), cpu::Target{isa}.tile_rows(isa.integer_dot),
-                vector_spill);
+    expect_tile(g, isa, dots.at(isa.name), rows_of(isa, isa.integer_dot()), vector_spill);
   }
 }
 
@@ -129,6 +138,8 @@ TEST(Assembly, AProductOfFewColumnsMultipliesNoIdleVector) {
 }
 
 TEST(Assembly, AProductOfBfloat16UsesItsDotWhereThereIsOne) {
+  const std::map<std::string_view, const char*> dots{
+      {"avx512_bf16", "vdpbf16ps.*%zmm"}, {"avx512_amx", "tdpbf16ps"}, {"neon_i8mm", "bfmmla"}};
   for (const cpu::Isa& isa : cpu::known_isas()) {
     if (!isa.has_fma) continue;
     Sketch g;
@@ -136,7 +147,8 @@ TEST(Assembly, AProductOfBfloat16UsesItsDotWhereThereIsOne) {
       return g.cast(g.input(shape, DType::BF16), DType::F32);
     };
     g.output(g.matmul(half({96, 256}), half({256, 512})));
-    expect_tile(g, isa, isa.has_bfloat16_dot ? "vdpbf16ps.*%zmm" : "vfmadd|fmla", isa.tile_rows);
+    expect_tile(g, isa, dots.contains(isa.name) ? dots.at(isa.name) : "vfmadd|fmla",
+                rows_of(isa, DType::BF16));
   }
 }
 

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "cpu/device/device.h"
 #include "cpu/select/algorithms.h"
+#include "cpu/select/convolution.h"
 #include "trial.h"
 
 namespace vitrify {
@@ -66,6 +67,26 @@ TEST_P(Kernels, WinogradWithFewPatchesAndWithMany) {
   ASSERT_EQ(count(chosen, "winograd"), 2);
   ASSERT_EQ(count(chosen, "winograd_input"), 1);
   check({{13}, {1}, {6}});
+}
+
+TEST_P(Kernels, WinogradThatKeepsTheTaps) {
+  cpu::Target target = GetParam().target;
+  target.l2_bytes = 256 << 10;  // So that the channels come in several chunks.
+  const Extent height = g.symbol(7, 1);
+  const Value x = g.input({2, 45, height, 9});
+  const Value doubled = g.reshape(
+      build::broadcast(g, g.reshape(x, {2, 45, height, 1, 9, 1}), {2, 45, height, 2, 9, 2}),
+      {2, 45, height * 2, 18});
+  const Value weights = g.weight({70, 45, 3, 3});
+  const op::Convolution convolution{{1, 1}, {1, 1}, {1, 1}, {1, 1}};
+  Sketch chosen = g;
+  for (int form = 0; form < std::ssize(cpu::winograd_forms()); ++form) {
+    const Value input = cpu::winograd_form(form).doubles() ? doubled : x;
+    g.output(g.add(convolution, {input, weights}));
+    chosen.output(cpu::convolve(chosen, target, convolution, input, weights, {{form, true}}));
+  }
+  const Compiled compiled = compile(chosen, target);
+  for (const int64_t size : {7, 1, 23}) EXPECT_TRUE(Trial(g, {size}).passes(*compiled.program));
 }
 
 TEST_P(Kernels, WinogradTakesInNearestUpsampling) {

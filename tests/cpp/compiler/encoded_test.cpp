@@ -120,7 +120,7 @@ class Codes : public testing::TestWithParam<NamedTarget> {
   std::vector<std::string> tiles() const { return tiles_of(g, GetParam().target); }
 
   void expect_dots() const {
-    if (GetParam().target.isa.integer_dot) {
+    if (GetParam().target.isa.integer_dot()) {
       EXPECT_THAT(tiles(), Each(HasSubstr(" dot")));
     }
   }
@@ -306,16 +306,39 @@ TEST_P(Codes, Convolutions) {
   check();
 }
 
+TEST_P(Codes, ManyRowsTakeTheWidestInstruction) {
+  const Extent rows = g.symbol(70, 1);
+  add_product(rows, 200, 83, Coding{.zero = 3}, {});
+  add_product(rows, 192, 64, Coding{.group = 96}, {});
+  add_product(rows, 160, 35, Coding{.group = 32}, {Format::Int4, 32, true, 8});
+  add_product(16, 96, 130, Coding{}, {.sparse = true});
+  add_product(67, 4500, 70, Coding{}, {});
+  const Value images = g.coded({2, 16, 9, 8}, 1, {.is_unsigned = true}, false);
+  g.output(g.add(op::Convolution{{1, 1}, {2, 2}, {1, 0}, {1, 2}},
+                 {images, g.coded({20, 16, 3, 3}, 1, {}, true)}));
+  if (const auto widest = GetParam().target.fastest(DType::I8)) {
+    const std::array words{" dot", "in blocks", "on AMX"};
+    EXPECT_THAT(tiles(), Each(HasSubstr(words.at(static_cast<size_t>(widest->unit)))));
+  }
+  check({{1}, {17}, {70}});
+}
+
+TEST_P(Codes, OneRowTakesADotProduct) {
+  add_product(1, 64, 64, Coding{}, {});
+  EXPECT_THAT(tiles(), Each(Not(testing::ContainsRegex("in blocks|on AMX"))));
+}
+
 TEST_P(Codes, Bfloat16) {
   // Integers this small are exact in bfloat16, which the reference does not round to.
   const auto half = [&](const Shape& shape, bool is_weight) {
     const Value exact = g.cast(g.bytes(shape, DType::I32, is_weight, {-99, 99}), DType::BF16);
     return g.cast(exact, DType::F32);
   };
-  for (const int rows : {1, 13}) g.output(g.matmul(half({rows, 37}, false), half({37, 67}, true)));
+  for (const int rows : {1, 13, 37})
+    g.output(g.matmul(half({rows, 37}, false), half({37, 67}, true)));
   g.output(g.add(op::Convolution{{1, 1}, {1, 1}, {1, 1}, {1, 1}},
-                 {half({1, 5, 4, 6}, false), half({7, 5, 2, 2}, true)}));
-  if (GetParam().target.isa.has_bfloat16_dot) {
+                 {half({1, 9, 4, 6}, false), half({7, 9, 2, 2}, true)}));
+  if (GetParam().target.fastest(DType::BF16)) {
     EXPECT_THAT(tiles(), Each(HasSubstr("bfloat16 dot")));
   }
   check();

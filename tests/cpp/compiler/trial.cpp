@@ -7,6 +7,7 @@
 #include <random>
 
 #include "../no_cache.h"
+#include "amx_emulator.h"
 #include "base/error.h"
 #include "guarded_call.h"
 
@@ -53,12 +54,18 @@ std::vector<NamedTarget> runnable_targets() {
   const cpu::Isa host = cpu::host_target().isa;
   for (cpu::Isa isa : cpu::known_isas()) {
     std::string name(isa.name);
+    const bool has_tiles =
+        std::ranges::count(isa.instructions, cpu::Unit::Tiles, &cpu::MatrixInstruction::unit) > 0;
+    if (has_tiles && host.architecture != isa.architecture) continue;
     if (!cpu::host_supports(isa)) {
+      static const std::string with_amx = std::string(host.llvm_features) + ",+amx-int8,+amx-bf16";
+      if (has_tiles) emulate_amx();
       name = "like_" + name;
       isa.name = host.name;
       isa.architecture = host.architecture;
       isa.llvm_cpu = host.llvm_cpu;
-      isa.llvm_features = host.llvm_features;
+      isa.llvm_features = has_tiles ? with_amx : host.llvm_features;
+      isa.needs = host.needs;
       isa.has_fma = host.has_fma;
       isa.emulates_dots = true;
     }
@@ -152,7 +159,9 @@ testing::AssertionResult Trial::passes(const runtime::Program& program) const {
     for (size_t i = 0; i < answer.elements.size(); ++i) {
       const double ours = results[output][i];
       const double right = answer.elements[i];
-      if (ours == right || (is_real && std::abs(ours - right) <= tolerance * largest_)) continue;
+      if (ours == right ||
+          (is_real && std::abs(ours - right) <= allowed_error_.value_or(tolerance * largest_)))
+        continue;
       if (std::isnan(ours) && std::isnan(right)) continue;
       return testing::AssertionFailure() << where << ", element " << i << " of output " << output
                                          << " is " << ours << ", not " << right;

@@ -18,7 +18,8 @@ struct NamedTarget {
 };
 
 /// Every row of the processor table. One that the host cannot run lends its vectors and its tile to
-/// the host's instructions, so that its schedules run here too.
+/// the host's instructions, so that its schedules run here too. AMX's own instructions are
+/// emulated.
 std::vector<NamedTarget> runnable_targets();
 /// Those of them that differ in more than their dot products.
 std::vector<NamedTarget> float_targets();
@@ -33,6 +34,8 @@ class Trial {
   /// The largest magnitude in any node, on which the rounding errors depend.
   double largest() const { return largest_; }
   bool is_finite() const { return is_finite_; }
+  /// For a program that rounds on purpose: its outputs may be off by this much.
+  void allow(double error) { allowed_error_ = error; }
 
   /// Runs on 1 thread with a guard after every buffer, on 2 with one before, and on 5 with the
   /// temporaries in their arena. Succeeds if all give the same bits, close to the reference's.
@@ -47,6 +50,7 @@ class Trial {
   std::vector<reference::Array> values_;
   double largest_ = 0;
   bool is_finite_ = true;
+  std::optional<double> allowed_error_;
 };
 
 }  // namespace vitrify

@@ -77,7 +77,7 @@ class Runnable {
   uint32_t operator()(const std::vector<void*>& buffers, const std::vector<int64_t>& sizes = {},
                       int64_t task = 0, void* scratch = nullptr) const {
     uint32_t faults = 0;
-    code_->function(buffers.data(), sizes.data(), task, scratch, &faults);
+    code_->function(buffers.data(), sizes.data(), task, scratch, &faults, 0);
     return faults;
   }
 

@@ -4,7 +4,9 @@
 
 #include <cstdlib>
 
+#include "../base/scratch_folder.h"
 #include "base/error.h"
+#include "cpu/host.h"
 
 namespace vitrify::cpu {
 namespace {
@@ -26,6 +28,35 @@ TEST(Target, NarrowTypesTakeTheLanesOfFloat32) {
   EXPECT_EQ(target.loop_lanes(), 8);
   EXPECT_EQ(target.panel_width(DType::BF16), 16);
   EXPECT_EQ(target.panel_width(DType::F64), 8);
+}
+
+TEST(Target, TakesTheInstructionThatIsFastestForItsRowsAndItsMaker) {
+  const auto fastest = [](std::string_view isa, Vendor vendor, DType element, int64_t rows) {
+    const Target target{.isa = *std::ranges::find(known_isas(), isa, &Isa::name), .vendor = vendor};
+    return target.fastest(element, rows).value_or(MatrixInstruction{"fma"}).name;
+  };
+  EXPECT_EQ(fastest("avx512_bf16", Vendor::Other, DType::BF16, 99), "vdpbf16ps");
+  EXPECT_EQ(fastest("avx512_bf16", Vendor::Intel, DType::BF16, 99), "fma");
+  EXPECT_EQ(fastest("avx512_amx", Vendor::Intel, DType::BF16, 99), "tdpbf16ps");
+  EXPECT_EQ(fastest("avx512_amx", Vendor::Intel, DType::BF16, 1), "fma");
+  EXPECT_EQ(fastest("avx512_amx", Vendor::Intel, DType::I8, 1), "vpdpbusd");
+  EXPECT_EQ(fastest("neon_i8mm", Vendor::Other, DType::I8, 2), "smmla");
+}
+
+TEST(Host, ReadsTheCachesThatLinuxLists) {
+  const ScratchFolder folder;
+  for (int index = 0;
+       const auto& [level, type, size] : {std::tuple("1\n", "Instruction\n", "32K\n"),
+                                          {"1\n", "Data\n", "64K\n"},
+                                          {"2\n", "Unified\n", "2048K\n"}}) {
+    const std::filesystem::path cache = "index" + std::to_string(index++);
+    folder.write(cache / "level", level);
+    folder.write(cache / "type", type);
+    folder.write(cache / "size", size);
+  }
+  EXPECT_EQ(host::listed_cache_bytes(folder.path, 1), 64 << 10);
+  EXPECT_EQ(host::listed_cache_bytes(folder.path, 2), 2 << 20);
+  EXPECT_EQ(host::listed_cache_bytes(folder.path, 3), std::nullopt);
 }
 
 class HostTarget : public testing::Test {

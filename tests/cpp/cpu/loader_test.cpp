@@ -26,7 +26,7 @@ Module power_of(double base, const Isa& isa = host_target().isa) {
 double square(const Loaded& loaded) {
   double result = 0;
   void* buffer = &result;
-  loaded.code->function(&buffer, nullptr, 2, nullptr, nullptr);
+  loaded.code->function(&buffer, nullptr, 2, nullptr, nullptr, 0);
   return result;
 }
 

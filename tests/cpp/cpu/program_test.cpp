@@ -29,13 +29,13 @@ using testing::ThrowsMessage;
 
 std::atomic<int> preparations{0};
 
-void double_first(void* const* buffers, const int64_t*, int64_t, void*, uint32_t*) {
+void double_first(void* const* buffers, const int64_t*, int64_t, void*, uint32_t*, int64_t) {
   ++preparations;
   *static_cast<float*>(buffers[1]) = 2 * *static_cast<const float*>(buffers[0]);
 }
 
 /// Reports a fault for a negative number.
-void copy_first(void* const* buffers, const int64_t*, int64_t, void*, uint32_t* faults) {
+void copy_first(void* const* buffers, const int64_t*, int64_t, void*, uint32_t* faults, int64_t) {
   const float first = *static_cast<float*>(buffers[1]) = *static_cast<const float*>(buffers[0]);
   if (first < 0) *faults |= static_cast<uint32_t>(Fault::DivisionByZero);
 }
@@ -172,7 +172,8 @@ TEST(Executable, ChecksTheSizesOfEveryCall) {
 }
 
 /// Counts a run of `task`, and reports a fault if a task of the launch before has not run yet.
-void count_task(void* const* buffers, const int64_t*, int64_t task, void*, uint32_t* faults) {
+void count_task(void* const* buffers, const int64_t*, int64_t task, void*, uint32_t* faults,
+                int64_t) {
   const auto& earlier = *static_cast<const std::vector<int>*>(buffers[0]);
   if (std::ranges::count(earlier, 0) > 0) std::atomic_ref(*faults).store(1);
   std::this_thread::yield();

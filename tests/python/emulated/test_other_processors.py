@@ -23,6 +23,7 @@ COMMANDS = {
     "sse4": ["qemu-x86_64", "-cpu", "Nehalem", BUILD / "vitrify-run"],
     "neon": [*ARM, "-cpu", "cortex-a53", BUILD / "arm/vitrify-run"],
     "neon_dot": [*ARM, "-cpu", "neoverse-n1", BUILD / "arm/vitrify-run"],
+    "neon_i8mm": [*ARM, "-cpu", "max,sve=off", BUILD / "arm/vitrify-run"],
 }
 
 

@@ -16,8 +16,8 @@ from vitrify.tools.cli import main
 
 TOLERANCE = 1e-4
 
-X86 = "sse4", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16"
-CEILINGS = X86 if _core.host_isa() in X86 else ("neon", "neon_dot")
+X86 = "sse4", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "avx512_amx"
+CEILINGS = X86 if _core.host_isa() in X86 else ("neon", "neon_dot", "neon_i8mm")
 
 
 def mixed():

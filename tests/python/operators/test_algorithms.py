@@ -67,7 +67,7 @@ def test_winograd_can_be_turned_off(options, tmp_path):
     [
         ((1, 64, 29, 26), 75, 1, 1),
         ((1, 35, 97, 91), 47, 1, 1),
-        ((1, 256, 7, 6), 256, 1, 0),
+        ((1, 256, 10, 9), 256, 1, 0),
         ((1, 64, 15, 13), 64, 2, 2),
     ],
     ids=["few patches", "many", "small patches", "upsampled"],

@@ -176,7 +176,7 @@ def test_bfloat16_is_used_only_if_it_is_enabled_and_the_processor_has_it():
     layer, x = nn.Linear(64, 48, bias=False), torch.randn(9, 64)
     torch.testing.assert_close(compile_fully(layer)(x), layer(x))
     result = compile_fully(layer, enabled_precisions={torch.float32, torch.bfloat16})(x)
-    dtype = torch.bfloat16 if "bf16" in vitrify._core.host_isa() else torch.float32
+    dtype = torch.bfloat16 if "bfloat16" in vitrify._core.host_instructions() else torch.float32
     torch.testing.assert_close(result, x.to(dtype).float() @ layer.weight.to(dtype).float().T)
 
 

@@ -31,8 +31,14 @@ def assorted():
     return model, inputs
 
 
+def if_static(scheme, *samples):
+    """With a calibration, 4-bit weights would get other codes than their nearest."""
+    return list(samples) if scheme and SCHEMES[scheme].is_static else None
+
+
 def check_against_eager(scheme, model, inputs, **options):
-    results = compile_fully(model, quantization=scheme, calibration=[inputs], **options)(*inputs)
+    samples = if_static(scheme, inputs)
+    results = compile_fully(model, quantization=scheme, calibration=samples, **options)(*inputs)
     for layer, x, result in zip(model, inputs, results, strict=True):
         expected = eager.linear(scheme, x, layer.weight, [x], options.get("sparsify", False))
         assert decibels(result, expected + (0 if layer.bias is None else layer.bias)) > SAME
@@ -175,7 +181,9 @@ def test_convolutions_with_few_channels_in_a_group_stay_in_float():
 @pytest.mark.parametrize("scheme", ["int8dq", "int4dq", "fp8dq", "int8sq"])
 def test_a_new_size_compiles_nothing(scheme):
     layer, sample = nn.Linear(384, 24, bias=False), torch.randn(3, 5, 384)
-    compiled = compile_fully(layer, dynamic=True, quantization=scheme, calibration=[sample])
+    compiled = compile_fully(
+        layer, dynamic=True, quantization=scheme, calibration=if_static(scheme, sample)
+    )
     compiled(sample)
     programs = vitrify.statistics().programs
     for x in (torch.randn(2, 2, 384), torch.randn(4, 19, 384)):

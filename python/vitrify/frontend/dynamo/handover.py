@@ -13,7 +13,13 @@ from vitrify.options import Options
 _KEPT_BY_INDUCTOR = {"gpu", "mode", "max_autotune", "freeze", "require_full_compilation", "debug"}
 """Inductor is never told to freeze, since it would then miss changed weights."""
 
-_FOR_CPUS_ALONE = {"quantization", "sparsify", "calibration", "offload_weights"}
+_FOR_CPUS_ALONE = {
+    "quantization",
+    "sparsify",
+    "quantize_attention",
+    "calibration",
+    "offload_weights",
+}
 
 
 def accelerator(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:

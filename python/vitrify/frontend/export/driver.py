@@ -83,7 +83,7 @@ def export(
 
 
 def _quantizes(options: Options) -> bool:
-    return bool(options.quantization or options.sparsify)
+    return bool(options.quantization or options.sparsify or options.quantize_attention)
 
 
 def _widest_draft(source: Source, options: Options, log: Log) -> _Draft:
@@ -134,8 +134,8 @@ def _draft(source: Source, traces: _Traces, options: Options, log: Log) -> _Draf
     )
 
     pack = functools.partial(_pack, source, domain, result.names)
-    # The copies that are only checked need no tuning.
-    untuned = replace(options, max_autotune=False)
+    # The copies that are only checked need no tuning, and are held to eager's answers.
+    untuned = replace(options, max_autotune=False, quantize_attention=False)
     program = pack(
         exact, untuned if _quantizes(options) else options, structure_json.to_json(nesting)
     )
@@ -152,10 +152,12 @@ def _quantized(draft: _Draft, options: Options, log: Log) -> Program:
     source, domain = checker.source, checker.domain
     example = next(samples.candidates(source.interface, domain.shapes_at(domain.optimal)))
     name = functools.partial(quantizing.layer_names, stored=source.stored, model=source.model)
-    final = quantizing.quantize(draft.lowered, domain, draft.nesting, example, name, options, log)
+    final = draft.lowered
+    if options.quantization or options.sparsify:
+        final = quantizing.quantize(final, domain, draft.nesting, example, name, options, log)
     nesting = structure_json.to_json(draft.nesting)
     program = _pack(source, domain, checker.result.names, final, options, nesting)
-    if final is not draft.lowered:
+    if final is not draft.lowered or options.quantize_attention:
         checker.check_quantized(program)
     return program
 
@@ -267,6 +269,7 @@ def _pack(
         disabled_passes=options.disabled_passes,
         max_autotune=options.max_autotune,
         allow_bfloat16="bfloat16" in options.enabled_precisions,
+        quantize_attention=options.quantize_attention,
     )
     return Program(archive)
 

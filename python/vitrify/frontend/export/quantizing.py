@@ -65,7 +65,7 @@ def quantize(
         if options.calibration:
             options.calibration.run(observed)
         names = [name_layer(str(lowered.inputs[layer.source])) for layer in layers]
-        graph, peaks, choices = quantization.settle(arguments(example), names)
+        graph, calibrated, choices = quantization.settle(arguments(example), names)
     finally:
         for tensor in kept.values():
             writes.forget(tensor)
@@ -78,7 +78,7 @@ def quantize(
             AccuracyWarning,
             stacklevel=callers_level(),
         )
-    added = {f"calibration:{number}": each for number, each in enumerate(peaks)}
+    added = {f"calibration:{number}": each for number, each in enumerate(calibrated)}
     return Lowered(graph, [*lowered.inputs, *added], {**lowered.tensors, **added}, lowered.updates)
 
 
