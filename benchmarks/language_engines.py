@@ -46,7 +46,7 @@ class Vitrify:
         if start == 0:
             self._cache = DynamicCache(config=self.model.config)
         ids = torch.tensor([tokens])
-        output = self.model(ids, past_key_values=self._cache, logits_to_keep=kept)
+        output = self.model(ids, cache=self._cache, logits_to_keep=kept)
         result: NDArray[np.float32] = output.logits.numpy()[0]
         return result
 

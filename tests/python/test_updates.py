@@ -142,11 +142,11 @@ def test_a_static_cache_of_transformers_is_updated_in_place(tmp_path):
     ours, theirs = (transformers.StaticCache(config=config, max_cache_len=2048) for _ in range(2))
     with torch.no_grad():
         for cache in (ours, theirs):
-            model(torch.tensor([[1, 2, 3]]), past_key_values=cache)
+            model(torch.tensor([[1, 2, 3]]), cache=cache)
         address = ours.layers[0].keys.data_ptr()
         for token in torch.tensor([4, 9, 7]).view(3, 1, 1):
-            actual = compiled(token, past_key_values=ours).logits
-            assert_same(actual, model(token, past_key_values=theirs).logits)
+            actual = compiled(token, cache=ours).logits
+            assert_same(actual, model(token, cache=theirs).logits)
     assert ours.layers[0].keys.data_ptr() == address
     assert_same(*([(layer.keys, layer.values) for layer in c.layers] for c in (ours, theirs)))
     assert_nothing_is_copied(tmp_path, ours.layers[0].keys)
