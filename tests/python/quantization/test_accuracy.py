@@ -1,125 +1,116 @@
-"""Accuracy on real weights, which these tests download. Run them with `-s` to see the figures."""
+"""Accuracy on real weights, which these tests download. Run them with `-s` to see the figures.
 
+The text is that of Python's `help`, by the Python Software Foundation.
+"""
+
+import json
+import shutil
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
-import torch
-import torch.nn.functional as F
-from checks import compile_fully
-from eager_schemes import layers
+
+from vitrify.tools.cli import main
 
 pytestmark = pytest.mark.slow
 
-PARAGRAPHS = (Path(__file__).parent / "pages.txt").read_text().split("\n\n")
-"""A few pages of this project's documentation."""
-
-TO_MEASURE, TO_CALIBRATE = PARAGRAPHS[:20], PARAGRAPHS[20:]
-
-
-def report(model, scheme, figure):
-    assert {layer.scheme for layer in layers()} == {scheme}
-    print(f"\n{model} {scheme}, {len(layers())} layers: {figure}")
-
-
-@pytest.fixture(scope="module")
-def gpt2():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    name = "openai-community/gpt2"
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name),
-        AutoTokenizer.from_pretrained(name),
-    )
-
-    def windows(paragraphs):
-        ids = tokenizer("\n\n".join(paragraphs), return_tensors="pt").input_ids
-        return ids.unfold(1, 256, 256).unbind(1)
-
-    def scores(ids):
-        return model(ids, use_cache=False).logits[0, :-1]
-
-    def perplexity(function):
-        losses = [F.cross_entropy(function(ids), ids[0, 1:]) for ids in windows(TO_MEASURE)]
-        return torch.stack(losses).mean().exp().item()
-
-    with torch.no_grad():
-        print(
-            f"\nGPT-2 on {256 * len(windows(TO_MEASURE))} tokens: {(plain := perplexity(scores))}"
-        )
-    return scores, windows(TO_CALIBRATE), lambda function: perplexity(function) / plain - 1
-
-
-@pytest.mark.parametrize(
-    ("scheme", "bound"),
-    [
-        *[(scheme, 0.02) for scheme in ("int8wo", "int8dq", "int8sq")],
-        *[
-            (scheme, 0.15)
-            for scheme in ("int4wo", "int4wo-32", "int4dq", "fp6", "fp8wo", "fp8dq", "fp8sq")
-        ],
-    ],
+GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARAGRAPHS = list(
+    dict.fromkeys(" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
 )
-def test_gpt2_keeps_its_perplexity(gpt2, scheme, bound):
-    scores, samples, rise_of = gpt2
-    rise = rise_of(
-        compile_fully(scores, quantization=scheme, calibration=samples if "sq" in scheme else None)
-    )
-    report("GPT-2", scheme, f"perplexity {rise:+.2%}")
-    assert rise <= bound
 
 
-@pytest.mark.parametrize("scheme", ["int8wo", "int8dq", "int8sq"])
-def test_minilm_keeps_its_embeddings(scheme):
-    from transformers import AutoModel, AutoTokenizer
+@pytest.fixture
+def measure(tmp_path):
+    def run(model, data, schemes, *options):
+        file = tmp_path / "figures.json"
+        flags = "--quantization", ",".join(schemes), "--json", file, "--require-full-compilation"
+        assert main(["accuracy", *map(str, (model, data, *flags, *options))]) == 0
+        rows = json.loads(file.read_text())[1:]
+        assert [row["scheme"] for row in rows] == list(schemes)
+        return rows
 
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-
-    def tokens(paragraphs):
-        found = tokenizer(
-            paragraphs, padding="max_length", max_length=64, truncation=True, return_tensors="pt"
-        )
-        return found.input_ids, found.attention_mask
-
-    def embed(ids, mask):
-        return (model(ids, mask).last_hidden_state * mask[..., None]).sum(1)
-
-    samples = [tokens(TO_CALIBRATE[-20:])] if scheme == "int8sq" else None
-    inputs = tokens(TO_MEASURE)
-    result = compile_fully(embed, quantization=scheme, calibration=samples)(*inputs)
-    cosine = F.cosine_similarity(result, embed(*inputs)).min().item()
-    report("MiniLM", scheme, f"least cosine {cosine:.5f}")
-    assert cosine >= 0.99
+    return run
 
 
-def photographs():
-    """The project's own; two that scikit-learn ships, credited to danielbuechele under CC BY 2.0;
-    and the portrait of Grace Hopper that Matplotlib ships.
+def texts(model, folder):
+    """The first 50,176 tokens, and the last 8,192 to calibrate on."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = tokenizer("\n".join(PARAGRAPHS), verbose=False).input_ids
+    assert len(ids) > 50176 + 8192
+    (data := folder / "data.txt").write_text(tokenizer.decode(ids[:50176]))
+    (samples := folder / "samples.txt").write_text(tokenizer.decode(ids[-8192:]))
+    return data, samples
+
+
+def test_gpt2_keeps_its_perplexity(measure, tmp_path):
+    data, samples = texts(GPT2, tmp_path)
+    rows = measure(GPT2, data, ("int8wo", "int8dq", "fp8wo", "fp6", "int4wo-32", "int4dq"))
+    calibrated = ("int8sq", "fp8sq", "int4wo-32", "int4dq")
+    later = measure(GPT2, data, calibrated, "--calibration", samples)
+    later += measure(GPT2, data, ("int8dq",), "--quantize-attention")
+    for row in rows + later:
+        assert row["count"] >= 50_000
+        assert row["rise"] <= (0.02 if row["scheme"].startswith("int8") else 0.15)
+    for nearest, chosen in zip(rows[-2:], later[2:4], strict=True):
+        assert chosen["rise"] < nearest["rise"]
+
+
+def test_calibration_spares_a_small_llama_much_of_the_cost_of_4_bits(measure, tmp_path):
+    data, samples = texts(SMOLLM2, tmp_path)
+    int8, *nearest = measure(SMOLLM2, data, ("int8dq", "int4dq-32", "int4dq"))
+    chosen = measure(SMOLLM2, data, ("int4dq-32", "int4dq"), "--calibration", samples)
+    assert int8["rise"] <= 0.02
+    assert all(a["rise"] < 0.75 * b["rise"] for a, b in zip(chosen, nearest, strict=True))
+
+
+def test_minilm_keeps_its_embeddings(measure, tmp_path):
+    sentences = [each for each in PARAGRAPHS if len(each) > 100]
+    (data := tmp_path / "data.txt").write_text("\n".join(sentences[:500]))
+    (samples := tmp_path / "samples.txt").write_text("\n".join(sentences[-50:]))
+    name, schemes = "sentence-transformers/all-MiniLM-L6-v2", ("int8wo", "int8dq", "int8sq")
+    for row in measure(name, data, schemes, "--calibration", samples):
+        assert row["least_cosine"] >= 0.99
+
+
+@pytest.fixture
+def photographs(tmp_path):
+    """Eight to measure, and four to calibrate on.
+
+    Those of scikit-image are in the public domain or under CC0, but for the motorcycle, which is
+    from the Middlebury stereo set of Scharstein and others. Two from scikit-learn are credited to
+    danielbuechele under CC BY 2.0. Matplotlib ships the portrait of Grace Hopper.
     """
+    import skimage.data
     from matplotlib.cbook import get_sample_data
-    from PIL import Image
     from sklearn.datasets import load_sample_images
 
-    files = [Path(__file__).parents[3] / "examples/coffee.jpg", *load_sample_images().filenames]
-    files.append(get_sample_data("grace_hopper.jpg", asfileobj=False))
-    return [Image.open(file).convert("RGB") for file in files]
+    ours = Path(skimage.data.__file__).parent
+    names = "coffee.png chelsea.png rocket.jpg motorcycle_left.png camera.png coins.png"
+    china, flower = load_sample_images().filenames
+    hopper = get_sample_data("grace_hopper.jpg", asfileobj=False)
+    sets = {
+        tmp_path / "data": [*(ours / name for name in names.split()), china, hopper],
+        tmp_path / "samples": [
+            ours / "astronaut.png",
+            ours / "brick.png",
+            ours / "ihc.png",
+            flower,
+        ],
+    }
+    for folder, files in sets.items():
+        folder.mkdir()
+        for file in files:
+            shutil.copy(file, folder)
+    return list(sets)
 
 
-def test_resnet_keeps_its_top_label():
-    """Each photograph is measured with scales from the others."""
-    import timm
-
-    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    images = [transform(photograph)[None] for photograph in photographs()]
-    kept, correlations = 0, []
-    for image in images:
-        samples = [other for other in images if other is not image]
-        result = compile_fully(model, quantization="int8sq", calibration=samples)(image)
-        expected = model(image)
-        kept += int(result.argmax() == expected.argmax())
-        correlations.append(torch.corrcoef(torch.cat([result, expected]))[0, 1].item())
-    report(
-        "ResNet-50", "int8sq", f"{kept} of {len(images)} kept, correlation {min(correlations):.4f}"
-    )
-    assert kept == len(images)
+@pytest.mark.parametrize("name", ["timm/resnet50.a1_in1k", "google/vit-base-patch16-224"])
+def test_a_classifier_keeps_the_labels_that_it_is_sure_of(name, measure, photographs):
+    data, samples = photographs
+    options = "--calibration", samples, "--crops", 50
+    for row in measure(name, data, ("int8dq", "int8sq"), *options):
+        assert row["count"] == 400
+        assert row["same_where_sure"] >= 0.97

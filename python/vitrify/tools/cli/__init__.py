@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from vitrify.errors import CompilationError, OptionError
 
-COMMANDS = ("bench", "explain", "profile", "export", "cache", "doctor")
+COMMANDS = ("bench", "accuracy", "explain", "profile", "export", "cache", "doctor")
 
 
 class UsageError(Exception):

@@ -6,43 +6,26 @@ Each run has a process of its own. The exit status is 1 if every run fails.
 import argparse
 import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from vitrify import options
-from vitrify.errors import OptionError
 from vitrify.tools.cli import UsageError, flags
 from vitrify.tools.sweep import output, processes, rows
 from vitrify.tools.sweep.rows import Row, Setting
 
-_Item = TypeVar("_Item")
-
 _NOT_COMMON = ("quantization", "sparsify", "calibration")
 _ANSWERS = {"yes": True, "true": True, "no": False, "false": False}
-
-
-def _list_of(read: Callable[[str], _Item]) -> Callable[[str], list[_Item]]:
-    return lambda text: list(dict.fromkeys(map(read, text.split(","))))
 
 
 def _answer(text: str) -> bool:
     if text.lower() not in _ANSWERS:
         raise argparse.ArgumentTypeError(f"{text!r} is neither yes nor no")
     return _ANSWERS[text.lower()]
-
-
-def _scheme(text: str) -> str | None:
-    if text.lower() == "none":
-        return None
-    try:
-        options.parse({"quantization": text, "calibration": []})
-    except OptionError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-    return text
 
 
 def _seconds(text: str) -> float:
@@ -73,12 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--batch-size", "batch_sizes", flags.count, "1", "multiplies the example's batch"),
         ("--compile", "compile", _answer, "no,yes", "whether to compile"),
         ("--fuse", "fuse", _answer, "yes", "whether to join projections, such as Q, K and V"),
-        ("--quantization", "schemes", _scheme, "none,int8wo,int8dq", "schemes"),
+        ("--quantization", "schemes", flags.scheme, "none,int8wo,int8dq", "schemes"),
         ("--sparsify", "sparsity", _answer, "no", "whether to prune to 2:4"),
     ):
         text = f"{meaning}; default: {default}"
         swept.add_argument(
-            flag, dest=dest, type=_list_of(read), default=default, metavar="LIST", help=text
+            flag, dest=dest, type=flags.list_of(read), default=default, metavar="LIST", help=text
         )
     add = parser.add_argument
     add(

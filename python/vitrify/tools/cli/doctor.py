@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     facts: dict[str, Callable[[], str]] = {
         "system": platform.platform,
         "processor": processor,
-        "instruction set": _core.host_isa,
+        "instruction set": _instruction_set,
         "GPUs": _gpus,
         "threads": _threads,
         "versions": _versions,
@@ -54,6 +54,11 @@ def run(arguments: argparse.Namespace) -> int:
             fact, status = f"FAILED with {type(error).__name__}: {error}", 1
         print(f"{name + ':':17}{printable(fact)}", flush=True)
     return status
+
+
+def _instruction_set() -> str:
+    taken = (f"{name} for {dtype}" for dtype, name in _core.host_instructions().items())
+    return ", ".join((_core.host_isa(), *taken))
 
 
 def _gpus() -> str:

@@ -4,18 +4,35 @@ import argparse
 import ast
 import dataclasses
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vitrify import options
+from vitrify.errors import OptionError
 from vitrify.tools.reports.display import Report
+
+_Item = TypeVar("_Item")
 
 
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
     return int(text)
+
+
+def list_of(read: Callable[[str], _Item]) -> Callable[[str], list[_Item]]:
+    return lambda text: list(dict.fromkeys(map(read, text.split(","))))
+
+
+def scheme(text: str) -> str | None:
+    if text.lower() == "none":
+        return None
+    try:
+        options.parse({"quantization": text, "calibration": []})
+    except OptionError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return text
 
 
 def new_file(text: str) -> Path:

@@ -44,7 +44,7 @@ def load(name: str, batch: int = 1, all_inputs: bool = False) -> Example:
     With `all_inputs`, a model of transformers gets all that its tokenizer or processor makes.
     """
     torch.manual_seed(0)
-    if ":" in name and not Path(name).exists():
+    if names_function(name):
         return _from_function(name, batch)
     if _configuration(name, "model_index.json") is not None:
         return _repeated(_from_diffusers(name), batch)
@@ -61,6 +61,10 @@ def load(name: str, batch: int = 1, all_inputs: bool = False) -> Example:
     raise _needs_a_function(name)
 
 
+def names_function(name: str) -> bool:
+    return ":" in name and not Path(name).exists()
+
+
 def _needs_a_function(name: str) -> UsageError:
     return UsageError(
         f"Vitrify cannot make up inputs for {name!r}; write a function that returns (model, args) "
@@ -68,7 +72,7 @@ def _needs_a_function(name: str) -> UsageError:
     )
 
 
-def _library(name: str) -> ModuleType:
+def library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -78,7 +82,7 @@ def _library(name: str) -> ModuleType:
 def _configuration(name: str, file: str) -> dict[str, Any] | None:
     path = Path(name, file)
     if not path.parent.is_dir():
-        hub = _library("huggingface_hub")
+        hub = library("huggingface_hub")
         try:
             path = Path(hub.hf_hub_download(name, file))
         except (OSError, ValueError):
@@ -106,7 +110,7 @@ def _repeated(example: Example, batch: int) -> Example:
 
 def _from_function(name: str, batch: int) -> Example:
     """A function with a parameter named `batch` makes its own batch."""
-    function = _find_function(name)
+    function = find_function(name)
     makes_batch = "batch" in inspect.signature(function).parameters
     match function(batch=batch) if makes_batch else function():
         case (model, tuple() | list() as args) if callable(model):
@@ -121,7 +125,7 @@ def _from_function(name: str, batch: int) -> Example:
     return example if makes_batch else _repeated(example, batch)
 
 
-def _find_function(name: str) -> Callable[..., Any]:
+def find_function(name: str) -> Callable[..., Any]:
     where, _, function = name.rpartition(":")
     is_file = where.endswith(".py")
     if is_file and not Path(where).is_file():
@@ -129,14 +133,14 @@ def _find_function(name: str) -> Callable[..., Any]:
     folder = str(Path(where).resolve().parent) if is_file else os.getcwd()
     if folder not in sys.path:
         sys.path.insert(0, folder)
-    found = getattr(_library(Path(where).stem if is_file else where), function, None)
+    found = getattr(library(Path(where).stem if is_file else where), function, None)
     if not callable(found):
         raise UsageError(f"{where} has no function {function!r}")
     return found  # type: ignore[no-any-return]
 
 
 def _from_diffusers(name: str) -> Example:
-    pipeline = _library("diffusers").DiffusionPipeline.from_pretrained(name)
+    pipeline = library("diffusers").DiffusionPipeline.from_pretrained(name)
     pipeline.set_progress_bar_config(disable=True)
     accepted = inspect.signature(pipeline.__call__).parameters
     wanted = {"prompt": [_PROMPT], "num_inference_steps": _DENOISING_STEPS, "output_type": "np"}
@@ -151,12 +155,12 @@ def _from_diffusers(name: str) -> Example:
 
 def _from_timm(name: str) -> Example:
     source = "local-dir" if Path(name).is_dir() else "hf-hub"
-    model = _library("timm").create_model(f"{source}:{name}", pretrained=True).eval()
+    model = library("timm").create_model(f"{source}:{name}", pretrained=True).eval()
     return Example(model, (torch.randn(1, *model.pretrained_cfg["input_size"]),))
 
 
 def _from_transformers(name: str, configuration: dict[str, Any], all_inputs: bool) -> Example:
-    transformers = _library("transformers")
+    transformers = library("transformers")
     (architecture, *_) = configuration.get("architectures") or ["AutoModel"]
     model = getattr(transformers, architecture, transformers.AutoModel).from_pretrained(name).eval()
     config, accepted = model.config, inspect.signature(model.forward).parameters
@@ -178,7 +182,7 @@ def _from_transformers(name: str, configuration: dict[str, Any], all_inputs: boo
 
 def _preprocessed_names(name: str, model: Any) -> list[str]:
     """In a folder that holds the weights alone, a model of text still gets a mask."""
-    transformers = _library("transformers")
+    transformers = library("transformers")
     for loader in (transformers.AutoProcessor, transformers.AutoTokenizer):
         with contextlib.suppress(Exception):
             maker = loader.from_pretrained(name, trust_remote_code=False)
