@@ -329,8 +329,11 @@ class OpenVino(OnnxEngine):
             "INFERENCE_PRECISION_HINT": self.precision,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
-        model = openvino.Core().compile_model(self.folder / ONNX_MODEL, "CPU", settings)
-        self.request = model.create_infer_request()
+        core = openvino.Core()
+        self.request = core.compile_model(self.read(core), "CPU", settings).create_infer_request()
+
+    def read(self, core: Any) -> Any:
+        return core.read_model(self.folder / ONNX_MODEL)
 
     def run(self) -> ArrayLike:
         outputs = self.request.infer(self.inputs, share_inputs=True, share_outputs=True)
@@ -353,6 +356,7 @@ def environment(threads: int, caches: Path) -> dict[str, str]:
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
         "ORT_DISABLE_TELEMETRY": "1",
+        "NNCF_CI": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "VITRIFY_CACHE_DIR": str(caches / "vitrify"),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),

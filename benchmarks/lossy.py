@@ -3,6 +3,7 @@
 import copy
 import functools
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import ArrayLike
@@ -68,13 +69,29 @@ class Variant(Eager):
             options["enabled_precisions"] = {getattr(torch, name) for name in names}
         for x in self.inputs if self.case.symbolic else ():
             torch._dynamo.mark_dynamic(x, 0)
-        self.model = torch.compile(self.model, backend=SUBJECT, fullgraph=True, options=options)
+        self.model = self.wrap(self.model, options)
+
+    def wrap(self, model: Any, options: dict[str, Any]) -> Any:
+        import torch
+
+        return torch.compile(model, backend=SUBJECT, fullgraph=True, options=options)
 
     def run(self) -> ArrayLike:
         import torch
 
         with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
             return super().run()
+
+
+class InPlace(Variant):
+    """Under `vitrify.compile`, which needs the model to itself."""
+
+    shares_process = False
+
+    def wrap(self, model: Any, options: dict[str, Any]) -> Any:
+        import vitrify
+
+        return vitrify.compile(model, fullgraph=True, **options)
 
 
 class Offloaded(Variant):
@@ -114,11 +131,21 @@ _OFFLOADED = [
     _variant(f"{s}-offloaded", Offloaded, options={"quantization": s, "offload_weights": True})
     for s in ("int8wo", "int4wo")
 ]
+_WHOLE = [
+    _variant(
+        f"{scheme}-whole",
+        InPlace,
+        options={"quantization": scheme, "quantize_attention": True},
+        is_calibrated=scheme == "int8sq",
+    )
+    for scheme in ("int8dq", "int8sq")
+]
 _AUTOQUANT = _variant("autoquant", options={"quantization": "autoquant"}, times_kernels=True)
 
 SINGLE_SCHEMES = tuple(engine.name for engine in _SINGLE)
 HALF_PRECISION = tuple(engine.name for engine in _HALF)
 OFFLOADED = tuple(engine.name for engine in _OFFLOADED)
+WHOLE_INT8 = tuple(engine.name for engine in _WHOLE)
 AUTOQUANT = _AUTOQUANT.name
 
 
@@ -152,17 +179,46 @@ class OnnxRuntimeInt8(OnnxRuntime):
 
     def model_file(self) -> Path:
         import onnx
-        from onnxruntime.quantization import quantize_dynamic
 
         model, file = onnx.load(self.folder / ONNX_MODEL), self.folder / f"{self.name}.onnx"
         # The quantizer transposes weights, and then finds these shapes of the exporter's wrong.
         del model.graph.value_info[:]
+        self.quantize(model, file)
+        return file
+
+    def quantize(self, model: Any, file: Path) -> None:
+        from onnxruntime.quantization import quantize_dynamic
+
         # Its integer convolution is slower than its float one. Without VNNI its sums saturate,
         # unless the weights have 7 bits, which costs no time.
         quantize_dynamic(
             model, file, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
         )
-        return file
+
+
+class OnnxRuntimeStatic(OnnxRuntimeInt8):
+    name = "onnxruntime-static"
+
+    def quantize(self, model: Any, file: Path) -> None:
+        from onnxruntime.quantization import QuantType, quantize_static
+
+        names = (argument.name for argument in model.graph.input)
+        samples = iter([dict(zip(names, self.inputs, strict=True))])
+        reader = SimpleNamespace(get_next=lambda: next(samples, None))
+        quantize_static(model, file, reader, per_channel=True, activation_type=QuantType.QUInt8)
+
+
+class OpenVinoStatic(OpenVino):
+    name = "openvino-static"
+    tolerance = LOSSY_TOLERANCE
+
+    def read(self, core: Any) -> Any:
+        import nncf
+
+        model = super().read(core)
+        has_attention = any(node.get_type_name() == "Softmax" for node in model.get_ops())
+        kind = nncf.ModelType.TRANSFORMER if has_attention else None
+        return nncf.quantize(model, nncf.Dataset([self.inputs]), model_type=kind, subset_size=1)
 
 
 class OpenVinoBfloat16(OpenVino):
@@ -173,11 +229,15 @@ class OpenVinoBfloat16(OpenVino):
     precision = "bf16"
 
 
-INT8_PEERS = (OnnxRuntimeInt8.name, TorchaoInductor.name)
+DYNAMIC_PEERS = (OnnxRuntimeInt8.name, TorchaoInductor.name)
+STATIC_PEERS = (OnnxRuntimeStatic.name, OpenVinoStatic.name)
 BFLOAT16_PEERS = (InductorBfloat16.name, OpenVinoBfloat16.name)
 
-_PEERS: list[type[Engine]] = [OnnxRuntimeInt8, TorchaoInductor, InductorBfloat16, OpenVinoBfloat16]
-ENGINES = {e.name: e for e in (*_SINGLE, *_HALF, *_OFFLOADED, _AUTOQUANT, *_PEERS)}
+_PEERS: list[type[Engine]] = [
+    *(OnnxRuntimeInt8, TorchaoInductor, OnnxRuntimeStatic, OpenVinoStatic),
+    *(InductorBfloat16, OpenVinoBfloat16),
+]
+ENGINES = {e.name: e for e in (*_SINGLE, *_HALF, *_OFFLOADED, *_WHOLE, _AUTOQUANT, *_PEERS)}
 
 
 def __getattr__(name: str) -> type[Engine]:

@@ -49,9 +49,11 @@ def accuracy(data: Measurements) -> str:
 
 
 def beside_peers(data: Measurements) -> str:
-    rivals = {variant("int8dq"): lossy.INT8_PEERS} | dict.fromkeys(
-        lossy.HALF_PRECISION, lossy.BFLOAT16_PEERS
-    )
+    rivals = {
+        variant("int8dq"): lossy.DYNAMIC_PEERS,
+        **dict.fromkeys(lossy.WHOLE_INT8, (*lossy.DYNAMIC_PEERS, *lossy.STATIC_PEERS)),
+        **dict.fromkeys(lossy.HALF_PRECISION, lossy.BFLOAT16_PEERS),
+    }
 
     def cell(_: str, engine: str, results: Results) -> str:
         ours, peer = _speedup(results[engine]), _fastest(results, rivals[engine])
@@ -104,7 +106,7 @@ def _target(workload: str, engine: str) -> float | None:
     if model == "llm_token":
         return TOKEN_TARGETS.get(engine) if batch == 1 else None
     if engine == variant("int8dq") and model in ("pixart", "bert", "vit") and batch == 1:
-        has_vnni = _core.host_isa().endswith(("vnni", "bf16"))
+        has_vnni = _core.host_instructions().get("int8", "pmaddwd") != "pmaddwd"
         return INT8_TARGET_WITH_VNNI if has_vnni else INT8_TARGET
     is_scheme = engine in (*lossy.SINGLE_SCHEMES, lossy.AUTOQUANT)
     return NEVER_SLOWER if is_scheme and model in ("pixart", "bert") else None

@@ -71,6 +71,7 @@ _SUITES = (
             tables.errors,
         ),
         TARGETS,
+        subject=engines.InPlaceSubject,
     ),
     Suite(
         "mobile",
@@ -171,8 +172,16 @@ _SUITES = (
         "int8",
         "int8dq beside ONNX Runtime's dynamic int8, and torchao's under Inductor",
         ("bert", "vit", "pixart"),
-        *lossy.INT8_PEERS,
+        *lossy.DYNAMIC_PEERS,
         variant("int8dq"),
+    ),
+    _lossy(
+        "int8-whole",
+        "layers and attention in int8, beside ONNX Runtime's and OpenVINO's calibrated int8",
+        ("resnet50", "mobilenet_v3", "mobilenet_v2-256", "bert"),
+        lossy.OnnxRuntimeInt8.name,
+        *lossy.STATIC_PEERS,
+        *lossy.WHOLE_INT8,
     ),
     _lossy(
         "half",
