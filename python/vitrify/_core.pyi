@@ -240,6 +240,7 @@ class Layer:
     source: int
     family: int
     is_convolution: bool
+    is_thin: bool
     is_table: bool
     can_be_observed: bool
     can_be_adjusted: bool

@@ -165,7 +165,13 @@ void Fuser::visit_elementwise(Value value) {
   const Node& node = graph_[value];
   costs_[value] += node.is<op::Map>() ? info(node.as<op::Map>()->function).cost : cheap_cost;
   if (policy_.fuses && belongs_to_reduction(value)) return;
-  if (policy_.fuses && policy_.stores_narrow && is_widening_cast(graph_, node)) return;
+  if (policy_.fuses && is_widening_cast(graph_, node)) {
+    // Bytes that others read are in memory anyway.
+    const Value narrow = node.operands[0];
+    const bool is_shared = size_in_bytes(graph_.dtype(narrow)) == 1 && uses_[narrow].count() > 1 &&
+                           result_.assignments[narrow].placement;
+    if (policy_.stores_narrow || (is_shared && !demands_[value].in_memory)) return;
+  }
   const Search search = find_producer(value);
   if (search.group != no_group) return fuse_into(search.group, value, search.alignment);
 

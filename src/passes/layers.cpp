@@ -62,11 +62,17 @@ std::optional<Value> float_source(const Graph& graph, Value weights) {
   return largest && is_float(graph.dtype(*largest)) ? largest : std::nullopt;
 }
 
+/// A picture's colours.
+constexpr int64_t least_channels = 3;
+
 bool has_enough_channels(const Graph& graph, const Node& node) {
   const auto* convolution = node.as<op::Convolution>();
   if (convolution == nullptr) return true;
-  const int64_t channels = graph.shape(node.operands[1])[1].constant().value_or(0);
-  return channels >= channel_step && (convolution->groups == 1 || channels % channel_step == 0);
+  const Shape filter = graph.shape(node.operands[1]);
+  const int64_t channels = filter[1].constant().value_or(0);
+  if (convolution->groups == 1) return channels >= least_channels;
+  return channels == 1 ? filter[0] == convolution->groups && convolution->groups >= channel_step
+                       : channels > 0 && channels % channel_step == 0;
 }
 
 void measure(const Graph& graph, Layer& layer) {
@@ -79,6 +85,7 @@ void measure(const Graph& graph, Layer& layer) {
   layer.depth = graph.estimate(layer.is_convolution ? product(std::span(weights).subspan(1))
                                                     : weights.end()[-2]);
   layer.rows = graph.estimate(product(node.type.shape)) / layer.columns;
+  layer.is_thin = layer.is_convolution && graph.estimate(weights[1]) < channel_step;
 }
 
 /// Whether a look-up takes whole rows of a large matrix of weights.
@@ -102,14 +109,14 @@ bool measure_table(const Graph& graph, const PerValue<bool>& frozen, Layer& laye
 }
 
 Graph rewrite_within(const Graph& graph, const std::map<Path, int>& numbers, const Path& path,
-                     const LayerRule& rule) {
+                     const LayerRule& rule, const Rewriter::Rule& for_others = {}) {
   return Rewriter::run(graph, [&](Rewriter& rewriter, Value value) -> std::optional<Value> {
     const Node& node = graph[value];
     if (const auto found = numbers.find(extended(path, {value.index})); found != numbers.end()) {
       return rule(rewriter, found->second, node);
     }
     std::vector<Region> regions = regions_of(node);
-    if (regions.empty()) return std::nullopt;
+    if (regions.empty()) return for_others ? for_others(rewriter, value) : std::nullopt;
     for (int side = 0; Region & region : regions) {
       region = std::make_shared<const Graph>(
           rewrite_within(*region, numbers, extended(path, {value.index, side++}), rule));
@@ -165,10 +172,11 @@ Layers find_layers(const Graph& graph, bool with_tables) {
   return layers;
 }
 
-Graph rewrite_layers(const Graph& graph, const Layers& layers, const LayerRule& rule) {
+Graph rewrite_layers(const Graph& graph, const Layers& layers, const LayerRule& rule,
+                     const Rewriter::Rule& for_others) {
   std::map<Path, int> numbers;
   for (int number = 0; const Layer& layer : layers.all) numbers[layer.path] = number++;
-  return rewrite_within(graph, numbers, {}, rule);
+  return rewrite_within(graph, numbers, {}, rule, for_others);
 }
 
 Graph isolate_family(const Layers& layers, int family) {

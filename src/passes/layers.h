@@ -22,6 +22,8 @@ struct Layer {
   bool is_table;
   /// Whether its weights are one matrix, and not one for each item of a batch.
   bool is_linear = false;
+  /// Whether it is depthwise or has few channels. Finding scales would then cost all that it gains.
+  bool is_thin = false;
   /// Of its activations.
   int64_t channels;
   /// Its size as a matmul, with each symbol at its hint.
@@ -51,7 +53,8 @@ Layers find_layers(const Graph& graph, bool with_tables = false);
 using LayerRule = std::function<Value(Rewriter&, int number, const Node& product)>;
 
 /// Replaces each layer, within branches and loops too.
-Graph rewrite_layers(const Graph& graph, const Layers& layers, const LayerRule& rule);
+Graph rewrite_layers(const Graph& graph, const Layers& layers, const LayerRule& rule,
+                     const Rewriter::Rule& for_others = {});
 
 /// A graph of nothing but one family of layers, on activations of their typical size.
 Graph isolate_family(const Layers& layers, int family);

@@ -10,6 +10,7 @@
 #include "passes/encoders.h"
 #include "passes/nan_flags.h"
 #include "passes/outliers.h"
+#include "passes/quantize_images.h"
 
 namespace vitrify::passes {
 namespace {
@@ -200,27 +201,6 @@ Value quantize_matmul(Graph& graph, const Node& node, Values operands, const Cho
   return build::reshape(graph, result, node.type.shape);
 }
 
-/// With one scale for each image, or for all if they were calibrated. Smoothing would do harm: a
-/// late channel stands for a kind of object, and is silent until an image shows one.
-Value quantize_convolution(Graph& graph, const Node& node, Values operands,
-                           std::optional<Value> calibration, ImageFlags& flags) {
-  const Value images = operands[0];
-  const Axes but_the_first = all_but(graph, operands[0], 0);
-  // A large reduction is shared out along its first axis, and images lie channels-last.
-  const Value pixels = build::move_axis(graph, operands[0], 1, graph.rank(operands[0]) - 1);
-  const Value peaks =
-      calibration ? peak(graph, *calibration, {0}) : peak(graph, pixels, but_the_first);
-  operands[0] = through_bytes(graph, operands[0], peaks);
-  operands[1] =
-      build::decode(graph, encode_symmetric(graph, Format::Int8, operands[1], but_the_first));
-  const Value result = graph.add(node.operation, operands);
-  if (!calibration) return result;
-  const Value flag = flags.of(graph, images);
-  const Value flagged = map(graph, Mul, {result, flag});
-  flags.note(flagged, flag);
-  return flagged;
-}
-
 /// With a scale for each row, which gives a tied layer's codes.
 Value quantize_table(Graph& graph, const Node& node, Values operands, Format format) {
   const Value table = build::cast(graph, operands[0], DType::F32);
@@ -241,6 +221,7 @@ void check_choice(const Layer& layer, const Choice& choice) {
   require(!choice.sparse || scheme.allows_sparsity(), "{} cannot be sparse", scheme.name);
   require(!layer.is_convolution || scheme.covers_convolutions(), "{} does not cover convolutions",
           scheme.name);
+  require(!layer.is_thin || scheme.is_static(), "{} does not cover thin convolutions", scheme.name);
   require(!layer.is_nested() || !scheme.is_static(), "{} cannot be within a branch or a loop",
           scheme.name);
 }
@@ -291,8 +272,8 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
     }
     return peaks;
   };
-  ImageFlags flags;
-  return rewrite_layers(extended, layers, [&](Rewriter& rewriter, int number, const Node& node) {
+  CalibratedImages images;
+  const auto for_layers = [&](Rewriter& rewriter, int number, const Node& node) {
     const Choice& choice = choices[number];
     Values operands;
     for (const Value operand : node.operands) operands.push_back(rewriter(operand));
@@ -301,15 +282,18 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
     const Layer& layer = layers.all[number];
     if (layer.is_table) return quantize_table(out, node, operands, choice.scheme->weights);
     if (layer.is_convolution) {
-      return quantize_convolution(
-          out, node, operands,
-          is_static(choice) ? std::optional(rewriter(calibrations.at(number))) : std::nullopt,
-          flags);
+      return is_static(choice) ? images.convolve(out, *node.as<op::Convolution>(), operands,
+                                                 rewriter(calibrations.at(number)))
+                               : quantize_convolution(out, node.operation, operands);
     }
     return quantize_matmul(
         out, node, operands, choice,
         is_static(choice) ? peaks_of(rewriter, layer.family) : std::nullopt,
         choice.is_adjusted ? std::optional(rewriter(adjustments.at(number))) : std::nullopt);
+  };
+  return rewrite_layers(extended, layers, for_layers, [&](Rewriter& rewriter, Value value) {
+    return extended[value].is(Add) ? images.add_shortcut(rewriter.graph(), rewriter.operands(value))
+                                   : std::nullopt;
   });
 }
 

@@ -42,6 +42,11 @@ class Choice:
         return "+".join(filter(None, parts)) or "none"
 
 
+def _without_calibration(layer: _core.Layer, static: Choice, reason: str) -> Choice:
+    scheme = None if layer.is_thin else schemes.dynamic_counterpart(static.scheme or "")
+    return Choice(scheme, static.sparse, reason)
+
+
 class Variant(NamedTuple):
     loaded: programs.Loaded
     calibrated: list[Tensor]
@@ -112,7 +117,8 @@ class Quantization:
         for number, choice in enumerate(choices):
             if choice.scheme and choice.is_static and calibrated[number] is None:
                 scheme = schemes.dynamic_counterpart(choice.scheme)
-                choices[number] = Choice(scheme, choice.sparse, "it was not calibrated")
+                layer = self._layers[number]
+                choices[number] = _without_calibration(layer, choice, "it was not calibrated")
                 self._warn(
                     f"Weights have changed since the calibration, so {scheme} takes the place of "
                     f"{choice.scheme}. Compile again to calibrate anew."
@@ -146,8 +152,12 @@ class Quantization:
             return Choice(note="autoquant seeks speed") if scheme == AUTOMATIC else Choice("int8wo")
         if scheme != AUTOMATIC and layer.is_convolution and not SCHEMES[scheme].covers_convolutions:
             return Choice(note=f"{scheme} does not cover convolutions")
+        if layer.is_thin and not Choice(scheme).is_static:
+            return Choice(
+                note="only int8sq covers depthwise convolutions, and those of few channels"
+            )
         if Choice(scheme).is_static and layer.is_nested:
-            return Choice(schemes.dynamic_counterpart(scheme), sparse, IS_NESTED)
+            return _without_calibration(layer, Choice(scheme, sparse), IS_NESTED)
         return Choice(scheme, sparse)
 
     def _quantize(

@@ -22,6 +22,8 @@ constexpr int64_t least_lines = wanted_tasks / 2;
 constexpr int64_t widest_halo = 5;
 /// The buffers must take this many tasks in a row, or halos would be made too often.
 constexpr int64_t least_streak = 4;
+/// A task makes at least this part of the L2 cache, or starting it would cost more than it saves.
+constexpr int64_t most_tasks_in_cache = 256;
 
 bool can_be_stage(const Step& step, const Graph& graph) {
   if (!step.is_kernel()) return false;
@@ -122,7 +124,10 @@ class Chain {
              (part.kernel.as<op::Target>() &&
               part.kernel.loop(Role::Row).extent.constant().value_or(0) < least_rows);
     };
-    if (merged.longest_streak < least_streak || std::ranges::any_of(parts_, is_short) ||
+    int64_t task_bytes = 0;
+    for (const LineBuffer& each : buffers_) task_bytes += each.line_bytes * each.footprint.step;
+    if (task_bytes * most_tasks_in_cache < target.l2_bytes ||
+        merged.longest_streak < least_streak || std::ranges::any_of(parts_, is_short) ||
         merged.task_count().evaluate(hints) < least_lines) {
       return std::nullopt;
     }

@@ -1,5 +1,8 @@
 #include "cpu/select/convolution.h"
 
+#include <bit>
+
+#include "base/checked.h"
 #include "cpu/packing.h"
 #include "cpu/select/integer_matmul.h"
 #include "cpu/select/matmul.h"
@@ -9,6 +12,9 @@
 
 namespace vitrify::cpu {
 namespace {
+
+/// Filling few channels up must leave the dot product this much faster than float32.
+constexpr double least_gain_by_filling = 1.4;
 
 using Product = std::function<Value(Value left, Value right)>;
 
@@ -49,16 +55,6 @@ Value padded_channels_last(Graph& graph, const op::Convolution& convolution, Val
                                     : spread_out(graph, padded);
 }
 
-/// Each channel on its own: a sum over the taps, with vectors along the channels.
-Value depthwise(Graph& graph, Value windows, Value weights) {
-  const int spatial = graph.rank(weights) - 2;
-  const Value by_tap = spread_out(graph, build::move_axis(graph, weights, 0, spatial + 1));
-  Axes taps = build::all_axes(spatial);
-  for (int& axis : taps) axis += spatial + 1;
-  const Value products = build::map(graph, ElementOp::Mul, {windows, by_tap});
-  return build::reduce(graph, ElementOp::Add, products, taps);
-}
-
 /// A matmul for each group, whose rows are the windows, read where they lie.
 Value implicit_matmul(Graph& graph, int64_t groups, Value windows, Value weights,
                       const Product& product_of) {
@@ -88,6 +84,38 @@ Value as_images(Graph& graph, Value result, Value windows, const Shape& filter) 
   return build::move_axis(graph, build::reshape(graph, result, shape), last, 1);
 }
 
+/// The parts of `images`, if they are integers that only need a scale for each channel.
+std::optional<Encoded> as_scaled_bytes(Graph& graph, Value images) {
+  std::optional<Encoded> encoded = as_encoded(graph, images);
+  if (!encoded || !info(encoded->format).is_integer() || encoded->offsets || encoded->zero != 0) {
+    return std::nullopt;
+  }
+  for (int axis = 2; axis < graph.rank(images); ++axis) {
+    if (group_along(graph, encoded->scales, axis) != 0) return std::nullopt;
+    encoded->scales = build::slice(graph, encoded->scales, axis, 0, 1);
+  }
+  return encoded;
+}
+
+/// Each channel on its own: a sum over the taps, with vectors along the channels. Codes stay bytes
+/// until they are read.
+Value depthwise(Graph& graph, const op::Convolution& convolution, Value input, Value weights) {
+  const Shape filter = graph.shape(weights);
+  const int spatial = graph.rank(weights) - 2;
+  const std::optional<Encoded> bytes = as_scaled_bytes(graph, input);
+  const Value padded = padded_channels_last(graph, convolution, bytes ? bytes->codes : input,
+                                            Shape(spatial + 1, 0), 0, /*spread=*/true);
+  const Value windows = build::cast(graph, passes::windows_of(graph, convolution, padded, filter),
+                                    graph.dtype(input));
+  const Value by_tap = spread_out(graph, build::move_axis(graph, weights, 0, spatial + 1));
+  Axes taps = build::all_axes(spatial);
+  for (int& axis : taps) axis += spatial + 1;
+  const Value products = build::map(graph, ElementOp::Mul, {windows, by_tap});
+  const Value sums =
+      as_images(graph, build::reduce(graph, ElementOp::Add, products, taps), windows, filter);
+  return bytes ? build::map(graph, ElementOp::Mul, {sums, bytes->scales}) : sums;
+}
+
 /// By implicit matmuls, with the channels filled up to a multiple of `multiple`.
 Value directly(Graph& graph, const op::Convolution& convolution, Value input, Value weights,
                const Product& product_of, int64_t multiple = 1, int64_t fill = 0) {
@@ -108,19 +136,41 @@ bool fills_steps(const Graph& graph, const op::Convolution& convolution, Value w
   return channels >= step && (convolution.groups == 1 || channels % step == 0);
 }
 
+/// What the channels, and the taps in a line of the filter, are filled up to multiples of.
+struct Filling {
+  int64_t channels;
+  int64_t taps = 1;
+};
+
+/// A step may take several neighbouring pixels of few channels, such as a picture's three.
+std::optional<Filling> filling_for(const Graph& graph, const Target& target,
+                                   const op::Convolution& convolution, Value weights) {
+  const int64_t step = Packing{.dot = target.isa.integer_dot()}.step_depth();
+  if (fills_steps(graph, convolution, weights, step)) return Filling{step};
+  const Shape filter = graph.shape(weights);
+  const int64_t channels = filter[1].constant().value_or(0);
+  const int64_t taps = filter.back().constant().value_or(0);
+  if (convolution.groups > 1 || convolution.dilations.back() > 1 || channels * taps == 0) {
+    return std::nullopt;
+  }
+  const auto filled = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(channels)));
+  const double growth = static_cast<double>(checked::round_up(filled * taps, step)) /
+                        static_cast<double>(channels * taps);
+  if (growth * least_gain_by_filling > target.fastest(DType::I8).value().speed) return std::nullopt;
+  return Filling{filled, step / filled};
+}
+
 std::optional<Value> by_integers(Graph& graph, const Target& target,
                                  const op::Convolution& convolution, Value input, Value weights) {
   const std::optional<Encoded> images = as_encoded(graph, input);
   const std::optional<Encoded> filters = as_encoded(graph, weights);
-  const int64_t step = Packing{.dot = target.isa.integer_dot()}.step_depth();
-  if (!images || !filters || images->offsets || filters->offsets || filters->zero != 0 ||
-      !fills_steps(graph, convolution, weights, step)) {
-    return std::nullopt;
-  }
   const Shape filter = graph.shape(weights);
-  if (!suits_integer_dot(graph, target, *images, *filters, product(std::span(filter).subspan(1)))) {
+  if (!images || !filters || images->offsets || filters->offsets || filters->zero != 0 ||
+      !suits_integer_dot(graph, target, *images, *filters, product(std::span(filter).subspan(1)))) {
     return std::nullopt;
   }
+  const std::optional<Filling> filling = filling_for(graph, target, convolution, weights);
+  if (!filling) return std::nullopt;
   Values scales{images->scales, filters->scales};
   for (Value& each : scales) {
     for (int axis = 1; axis < graph.rank(input); ++axis) {
@@ -135,11 +185,15 @@ std::optional<Value> by_integers(Graph& graph, const Target& target,
   const auto sums = [&](Value left, Value right) {
     return sum_codes(graph, target, {left, codes.zero}, filters->format, right);
   };
-  Value result = build::cast(
-      graph, directly(graph, convolution, codes.value, filters->codes, sums, step, codes.zero),
-      DType::F32);
-  for (const Value each : scales) result = build::map(graph, ElementOp::Mul, {result, each});
-  return result;
+  const Value taps =
+      build::pad_to_multiple(graph, filters->codes, graph.rank(weights) - 1, filling->taps);
+  op::Convolution wider = convolution;
+  wider.after.back() += (graph.shape(taps).back() - filter.back()).constant_term();
+  const Value result =
+      directly(graph, wider, codes.value, taps, sums, filling->channels, codes.zero);
+  return build::map(
+      graph, ElementOp::Mul,
+      {build::cast(graph, result, DType::F32), build::map(graph, ElementOp::Mul, scales)});
 }
 
 std::optional<Value> by_bfloat16(Graph& graph, const Target& target,
@@ -184,10 +238,7 @@ Value convolve(Graph& graph, const Target& target, const op::Convolution& convol
         graph, by_winograd(graph, target, convolution, *variant, input, weights), last, 1);
   }
   if (filter[0] == convolution.groups && filter[1] == 1) {
-    const Value padded =
-        padded_channels_last(graph, convolution, input, Shape(last, 0), 0, /*spread=*/true);
-    const Value windows = passes::windows_of(graph, convolution, padded, filter);
-    return as_images(graph, depthwise(graph, windows, weights), windows, filter);
+    return depthwise(graph, convolution, input, weights);
   }
   for (const auto way : {by_integers, by_bfloat16}) {
     if (const std::optional<Value> result = way(graph, target, convolution, input, weights)) {

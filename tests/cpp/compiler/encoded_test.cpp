@@ -306,6 +306,24 @@ TEST_P(Codes, Convolutions) {
   check();
 }
 
+TEST_P(Codes, AStepTakesSeveralPixelsOfAPicture) {
+  for (const int64_t taps : {3, 7}) {
+    g.output(g.add(op::Convolution{{2, 2}, {1, 1}, {3, 1}, {2, 0}},
+                   {g.coded({2, 3, 13, 14}, 1, {.zero = 5}, false),
+                    g.coded({20, 3, taps, taps}, 1, {}, true)}));
+  }
+  if (GetParam().target.isa.integer_dot().value_or(DType::I16) != DType::I16) expect_dots();
+  check();
+}
+
+TEST_P(Codes, ADepthwiseConvolutionPadsBytes) {
+  const Value images = g.coded({2, 40, 30, 30}, 1, {.is_unsigned = true}, false);
+  g.output(g.add(op::Convolution{{1, 2}, {1, 1}, {2, 2}, {2, 2}, 40},
+                 {images, g.weight({40, 1, 5, 5})}));
+  EXPECT_LT(compile(g, GetParam().target).report.arena_bytes, 2 * (2 * 40 * 34 * 34));
+  check();
+}
+
 TEST_P(Codes, ManyRowsTakeTheWidestInstruction) {
   const Extent rows = g.symbol(70, 1);
   add_product(rows, 200, 83, Coding{.zero = 3}, {});

@@ -27,7 +27,7 @@ TEST(FindLayers, TakesOnlyActivationsTimesFrozenFloats) {
   g.output(g.matmul(x, g.cast(g.weight({8, 3}, DType::I8), DType::F32)));
   g.output(g.linear(g.input({5, 8}, DType::F64), 3));
   g.output(g.linear(x, 0));
-  g.output(g.convolve(g.input({1, 32, 4, 4}), {.channels = 32, .groups = 32}));
+  g.output(g.convolve(g.input({1, 32, 4, 4}), {.channels = 32, .groups = 16}));
   EXPECT_TRUE(find_layers(g).all.empty());
 
   g.output(g.linear(x, 3));

@@ -171,11 +171,70 @@ def test_a_batch_norm_is_folded_before_the_weights_are_encoded():
     assert decibels(result, convolved(folded, x, x.abs().max(), 127.5)) > SAME
 
 
-def test_convolutions_with_few_channels_in_a_group_stay_in_float():
+def test_thin_convolutions_stay_in_float_without_a_calibration():
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3, groups=32))
     x = torch.randn(1, 3, 6, 6)
     torch.testing.assert_close(compile_fully(model, quantization="int8dq")(x), model(x))
-    assert layers() == []
+    assert schemes() == {"0": "none", "1": "none"}
+    with pytest.warns(vitrify.AccuracyWarning, match="but zeros"):
+        result = compile_fully(model[0], quantization="int8sq", calibration=[x * 0])(x)
+    torch.testing.assert_close(result, model[0](x))
+
+
+def test_a_static_scheme_covers_convolutions_of_few_channels():
+    model = Apart(
+        [
+            nn.Conv2d(3, 20, 7, stride=2, padding=3),
+            nn.Conv2d(3, 8, 3, dilation=(2, 1)),
+            nn.Conv2d(4, 8, 3, dilation=2),
+            nn.Conv1d(7, 5, 5, padding=1),
+            nn.Conv2d(3, 8, 4, stride=4),
+        ]
+    )
+    inputs = [
+        torch.randn(2, each.in_channels, *(13, 18)[: each.weight.dim() - 2]) for each in model
+    ]
+    results = compile_fully(model, quantization="int8sq", calibration=[inputs])(*inputs)
+    for layer, x, result in zip(model, inputs, results, strict=True):
+        assert decibels(result, convolved(layer, x, x.abs().max(), 127.5)) > SAME
+
+
+@pytest.mark.parametrize("highest", [127.5, 255])
+def test_a_static_scheme_gives_each_channel_of_a_depthwise_layer_its_own_bytes(highest):
+    layer = nn.Conv2d(19, 19, 5, stride=2, padding=2, groups=19)
+    model = nn.Sequential(nn.ReLU() if highest == 255 else nn.Identity(), layer)
+    x = torch.randn(2, 19, 13, 12) * torch.logspace(-2, 0, 19)[:, None, None]
+    result = compile_fully(model, quantization="int8sq", calibration=[x])(x)
+    peaks = model[0](x).abs().amax((0, 2, 3), keepdim=True)
+    scales = (4 * peaks).clamp(peaks.max() / 4, peaks.max()) / highest
+    codes = (model[0](x) * (1 / scales)).round().clamp(-128, int(highest))
+    assert decibels(result, layer(codes * scales)) > SAME
+
+
+class Residual(nn.Module):
+    def __init__(self, before, is_joined):
+        super().__init__()
+        self.before, self.layer, self.is_joined = before, nn.Conv2d(16, 16, 1), is_joined
+
+    def forward(self, x):
+        branch = self.layer(y := self.before(x))
+        return (branch + y,) if self.is_joined else (branch, x.sin() + y)
+
+
+@pytest.mark.parametrize(
+    ("before", "is_joined"), [(nn.ReLU(), True), (nn.Tanh(), True), (nn.ReLU(), False)]
+)
+def test_only_a_rectified_shortcut_is_read_from_its_bytes(before, is_joined):
+    model, x = Residual(before, is_joined), torch.randn(2, 16, 8, 8)
+    model.layer.weight.zero_()
+    compiled = compile_fully(model, quantization="int8sq", calibration=[x.clone()])
+    expected = model(x)[-1]
+    if is_joined and isinstance(before, nn.ReLU):
+        scale = x.max() / 255
+        expected += (x.relu() / scale).round() * scale - x.relu()
+    assert decibels(compiled(x)[-1], expected) > SAME
+    x[1, 2, 3, 4] = torch.nan
+    assert compiled(x)[-1][1, 2, 3, 4].isnan() and not compiled(x)[-1][0].isnan().any()
 
 
 @pytest.mark.parametrize("scheme", ["int8dq", "int4dq", "fp8dq", "int8sq"])
