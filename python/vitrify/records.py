@@ -31,7 +31,7 @@ class LayerRecord:
     shape: tuple[int, int, int]
     """Its rows, depth and columns as a matmul."""
     scheme: str
-    """Such as "int8dq", "int8wo+2:4" or "none"."""
+    """Such as "int8dq", "int8wo+2:4", "int4wo+gptq" or "none"."""
     note: str
     """Why it did not get what was asked, or the times from which `autoquant` chose."""
 
