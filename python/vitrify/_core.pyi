@@ -241,6 +241,7 @@ class Layer:
     family: int
     is_convolution: bool
     is_thin: bool
+    is_depthwise: bool
     is_table: bool
     can_be_observed: bool
     can_be_adjusted: bool

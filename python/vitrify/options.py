@@ -148,6 +148,7 @@ class Options:
     quantization: schemes.Rules | None = None
     sparsify: bool = False
     quantize_attention: bool = False
+    quantize_depthwise: bool = False
     calibration: Calibration | None = None
     min_sqnr: float = 30.0
     """An error of 3 %, which int8 keeps to on most models, and int4 on few."""
@@ -189,6 +190,7 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "quantization": _rules,
     "sparsify": _flag,
     "quantize_attention": _flag,
+    "quantize_depthwise": _flag,
     "calibration": _calibration,
     "min_sqnr": _decibels,
     "enabled_precisions": _precisions,

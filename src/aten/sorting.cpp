@@ -66,6 +66,7 @@ Tensors median_along(const Site& site, Wide source, int64_t dim) {
 
 Tensor median(const Site& site, Wide source) {
   const Tensor x = source.flatten();
+  support_only(x.size(0) != 0, "an empty tensor has no median");
   const Tensor middle = kth_value(site, {x}, floor_div(x.size(0) + 1, 2), 0);
   if (!is_float(x.dtype())) return middle;
   return where(is_nan(x).max({0}).reshape({}), std::numeric_limits<double>::quiet_NaN(), middle);

@@ -80,6 +80,7 @@ void bind_quantization(nb::module_& module) {
       .def_ro("family", &Layer::family)
       .def_ro("is_convolution", &Layer::is_convolution)
       .def_ro("is_thin", &Layer::is_thin)
+      .def_ro("is_depthwise", &Layer::is_depthwise)
       .def_ro("is_table", &Layer::is_table)
       .def_prop_ro("can_be_observed", &Layer::can_be_observed)
       .def_prop_ro("can_be_adjusted", &Layer::can_be_adjusted)

@@ -86,6 +86,7 @@ void measure(const Graph& graph, Layer& layer) {
                                                     : weights.end()[-2]);
   layer.rows = graph.estimate(product(node.type.shape)) / layer.columns;
   layer.is_thin = layer.is_convolution && graph.estimate(weights[1]) < channel_step;
+  layer.is_depthwise = layer.is_thin && node.as<op::Convolution>()->groups > 1;
 }
 
 /// Whether a look-up takes whole rows of a large matrix of weights.

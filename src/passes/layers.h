@@ -24,6 +24,7 @@ struct Layer {
   bool is_linear = false;
   /// Whether it is depthwise or has few channels. Finding scales would then cost all that it gains.
   bool is_thin = false;
+  bool is_depthwise = false;
   /// Of its activations.
   int64_t channels;
   /// Its size as a matmul, with each symbol at its hint.

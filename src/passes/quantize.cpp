@@ -283,7 +283,7 @@ Graph quantize(const Graph& graph, const Layers& layers, std::span<const Choice>
     if (layer.is_table) return quantize_table(out, node, operands, choice.scheme->weights);
     if (layer.is_convolution) {
       return is_static(choice) ? images.convolve(out, *node.as<op::Convolution>(), operands,
-                                                 rewriter(calibrations.at(number)))
+                                                 rewriter(calibrations.at(number)), layer.is_thin)
                                : quantize_convolution(out, node.operation, operands);
     }
     return quantize_matmul(

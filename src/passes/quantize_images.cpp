@@ -1,6 +1,7 @@
 #include "passes/quantize_images.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "graph/analysis.h"
 #include "graph/build.h"
@@ -14,8 +15,7 @@ using enum ElementOp;
 using build::map;
 
 /// A channel with a range of its own gets this many times what the samples showed, as it may have
-/// been nearly silent; and at least this part of the widest range. MobileNetV3 and EfficientNet
-/// then keep 6 to 7 dB more than with one range.
+/// been nearly silent.
 constexpr double headroom = 4;
 
 Axes but_the_first(const Graph& graph, Value value) {
@@ -27,6 +27,22 @@ Axes but_the_first(const Graph& graph, Value value) {
 Value rounded_filters(Graph& graph, Value filters) {
   return build::decode(
       graph, encode_symmetric(graph, Format::Int8, filters, but_the_first(graph, filters)));
+}
+
+/// A range for each channel of a thin convolution, whose weights lie along `axis` of `filters`. One
+/// that adds little to the result can spare still more of its bits. None exceeds the widest.
+Value ranges_of(Graph& graph, Value peaks, Value filters, int axis) {
+  Axes others = build::all_axes(graph.rank(filters));
+  others.erase(others.begin() + axis);
+  const Value gains = build::with_number(
+      graph, Max, build::reshape(graph, peak(graph, filters, others), graph.shape(peaks)),
+      least_scale);
+  const Value greatest_share = peak(graph, map(graph, Mul, {peaks, gains}), {0});
+  const Value least =
+      map(graph, Div, {greatest_share, build::with_number(graph, Mul, gains, headroom)});
+  const Value own = map(graph, Max, {build::with_number(graph, Mul, peaks, headroom), least});
+  return build::along_axis(graph, map(graph, Min, {own, peak(graph, peaks, {0})}), 1,
+                           graph.rank(filters));
 }
 
 }  // namespace
@@ -41,19 +57,25 @@ Value quantize_convolution(Graph& graph, const Operation& convolution, Values op
 }
 
 Value CalibratedImages::convolve(Graph& graph, const op::Convolution& convolution, Values operands,
-                                 Value peaks) {
+                                 Value peaks, bool is_thin) {
   const Value images = operands[0];
-  const Value widest = peak(graph, peaks, {0});
-  if (graph.shape(operands[1])[1] == 1) {
-    // No sum mixes the channels, so each can have its own scale. The few weights stay exact.
-    const Value own = map(graph, Max,
-                          {build::with_number(graph, Mul, peaks, headroom),
-                           build::with_number(graph, Div, widest, headroom)});
-    operands[0] = through_bytes(
-        graph, images,
-        build::along_axis(graph, map(graph, Min, {own, widest}), 1, graph.rank(images)));
+  if (is_thin && convolution.groups > 1) {
+    // No sum mixes the channels, so each keeps its scale. The few weights stay exact.
+    operands[0] = through_bytes(graph, images, ranges_of(graph, peaks, operands[1], 0));
+  } else if (is_thin) {
+    // Such channels may be in different units, as colours and a depth are. The weights take the
+    // scales.
+    Encoded bytes =
+        as_encoded(graph, through_bytes(graph, images, ranges_of(graph, peaks, operands[1], 1)))
+            .value();
+    const Value scales = std::exchange(bytes.scales, build::constant(graph, DType::F32, 1));
+    operands[0] = build::decode(graph, bytes);
+    operands[1] =
+        rounded_filters(graph, map(graph, Mul, {operands[1], without_broadcast(graph, scales)}));
   } else {
-    if (!rounded_.contains(images)) rounded_.emplace(images, through_bytes(graph, images, widest));
+    if (!rounded_.contains(images)) {
+      rounded_.emplace(images, through_bytes(graph, images, peak(graph, peaks, {0})));
+    }
     operands[0] = rounded_.at(images);
     operands[1] = rounded_filters(graph, operands[1]);
   }

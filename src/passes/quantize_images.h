@@ -16,8 +16,9 @@ Value quantize_convolution(Graph& graph, const Operation& convolution, Values op
 /// The convolutions of one graph whose scales are known. Tensors between them stay bytes.
 class CalibratedImages {
  public:
-  /// `peaks` has the largest magnitude of each channel.
-  Value convolve(Graph& graph, const op::Convolution& convolution, Values operands, Value peaks);
+  /// `peaks` has the largest magnitude of each channel. `is_thin` is as in `Layer`.
+  Value convolve(Graph& graph, const op::Convolution& convolution, Values operands, Value peaks,
+                 bool is_thin);
 
   /// If this sum adds a rectified tensor to what a convolution made of it, as a residual block
   /// does, the same sum from that tensor's bytes. Its floats then need not be stored.

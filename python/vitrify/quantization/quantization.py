@@ -153,9 +153,9 @@ class Quantization:
         if scheme != AUTOMATIC and layer.is_convolution and not SCHEMES[scheme].covers_convolutions:
             return Choice(note=f"{scheme} does not cover convolutions")
         if layer.is_thin and not Choice(scheme).is_static:
-            return Choice(
-                note="only int8sq covers depthwise convolutions, and those of few channels"
-            )
+            return Choice(note="only int8sq covers a convolution this thin")
+        if layer.is_depthwise and not self._options.quantize_depthwise:
+            return Choice(note="quantize_depthwise is off")
         if Choice(scheme).is_static and layer.is_nested:
             return _without_calibration(layer, Choice(scheme, sparse), IS_NESTED)
         return Choice(scheme, sparse)

@@ -56,22 +56,44 @@ std::optional<Value> attend_in_bfloat16(Graph& graph, const Target& target,
   return attend_by_dots(graph, *packing, attention, operands);
 }
 
+/// For each key, whether some query sees it, as [batch..., keys, 1].
+Value find_seen_keys(Graph& graph, const op::Attention& attention, const Values& operands) {
+  const int last = graph.rank(operands[0]) - 1;
+  const Extent keys = graph.shape(operands[1])[last - 1];
+  const Value limit =
+      graph.add(op::Size{attention.causal ? graph.shape(operands[0])[last - 1] : keys});
+  const Value places = build::along_axis(graph, graph.add(op::Iota{keys}), last - 1, last + 1);
+  const Value is_reached = build::map(graph, Less, {places, limit});
+  if (operands.size() < 4) return is_reached;
+  const Value bias = passes::without_repeats(graph, operands[3]);
+  const Value most =
+      build::move_axis(graph, build::reduce(graph, Max, bias, {last - 1}), last, last - 1);
+  const Value hiding = build::constant(graph, DType::F32, op::Attention::hiding_bias);
+  return build::map(graph, And, {is_reached, build::map(graph, Less, {hiding, most})});
+}
+
 /// With a scale for each query, each key, and each column of the values. As in SageAttention, the
 /// keys first lose their mean: it is often most of a key, and adds the same to all of a query's
-/// scores.
+/// scores. Keys that are hidden, which may hold anything, have no say in that or in a scale.
 Value attend_in_int8(Graph& graph, const Target& target, op::Attention attention, Values operands) {
   const int last = graph.rank(operands[0]) - 1;
   Shape scores = graph.shape(operands[0]);
   scores[last] = graph.shape(operands[1])[last - 1];
-  const Value count = build::cast(graph, graph.add(op::Size{max(scores[last], 1)}), DType::F32);
+  const Value is_seen = find_seen_keys(graph, attention, operands);
+  const auto if_seen = [&](Value matrix) {
+    return build::map(graph, Select, {is_seen, matrix, build::constant(graph, DType::F32, 0)});
+  };
+  const Value count = build::with_number(
+      graph, Max, build::reduce(graph, Add, build::cast(graph, is_seen, DType::F32), {last - 1}),
+      1);
   const Value mean =
-      build::map(graph, Div, {build::reduce(graph, Add, operands[1], {last - 1}), count});
+      build::map(graph, Div, {build::reduce(graph, Add, if_seen(operands[1]), {last - 1}), count});
   const auto encode = [&](Value matrix, int axis) {
     return passes::encode_symmetric(graph, Format::Int8, matrix, {axis});
   };
   const Encoded queries = encode(operands[0], last);
-  const Encoded keys = encode(build::map(graph, Sub, {operands[1], mean}), last);
-  const Encoded values = encode(operands[2], last - 1);
+  const Encoded keys = encode(if_seen(build::map(graph, Sub, {operands[1], mean})), last);
+  const Encoded values = encode(if_seen(operands[2]), last - 1);
   const DotOperand left = for_integer_dot(graph, target, keys.codes, 0, Format::Int8);
   const Value totals =
       build::reduce(graph, Add, build::cast(graph, queries.codes, DType::F32), {last});

@@ -37,6 +37,15 @@ def test_int8_is_taken_if_it_is_asked_for_and_fast(kind):
     assert_is_rounded_if(HAS_INT8, result, Attend()(*inputs), 33)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_what_no_query_sees_may_hold_anything(is_causal):
+    q, k, v = operands()
+    k[:, :, 70:], v[:, :, 70:] = 1e4, -1e4
+    inputs = q, k, v, None if is_causal else (torch.arange(90) < 70)[None], is_causal
+    result = compile_fully(Attend(), quantize_attention=True)(*inputs)
+    assert_is_rounded_if(HAS_INT8, result, Attend()(*inputs), 33)
+
+
 def test_no_scheme_rounds_attention():
     inputs = operands()
     result = compile_fully(Attend(), quantization="int8dq")(*inputs)

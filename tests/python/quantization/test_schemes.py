@@ -196,7 +196,29 @@ def test_a_static_scheme_covers_convolutions_of_few_channels():
     ]
     results = compile_fully(model, quantization="int8sq", calibration=[inputs])(*inputs)
     for layer, x, result in zip(model, inputs, results, strict=True):
-        assert decibels(result, convolved(layer, x, x.abs().max(), 127.5)) > SAME
+        scale = x.abs().max() / 127.5
+        codes = (x * (1 / scale)).round().clamp(-128, 127)
+        weights = eager.int8(layer.weight.flatten(1) * scale).view_as(layer.weight)
+        expected = torch.func.functional_call(layer, {"weight": weights}, codes)
+        assert decibels(result, expected) > SAME
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(4, 1), (32, 32)])
+def test_the_channels_of_a_thin_convolution_may_be_in_different_units(channels, groups):
+    layer = nn.Conv2d(channels, 32, 3, groups=groups, bias=False)
+    units = torch.logspace(-2, 3, channels)[:, None, None]
+    layer.weight.div_(units if groups == 1 else units[:, None])
+    x = torch.randn(2, channels, 16, 16) * units
+    result = compile_fully(layer, quantization="int8sq", calibration=[x], quantize_depthwise=True)(
+        x
+    )
+    assert 25 < decibels(result, layer(x)) < SAME
+
+
+def thin_scales(x, gains, highest):
+    peaks = x.transpose(0, 1).flatten(1).abs().amax(1)
+    ranges = torch.maximum(4 * peaks, (peaks * gains).max() / (4 * gains)).clamp_max(peaks.max())
+    return (ranges / highest).view(-1, *[1] * (x.dim() - 2))
 
 
 @pytest.mark.parametrize("highest", [127.5, 255])
@@ -204,9 +226,10 @@ def test_a_static_scheme_gives_each_channel_of_a_depthwise_layer_its_own_bytes(h
     layer = nn.Conv2d(19, 19, 5, stride=2, padding=2, groups=19)
     model = nn.Sequential(nn.ReLU() if highest == 255 else nn.Identity(), layer)
     x = torch.randn(2, 19, 13, 12) * torch.logspace(-2, 0, 19)[:, None, None]
-    result = compile_fully(model, quantization="int8sq", calibration=[x])(x)
-    peaks = model[0](x).abs().amax((0, 2, 3), keepdim=True)
-    scales = (4 * peaks).clamp(peaks.max() / 4, peaks.max()) / highest
+    options = {"quantization": "int8sq", "calibration": [x]}
+    torch.testing.assert_close(compile_fully(model, **options)(x), model(x))
+    result = compile_fully(model, quantize_depthwise=True, **options)(x)
+    scales = thin_scales(model[0](x), layer.weight.flatten(1).abs().amax(1), highest)
     codes = (model[0](x) * (1 / scales)).round().clamp(-128, int(highest))
     assert decibels(result, layer(codes * scales)) > SAME
 

@@ -12,7 +12,9 @@ from PIL import Image
 from torch import nn
 
 from vitrify.tools.accuracy import files
+from vitrify.tools.accuracy.tasks import Task
 from vitrify.tools.cli import main
+from vitrify.tools.cli.models import Example
 
 WORDS = ["[UNK]", "glass", "is", "made", "from", "sand", "verre", "brûlé"]
 TEXT = "glass is made from sand\nverre brûlé is glass\n\nsand is sand\n" * 3
@@ -59,6 +61,38 @@ def test_a_language_model_gets_the_perplexity_of_its_own_loss(tmp_path, capsys):
         rows["int4wo"]["perplexity"] / expected - 1, abs=1e-5
     )
     assert abs(rows["int4wo"]["rise"]) > 1e-4
+
+
+def unpadded():
+    return [{"input_ids": torch.tensor([[1, 2, 3, 4, 5]])}]
+
+
+def padded():
+    ids = torch.tensor([[1, 2, 3, 4, 5, 0, 0, 0]])
+    return [{"input_ids": ids, "attention_mask": (ids > 0).long()}]
+
+
+def test_padding_is_not_scored(tmp_path, capsys):
+    small_gpt2().save_pretrained(tmp_path)
+    short, long = (
+        measured(capsys, tmp_path, f"{__name__}:{name}", "--quantization", "none")["eager"]
+        for name in ("unpadded", "padded")
+    )
+    assert long["count"] == short["count"] == 5
+    assert long["perplexity"] == pytest.approx(short["perplexity"], rel=1e-5)
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    assert "tokenizer" in refusal(capsys, tmp_path, text).lower()
+
+
+class Segmenter(nn.Conv2d):
+    def forward(self, x):
+        return transformers.modeling_outputs.SemanticSegmenterOutput(logits=super().forward(x))
+
+
+def test_a_segmenter_has_a_label_for_each_pixel():
+    model, x = Segmenter(3, 5, 1), torch.randn(1, 3, 4, 6)
+    _, rows = Task(model, iter).answer(Example(model, (x,)))
+    assert torch.equal(rows.argmax(1), model(x).logits.argmax(1).flatten())
 
 
 def test_an_encoder_gets_a_vector_for_each_line(tmp_path, capsys):
@@ -110,6 +144,10 @@ def samples():
         yield torch.randn(4, 64)
 
 
+def labelled():
+    return [(torch.randn(4, 64), torch.arange(4))]
+
+
 def nothing():
     return []
 
@@ -133,3 +171,4 @@ def test_what_cannot_be_measured_is_named(tmp_path, capsys):
     assert "would replace the data set" in refusal(capsys, folder, wide, "--json", wide)
     assert "as module:function too" in refusal(capsys, own, empty)
     assert "no samples" in refusal(capsys, own, f"{__name__}:nothing")
+    assert "its arguments alone" in refusal(capsys, own, f"{__name__}:labelled")

@@ -17,6 +17,7 @@ _FOR_CPUS_ALONE = {
     "quantization",
     "sparsify",
     "quantize_attention",
+    "quantize_depthwise",
     "calibration",
     "offload_weights",
 }

@@ -18,7 +18,7 @@ from vitrify.frontend.inplace.entry_points import Compiler, EntryPoint, Function
 from vitrify.options import parse
 
 _SWITCHES = "dynamic", "fullgraph", "regional"
-_LOSSY = frozenset(("quantization", "sparsify", "quantize_attention"))
+_LOSSY = frozenset(("quantization", "sparsify", "quantize_attention", "quantize_depthwise"))
 
 
 def read_settings(keywords: Mapping[str, Any]) -> Settings:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vitrify.errors import CompilationError, OptionError, summarise
 from vitrify.tools.accuracy.tasks import Kind, Task
 from vitrify.tools.cli import UsageError
 from vitrify.tools.cli.models import Example
@@ -32,7 +33,14 @@ def answers(task: Task, samples: Iterable[Example]) -> list[Answer]:
 
 
 def _answer(task: Task, sample: Example) -> Answer:
-    kind, rows = task.answer(sample)
+    try:
+        kind, rows = task.answer(sample)
+    except (CompilationError, OptionError):
+        raise
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        raise UsageError(
+            f"the model failed on a sample, which must hold its arguments alone: {summarise(error)}"
+        ) from error
     if kind is Kind.VECTOR or rows.shape[1] == 1:
         return Answer(rows.clone())
     best, labels = rows.max(1)
@@ -42,8 +50,11 @@ def _answer(task: Task, sample: Example) -> Answer:
     if kind is Kind.SCORES:
         return Answer(rows.clone(), labels, is_sure)
     ids = sample.args[0] if sample.args else sample.kwargs["input_ids"]
-    chosen = rows.gather(1, ids.roll(-1, -1).reshape(-1, 1))[:, 0]
-    return Answer(None, labels, is_sure, (totals - chosen).view(ids.shape)[..., :-1].flatten())
+    mask = sample.kwargs.get("attention_mask")
+    is_real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+    has_next = F.pad(is_real[..., 1:], (0, 1))[is_real]
+    chosen = rows.gather(1, ids.roll(-1, -1)[is_real][:, None])[:, 0]
+    return Answer(None, labels, is_sure, (totals - chosen)[has_next])
 
 
 def figures(actual: list[Answer], expected: list[Answer]) -> dict[str, float]:

@@ -37,21 +37,30 @@ class Task:
     """Whether an answer that is a bare tensor scores labels."""
 
     def answer(self, sample: models.Example) -> tuple[Kind, Tensor]:
-        """As a matrix."""
+        """As a matrix, without the rows of padding."""
         torch.manual_seed(0)
         with torch.no_grad():
             output = self.model(*sample.args, **sample.kwargs)
+        mask = sample.kwargs.get("attention_mask")
+
         kind = Kind.SCORES if self.gives_scores else Kind.VECTOR
         if getattr(output, "logits", None) is not None:
             kind, output = Kind.NEXT_TOKEN if self.predicts_text else Kind.SCORES, output.logits
-        elif getattr(output, "last_hidden_state", None) is not None:
-            output = output.last_hidden_state
-            output = output.mean(1) if output.dim() == 3 else output.flatten(1)
+        elif (states := getattr(output, "last_hidden_state", None)) is not None:
+            if mask is not None and mask.shape == states.shape[:-1]:
+                output = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+            else:
+                output = states.mean(1) if states.dim() == 3 else states
         floats = (x for x in leaves(output) if isinstance(x, Tensor) and x.is_floating_point())
         if (first := next(floats, None)) is None or not first.numel():
             raise UsageError("the model gives no tensor of floats to compare")
         rows = torch.atleast_2d(first).float()
-        return kind, rows.flatten(1) if kind is Kind.VECTOR else rows.flatten(0, -2)
+        if kind is Kind.VECTOR:
+            return kind, rows.flatten(1)
+        if mask is not None and mask.shape == rows.shape[:-1]:
+            return kind, rows[mask.bool()]
+        # A label for each pixel has the classes where an image has its channels.
+        return kind, (rows.movedim(1, -1) if rows.dim() > 3 else rows).flatten(0, -2)
 
 
 def task_for(name: str, crops: int) -> Task:
@@ -100,7 +109,10 @@ def _tokens(name: str, model: Any, path: Path, in_windows: bool) -> Iterator[Ten
     text = files.text_of(path)
     tokenizer = _beside_model("AutoTokenizer", name)
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", WINDOW)
-    most = min(WINDOW, positions, tokenizer.model_max_length)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UsageError(f"{name} holds no tokenizer; save one there with save_pretrained")
+    # Some encoders keep their first two positions for padding.
+    most = min(WINDOW, positions - (0 if in_windows else 2), tokenizer.model_max_length)
     if in_windows:
         ids = torch.tensor(tokenizer(text, verbose=False).input_ids, dtype=torch.int64)
         yield from (window[None].clone() for window in ids.split(most) if len(window) > 1)
