@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def overwritten(tensor, part, method, *operands):
@@ -266,6 +267,11 @@ def check_outlier(program, call, run, device):
         # Only some of eager's convolutions multiply a filter by the padding.
         with torch.backends.mkldnn.flags(enabled=False):
             trials.append(in_eager(math.nan))
+        # With few keys, its fused attention answers a NaN query with zeros.
+        pairs = []
+        if "attention" in program.source():
+            with sdpa_kernel(SDPBackend.MATH):
+                pairs.append((in_eager(victim.examples[call][place].item()), in_eager(math.nan)))
     except (RuntimeError, IndexError):  # It has become an index, or a divisor.
         return
     inputs = inputs_of(program, call, device)
@@ -274,6 +280,8 @@ def check_outlier(program, call, run, device):
     for name, actual in zip(program.outputs, run(inputs), strict=True):
         expected = lines[name].examples[call]
         apart = functools.reduce(operator.and_, (trial[name] == expected for trial in trials))
+        for plain, spoiled in pairs:
+            apart = apart & (plain[name] == spoiled[name])
         if not torch.equal(actual[apart], expected[apart]):
             allowed = allowed or tolerances(program, call)
             torch.testing.assert_close(

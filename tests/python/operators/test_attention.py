@@ -78,3 +78,11 @@ def test_a_fill_hides_a_key_that_is_nan(queries, tmp_path):
     k[:, :, 3], hidden[:, 3] = math.nan, True
     forms = {name: FUSED[name] for name in ("masked_fill", "where, then bias")}
     assert run_each(forms, tmp_path, q, k, v, bias, hidden) == len(forms)
+
+
+@pytest.mark.parametrize("keys", [4, 40])
+def test_a_nan_query_gives_nan_with_any_number_of_keys(keys):
+    q, k, v = (torch.randn(2, 3, rows, 8) for rows in (26, keys, keys))
+    q[1, 2, 3, 4] = torch.nan
+    result = compile_fully(lambda *x: torch.nn.functional.scaled_dot_product_attention(*x))(q, k, v)
+    assert torch.equal(result.isnan(), q.isnan().any(-1, keepdim=True).expand_as(q))

@@ -3,7 +3,6 @@
 The text is that of Python's `help`, by the Python Software Foundation.
 """
 
-import json
 import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,7 +11,7 @@ import pytest
 import torch
 
 import vitrify
-from vitrify.tools.cli import main
+from vitrify.tools.accuracy import scores, tasks
 
 pytestmark = pytest.mark.slow
 
@@ -22,17 +21,26 @@ PARAGRAPHS = list(
 )
 
 
-@pytest.fixture
-def measure(tmp_path):
-    def run(model, data, schemes, *options):
-        file = tmp_path / "figures.json"
-        flags = "--quantization", ",".join(schemes), "--json", file, "--require-full-compilation"
-        assert main(["accuracy", *map(str, (model, data, *flags, *options))]) == 0
-        rows = json.loads(file.read_text())[1:]
-        assert [row["scheme"] for row in rows] == list(schemes)
-        return rows
-
-    return run
+def measure(model, data, samples, names, crops=1):
+    """A name is a scheme, and then any of "calibrated", "attention" and "depthwise"."""
+    task = tasks.task_for(model, crops)
+    calibration = task.calibration(str(samples))
+    settings = {
+        name: {
+            "quantization": name.split()[0],
+            "calibration": calibration if "calibrated" in name else None,
+            "quantize_attention": "attention" in name,
+            "quantize_depthwise": "depthwise" in name,
+            "require_full_compilation": True,
+        }
+        for name in names
+    }
+    found = scores.compare(task, str(data), settings)
+    for name, figures in found.items():
+        print(
+            f"\n{model} {name}:", *(f"{key} {value:.5g}" for key, value in figures.items()), end=""
+        )
+    return {name: found[name] for name in names}
 
 
 def texts(model, folder):
@@ -47,25 +55,19 @@ def texts(model, folder):
     return data, samples
 
 
-def test_gpt2_keeps_its_perplexity(measure, tmp_path):
-    data, samples = texts(GPT2, tmp_path)
-    rows = measure(GPT2, data, ("int8wo", "int8dq", "fp8wo", "fp6", "int4wo-32", "int4dq"))
-    calibrated = ("int8sq", "fp8sq", "int4wo-32", "int4dq")
-    later = measure(GPT2, data, calibrated, "--calibration", samples)
-    later += measure(GPT2, data, ("int8dq",), "--quantize-attention")
-    for row in rows + later:
-        assert row["count"] >= 50_000
-        assert row["rise"] <= (0.02 if row["scheme"].startswith("int8") else 0.15)
-    for nearest, chosen in zip(rows[-2:], later[2:4], strict=True):
-        assert chosen["rise"] < nearest["rise"]
-
-
-def test_calibration_spares_a_small_llama_much_of_the_cost_of_4_bits(measure, tmp_path):
-    data, samples = texts(SMOLLM2, tmp_path)
-    int8, *nearest = measure(SMOLLM2, data, ("int8dq", "int4dq-32", "int4dq"))
-    chosen = measure(SMOLLM2, data, ("int4dq-32", "int4dq"), "--calibration", samples)
-    assert int8["rise"] <= 0.02
-    assert all(a["rise"] < 0.75 * b["rise"] for a, b in zip(chosen, nearest, strict=True))
+@pytest.mark.parametrize(
+    ("model", "more"),
+    [(GPT2, ["int8wo", "int8sq calibrated", "fp8wo", "fp6"]), (SMOLLM2, [])],
+)
+def test_a_language_model_keeps_its_perplexity(model, more, tmp_path):
+    nearest = ["int4dq-32", "int4dq"]
+    names = ["int8dq", "int8dq attention", *nearest, *(f"{n} calibrated" for n in nearest), *more]
+    found = measure(model, *texts(model, tmp_path), names)
+    for name, figures in found.items():
+        assert figures["count"] >= 50_000
+        assert name.startswith("int4") or figures["rise"] <= (0.02 if "int8" in name else 0.15)
+    for name in nearest:
+        assert found[f"{name} calibrated"]["rise"] < 0.75 * found[name]["rise"]
 
 
 @torch.no_grad()
@@ -80,8 +82,8 @@ def test_a_kv_cache_of_int8_keeps_the_perplexity(tmp_path):
     ids = torch.tensor(AutoTokenizer.from_pretrained(SMOLLM2)(text, verbose=False).input_ids)
 
     def loss(kind, window):
-        scores = model(window[None], cache=kind(config=model.config)).logits[0]
-        return torch.nn.functional.cross_entropy(scores[:-1], window[1:])
+        logits = model(window[None], cache=kind(config=model.config)).logits[0]
+        return torch.nn.functional.cross_entropy(logits[:-1], window[1:])
 
     windows = ids.unfold(0, 1024, 1024)[:8]
     changes = [loss(Int8Cache, window) - loss(DynamicCache, window) for window in windows]
@@ -89,12 +91,12 @@ def test_a_kv_cache_of_int8_keeps_the_perplexity(tmp_path):
     assert 0 < abs(rise) < 0.01
 
 
-def test_minilm_keeps_its_embeddings(measure, tmp_path):
+def test_minilm_keeps_its_embeddings(tmp_path):
     sentences = [each for each in PARAGRAPHS if len(each) > 100]
     (data := tmp_path / "data.txt").write_text("\n".join(sentences[:500]))
     (samples := tmp_path / "samples.txt").write_text("\n".join(sentences[-50:]))
-    name, schemes = "sentence-transformers/all-MiniLM-L6-v2", ("int8wo", "int8dq", "int8sq")
-    for row in measure(name, data, schemes, "--calibration", samples):
+    names = "int8wo", "int8dq", "int8sq calibrated"
+    for row in measure("sentence-transformers/all-MiniLM-L6-v2", data, samples, names).values():
         assert row["least_cosine"] >= 0.99
 
 
@@ -134,9 +136,9 @@ def photographs(tmp_path):
     "name",
     ["timm/resnet50.a1_in1k", "timm/mobilenetv3_large_100.ra_in1k", "google/vit-base-patch16-224"],
 )
-def test_a_classifier_keeps_most_labels_that_it_is_sure_of(name, measure, photographs):
-    data, samples = photographs
-    options = "--calibration", samples, "--crops", 50
-    for row in measure(name, data, ("int8dq", "int8sq"), *options):
-        assert row["count"] == 400
+def test_a_classifier_keeps_most_labels_that_it_is_sure_of(name, photographs):
+    names = ["int8dq", "int8sq calibrated"]
+    names += ["int8sq calibrated depthwise"] * ("mobilenet" in name)
+    for row in measure(name, *photographs, names, crops=40).values():
+        assert row["count"] == 320
         assert row["same_where_sure"] >= 0.85

@@ -1,12 +1,14 @@
 """Compares a model's answers on a data set with those that it gave in eager."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import vitrify
 from vitrify.errors import CompilationError, OptionError, summarise
 from vitrify.tools.accuracy.tasks import Kind, Task
 from vitrify.tools.cli import UsageError
@@ -25,10 +27,20 @@ class Answer(NamedTuple):
     losses: Tensor | None = None
 
 
-def answers(task: Task, samples: Iterable[Example]) -> list[Answer]:
-    found = [_answer(task, sample) for sample in samples]
-    if not found:
-        raise UsageError("the data set holds no samples")
+def compare(
+    task: Task, data: str, settings: Mapping[str, Mapping[str, Any]]
+) -> dict[str, dict[str, float]]:
+    """The figures of "eager", and then those under each named set of options."""
+    if not (expected := [_answer(task, sample) for sample in task.samples(data)]):
+        raise UsageError(f"{data} holds no samples")
+    found = {"eager": _figures(expected, expected)}
+    for name, options in settings.items():
+        compiled = replace(task, model=vitrify.compile(task.model, **options))
+        runs = vitrify.statistics().runs
+        found[name] = _figures([_answer(compiled, each) for each in task.samples(data)], expected)
+        vitrify.restore(compiled.model)
+        if vitrify.statistics().runs == runs:
+            raise UsageError("none of the model was compiled; vitrify explain says why")
     return found
 
 
@@ -57,10 +69,11 @@ def _answer(task: Task, sample: Example) -> Answer:
     return Answer(None, labels, is_sure, (totals - chosen)[has_next])
 
 
-def figures(actual: list[Answer], expected: list[Answer]) -> dict[str, float]:
+def _figures(actual: list[Answer], expected: list[Answer]) -> dict[str, float]:
     """By their names in the manual. Each kind of answer has its own."""
     pairs = list(zip(actual, expected, strict=True))
-    found: dict[str, float] = {}
+    count = sum(len(next(x for x in answer if x is not None)) for answer in expected)
+    found: dict[str, float] = {"count": count}
     if losses := [(a.losses, e.losses) for a, e in pairs if a.losses is not None]:
         ours, theirs = (torch.cat(side).double().mean() for side in zip(*losses, strict=True))
         found |= {"perplexity": float(ours.exp()), "rise": float((ours - theirs).expm1())}
@@ -76,8 +89,3 @@ def figures(actual: list[Answer], expected: list[Answer]) -> dict[str, float]:
         noise = torch.stack([(a - e).double().square().sum() for a, e in rows]).sum()
         found["sqnr"] = float(10 * (signal / noise).log10())
     return found
-
-
-def count(found: list[Answer]) -> int:
-    """The tokens, labels or vectors."""
-    return sum(len(next(x for x in answer if x is not None)) for answer in found)

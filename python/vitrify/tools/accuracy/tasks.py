@@ -36,6 +36,17 @@ class Task:
     gives_scores: bool = False
     """Whether an answer that is a bare tensor scores labels."""
 
+    def calibration(self, data: str) -> Callable[[Any], object]:
+        """The option of that name."""
+        if not (samples := list(self.samples(data))):
+            raise UsageError(f"{data} holds no samples")
+
+        def run(model: Any) -> None:
+            for sample in samples:
+                model(*sample.args, **sample.kwargs)
+
+        return run
+
     def answer(self, sample: models.Example) -> tuple[Kind, Tensor]:
         """As a matrix, without the rows of padding."""
         torch.manual_seed(0)

@@ -5,17 +5,14 @@ model the distance from eager's answers.
 """
 
 import argparse
-import dataclasses
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-import vitrify
 from vitrify import options
 from vitrify.tools.cli import UsageError, flags
 
@@ -55,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"--json would replace the data set {data}")
 
     with Console(stderr=True).status("measuring"):
-        rows = list(_measure(arguments, common))
+        rows = _measure(arguments, common)
     finite = [{key: _finite(value) for key, value in row.items()} for row in rows]
     if str(arguments.json) == "-":
         print(json.dumps(finite, indent=1))
@@ -70,28 +67,15 @@ def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _measure(arguments: argparse.Namespace, common: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _measure(arguments: argparse.Namespace, common: dict[str, Any]) -> list[dict[str, Any]]:
     from vitrify.tools.accuracy import scores, tasks
 
     task = tasks.task_for(arguments.model, arguments.crops)
     if arguments.samples:
-        samples = list(task.samples(arguments.samples))
-        if not samples:
-            raise UsageError(f"{arguments.samples} holds no samples")
-        common = common | {"calibration": lambda m: [m(*s.args, **s.kwargs) for s in samples]}
-    expected = scores.answers(task, task.samples(arguments.data))
-    count = scores.count(expected)
-    yield {"scheme": "eager", "count": count, **scores.figures(expected, expected)}
-    for scheme in arguments.schemes:
-        compiled = vitrify.compile(task.model, quantization=scheme, **common)
-        runs = vitrify.statistics().runs
-        actual = scores.answers(
-            dataclasses.replace(task, model=compiled), task.samples(arguments.data)
-        )
-        vitrify.restore(compiled)
-        if vitrify.statistics().runs == runs:
-            raise UsageError("none of the model was compiled; vitrify explain says why")
-        yield {"scheme": scheme or "none", "count": count, **scores.figures(actual, expected)}
+        common = common | {"calibration": task.calibration(arguments.samples)}
+    settings = {each or "none": common | {"quantization": each} for each in arguments.schemes}
+    found = scores.compare(task, arguments.data, settings)
+    return [{"scheme": name, **figures} for name, figures in found.items()]
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
