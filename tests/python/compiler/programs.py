@@ -264,6 +264,8 @@ def check_outlier(program, call, run, device):
 
     try:
         trials = [in_eager(outlier), in_eager(math.nan)]
+        # What overflows to NaN in eager may be passed over, as by topk, though it depends on it.
+        trials.append(in_eager(math.copysign(1e4, outlier)))
         # Only some of eager's convolutions multiply a filter by the padding.
         with torch.backends.mkldnn.flags(enabled=False):
             trials.append(in_eager(math.nan))
