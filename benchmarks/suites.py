@@ -18,7 +18,7 @@ TARGETS = {
     "resnet50": 1.25,
     "convmixer": 1.1,
     "mobilenet_v3": 1.1,
-    "vit": 1.05,
+    "vit": 1.1,
     "bert": 1.1,
     "sd_unet": 1.35,
     "sd_vae": 2.2,
