@@ -56,7 +56,7 @@ Scalar Scalar::real(DType dtype, double value) {
     require(value >= -0x1p63 && value < 0x1p63, "{} does not fit in {}", value, name(dtype));
     return integer(dtype, static_cast<int64_t>(value));
   }
-  if (dtype != DType::F64) value = static_cast<float>(value);
+  if (dtype == DType::F32) value = static_cast<float>(value);
   return {dtype, std::bit_cast<int64_t>(value)};
 }
 

@@ -279,6 +279,7 @@ Value convert(const Value& a, DType dtype) {
   expect(a.raw != nullptr, "an operand is not empty");
   if (a.dtype == dtype) return a;
   if (is_half(a.dtype) || is_half(dtype)) {
+    if (a.dtype == DType::F64) return convert(round_to_odd(a), dtype);
     if (a.dtype != DType::F32 && dtype != DType::F32) return convert(convert(a, DType::F32), dtype);
     const Value own =
         llvm::isa<llvm::Constant>(a.raw) ? Value() : a.builder->convert_half(a, dtype);

@@ -135,7 +135,7 @@ void Builder::raise_if(const Value& condition, Fault fault) {
 Value Builder::constant(Scalar value, int lanes) {
   const DType dtype = value.dtype();
   if (is_half(dtype)) {
-    return splat(convert(constant(Scalar::real(DType::F32, value.as_real())), dtype), lanes);
+    return splat(convert(constant(Scalar::real(DType::F64, value.as_real())), dtype), lanes);
   }
   llvm::Type* type = state_->type(dtype, lanes);
   llvm::Constant* raw =

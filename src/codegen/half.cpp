@@ -23,6 +23,15 @@ Value shift_and_round(const Value& bits, int count) {
 
 }  // namespace
 
+Value round_to_odd(const Value& wide) {
+  const Value nearest = convert(wide, DType::F32);
+  const Value rounded = abs(convert(nearest, DType::F64));
+  const Value bits = bit_cast(nearest, DType::I32);
+  return bit_cast(
+      select(rounded > abs(wide), (bits - 1) | 1, select(rounded < abs(wide), bits | 1, bits)),
+      DType::F32);
+}
+
 Value widen_bfloat16(const Value& half) { return bit_cast(bits_of_half(half) << 16, DType::F32); }
 
 Value narrow_to_bfloat16(const Value& single) {

@@ -38,20 +38,20 @@ def repeated(count, step, tensor):
     return torch.while_loop(lambda done, _: done < count, body, start)[1]
 
 
-def average_in_float64(name, tensor, size):
-    """Eager adds a window up one by one in the tensor's own dtype, so a long sum loses digits."""
-    return getattr(nn.functional, name)(tensor.double(), size).to(tensor.dtype)
+def in_float64(name, tensor, argument):
+    """Eager adds these up one by one in the tensor's own dtype, so a long sum loses digits."""
+    return getattr(nn.functional, name)(tensor.double(), argument).to(tensor.dtype)
 
 
-AVERAGES = {
-    name: functools.partial(average_in_float64, name)
-    for name in ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+LONG_SUMS = {
+    name: functools.partial(in_float64, name)
+    for name in ("softmax", "log_softmax", *(f"adaptive_avg_pool{rank}d" for rank in (1, 2, 3)))
 }
 NAMES = {"torch": torch, "F": nn.functional, "updated": updated, "fresh": fresh}
 COMPILED = {**NAMES, "overwritten": overwritten, "cond": torch.cond, "repeated": repeated}
 EAGER = {
     **NAMES,
-    "F": SimpleNamespace(**vars(nn.functional) | AVERAGES),
+    "F": SimpleNamespace(**vars(nn.functional) | LONG_SUMS),
     "overwritten": updated,
     "cond": lambda condition, then, otherwise: then() if condition else otherwise(),
     "repeated": lambda count, step, x: functools.reduce(lambda y, _: step(y), range(count), x),

@@ -142,7 +142,7 @@ def centre(d, x):
 
 @rule(3, ranks=range(1, 7), floats=True)
 def softmax(d, x):
-    return d.add(f"{x}.{d.choice(('softmax', 'log_softmax'))}({d.axis(x)})", rounds=True)
+    return d.add(f"F.{d.choice(('softmax', 'log_softmax'))}({x}, {d.axis(x)})", rounds=True)
 
 
 @rule(3, ranks=range(1, 7), floats=True)

@@ -155,6 +155,17 @@ def test_halves_round_after_each_operation(dtype):
     check(arithmetic, x, exact=True)
 
 
+@pytest.mark.parametrize(("dtype", "step"), [(torch.float16, 2**-10), (torch.bfloat16, 2**-7)])
+def test_float64_is_rounded_once_to_a_half(dtype, step):
+    # In float32 each of these would become a tie.
+    above, below = 1 + step / 2 + 2**-40, 1 + 3 * step / 2 - 2**-40
+    x = torch.tensor([above, below, -above, -below, 1e300, -1e-300, *SPECIAL], dtype=torch.float64)
+    cast, filled = compile_fully(lambda x: (x.to(dtype), x.new_full((2,), above, dtype=dtype)))(x)
+    assert cast[:4].abs().tolist() == [1 + step] * 4
+    assert filled.tolist() == [1 + step] * 2
+    torch.testing.assert_close(cast[4:], x[4:].to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
 def test_casts_round_and_truncate():
     ties = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 65519.0, 65520.0, 1e-7, 3e38]
     floats = torch.tensor(ties + SPECIAL)
