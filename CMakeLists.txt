@@ -39,6 +39,8 @@ foreach(target cpu cuda)
 endforeach()
 vitrify_layer(compiler USES vitrify_cpu vitrify_cuda)
 vitrify_layer(deploy USES vitrify_compiler vitrify_file)
+vitrify_layer(text USES vitrify_file PRIVATE unicode)
+vitrify_layer(apps USES vitrify_deploy vitrify_text)
 
 if(VITRIFY_NATIVE AND NOT SKBUILD)
   include(cmake/Native.cmake)

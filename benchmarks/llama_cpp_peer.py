@@ -1,6 +1,7 @@
 """A Llama of transformers' under llama.cpp, through the C interface of llama-cpp-python."""
 
 import ctypes
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from numpy.typing import NDArray
 MOST_TOKENS = 512
 
 
-def write_gguf(model: Any, path: Path) -> None:
-    """In float32, and without a vocabulary: the benchmark gives it tokens."""
+def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
+    """In float32. The tokenizer is SmolLM's, and without one the model must be given tokens."""
     import gguf
 
     config = model.config
@@ -26,7 +27,12 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("gpt2" if tokenizer else "none")
+    if tokenizer:
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
+        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        writer.add_token_merges(list(map(" ".join, merges)))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         values = weight.detach()
@@ -41,17 +47,25 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.close()
 
 
+def quantize(source: Path, scheme: str) -> Path:
+    import llama_cpp as api
+
+    path = source.with_suffix(f".{scheme}.gguf")
+    settings = api.llama_model_quantize_default_params()
+    settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{scheme.upper()}")
+    if api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not quantize {source}")
+    return path
+
+
 class LlamaCpp:
-    def __init__(self, source: Path, scheme: str, threads: int) -> None:
+    def __init__(self, source: Path, scheme: str | None, threads: int) -> None:
+        """With a scheme, it quantizes the file first."""
         import llama_cpp
 
         self._api = api = llama_cpp
         api.llama_backend_init()
-        path = bytes(source.with_suffix(f".{scheme}.gguf"))
-        settings = api.llama_model_quantize_default_params()
-        settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{scheme.upper()}")
-        if api.llama_model_quantize(bytes(source), path, ctypes.byref(settings)):
-            raise RuntimeError(f"llama.cpp could not quantize {source}")
+        path = bytes(quantize(source, scheme) if scheme else source)
         model = api.llama_model_load_from_file(path, api.llama_model_default_params())
         if not model:
             raise RuntimeError(f"llama.cpp could not load {path.decode()}")

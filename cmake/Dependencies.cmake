@@ -7,6 +7,17 @@ add_library(xxhash INTERFACE)
 target_include_directories(xxhash SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(xxhash INTERFACE XXH_INLINE_ALL)
 
+# For tokenizers. They are linked statically, so that a program needs nothing more to run.
+add_library(unicode INTERFACE)
+foreach(header pcre2 utf8proc)
+  find_path(${header}_INCLUDE_DIR ${header}.h REQUIRED)
+  target_include_directories(unicode SYSTEM INTERFACE ${${header}_INCLUDE_DIR})
+endforeach()
+foreach(library pcre2-8 utf8proc)
+  find_library(${library}_LIBRARY NAMES lib${library}.a ${library} REQUIRED)
+  target_link_libraries(unicode INTERFACE ${${library}_LIBRARY})
+endforeach()
+
 # LLVM is found through llvm-config, since its CMake package demands libraries that Vitrify does
 # not use. Set LLVM_CONFIG to choose among several installations.
 find_program(LLVM_CONFIG NAMES llvm-config-20 llvm-config-19 llvm-config-18 llvm-config)

@@ -27,7 +27,7 @@ target_link_libraries(vitrify-run PRIVATE CLI11::CLI11)
 set_source_files_properties(src/tools/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 foreach(target vitrify vitrify-run)
-  target_link_libraries(${target} PRIVATE vitrify_deploy)
+  target_link_libraries(${target} PRIVATE vitrify_apps)
   target_compile_definitions(${target} PRIVATE VITRIFY_RELEASE="${release}")
   vitrify_warnings(${target})
 endforeach()

@@ -3,7 +3,7 @@
 import argparse
 import re
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +13,8 @@ from vitrify import _core
 
 CASE = re.compile(r"test_no_answer_is_wrong\[(?P<entry>.+)-torch\.(?P<dtype>\w+)\]")
 SYMBOLIC_CASE = re.compile(r"test_no_answer_is_wrong_with_symbolic_sizes\[(?P<entry>.+)\]")
+LIBRARIES = ("transformers", "diffusers", "timm", "torchvision")
+CALL = re.compile(r"\b(?:torch|F|functional)\.((?:linalg\.)?\w+)\(")
 SYMBOLIC = "float32, those with symbolic sizes"
 WHOLE, PARTLY, UNTESTED, FAILED = "compile fully", "run partly in PyTorch", "untested", "fail"
 
@@ -26,8 +28,9 @@ PAGE = """\
 
 PyTorch {version} describes its operations in a database of sample calls, `op_db`. Some samples of
 each entry, contiguous and not, are compiled and compared with eager. An entry *compiles fully* if
-none of their work is left to PyTorch. It is *untested* if it has no sample that eager accepts, or
-if PyTorch cannot capture it for any backend.
+none of their work is left to PyTorch under `require_full_compilation`. By default
+[some stay there](usage.md#fallbacks), where they are faster. An entry is *untested* if it has no
+sample that eager accepts, or if PyTorch cannot capture it for any backend.
 
 {counts}
 
@@ -44,7 +47,10 @@ kernel's. These then leave some work to PyTorch, or PyTorch cannot capture them.
 
 ## Entries that run in PyTorch, wholly or for some arguments
 
-One such sample puts an entry here, as attention with dropout does, or a mask as an index.
+One such sample puts an entry here, as attention with dropout does. Random numbers are among them,
+as PyTorch's own generator draws those, though [a saved program](export.md#random-numbers) has one
+of its own. In brackets is how many files of models call a function of that name, with any
+arguments, in {libraries}.
 
 {partly}
 {failures}
@@ -82,6 +88,22 @@ def listing(names: Iterable[str]) -> str:
     return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100)
 
 
+def ranking(names: Iterable[str]) -> str:
+    """Those that most models use come first."""
+    folders = (Path(str(metadata.distribution(x).locate_file(f"{x}/models"))) for x in LIBRARIES)
+    texts = (file.read_text() for folder in folders for file in folder.rglob("*.py"))
+    calls = Counter(name for text in texts for name in set(CALL.findall(text)))
+
+    def uses(name: str) -> int:
+        return calls[re.sub(r"^nn\.functional\.|^torch\.ops\.aten\.", "", name)]
+
+    ranked = sorted(names, key=lambda name: (-uses(name), name))
+    cells = (
+        f"`{name}`" + (f"\N{NO-BREAK SPACE}({uses(name)})" if uses(name) else "") for name in ranked
+    )
+    return textwrap.fill(", ".join(cells), 100).replace("\N{NO-BREAK SPACE}", " ")
+
+
 def counts(sweep: Sweep) -> str:
     outcomes = WHOLE, PARTLY, UNTESTED, FAILED
     rows = [["dtype", "entries", *outcomes], ["---", *["--:"] * (len(outcomes) + 1)]]
@@ -100,7 +122,8 @@ def page(sweep: Sweep) -> str:
         counts=counts(sweep),
         whole=listing(name for name, found in sweep["float32"].items() if found == WHOLE),
         fixed=listing(name for name, found in sweep[SYMBOLIC].items() if found != WHOLE),
-        partly=listing(name for name, found in sweep["float32"].items() if found == PARTLY),
+        partly=ranking(name for name, found in sweep["float32"].items() if found == PARTLY),
+        libraries=", ".join(f"{name} {metadata.version(name)}" for name in LIBRARIES),
         failures=f"\n## Entries that fail\n\n{listing(failures)}\n" if failures else "",
         lowered_count=len(lowered),
         overloads=len(overloads),

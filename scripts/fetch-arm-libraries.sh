@@ -24,7 +24,7 @@ llvm=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' 'llvm-*-dev' |
 # One unreachable source fails the update, though the others may have all that is needed.
 apt_get update || true
 apt_get download "$llvm-dev" libzstd-dev zlib1g-dev libncurses-dev libfmt-dev '?name(^libfmt[0-9]+$)' \
-  libxxhash-dev nlohmann-json3-dev libcli11-dev libgtest-dev libgmock-dev
+  libxxhash-dev nlohmann-json3-dev libcli11-dev libgtest-dev libgmock-dev libpcre2-dev libutf8proc-dev
 for package in *.deb; do dpkg-deb --extract "$package" "$root"; done
 
 # These links lead to shared libraries that were not fetched. Without them, the static ones serve.

@@ -8,7 +8,7 @@ python=$1
 llvm_packages=(llvm-20-dev llvm-19-dev llvm-18-dev)
 required=(
   g++ cmake ninja-build libfmt-dev libxxhash-dev libgtest-dev libgmock-dev
-  nlohmann-json3-dev libcli11-dev
+  nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev
   libzstd-dev zlib1g-dev      # LLVM's static libraries call these.
   libgl1 libglib2.0-0 libxcb1 # OpenCV, which the docTR workloads import, loads these.
 )

@@ -14,3 +14,11 @@ target_link_libraries(classify PRIVATE vitrify::vitrify)
 add_executable(serve serve.cpp)
 target_compile_features(serve PRIVATE cxx_std_17)
 target_link_libraries(serve PRIVATE vitrify::vitrify Threads::Threads)
+
+add_executable(generate generate.c)
+target_compile_features(generate PRIVATE c_std_99)
+target_link_libraries(generate PRIVATE vitrify::vitrify)
+
+add_executable(embed embed.cpp)
+target_compile_features(embed PRIVATE cxx_std_17)
+target_link_libraries(embed PRIVATE vitrify::vitrify)

@@ -159,6 +159,114 @@ VITRIFY_FALLIBLE vitrify_error* vitrify_refit(vitrify_program* program, const ch
 /* Returns the buffers that calls update to what they were when loaded, or last refitted. */
 VITRIFY_FALLIBLE vitrify_error* vitrify_reset_state(vitrify_program* program);
 
+/* Later calls draw their random numbers as PyTorch on the CPU would after this seed. Without it,
+ * each program and session starts from a seed of its own. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_seed(vitrify_program* program, uint64_t seed);
+
+/* A file that the program carries, and in `*size` its length, or else NULL. It lasts as long as the
+ * program. */
+VITRIFY_API const void* vitrify_file(const vitrify_program* program, const char* name,
+                                     size_t* size);
+
+/* Entries and sessions -------------------------------------------------------------------------*/
+
+/* The functions above call a loaded program's first entry. */
+VITRIFY_API size_t vitrify_entry_count(const vitrify_program* program);
+/* NULL for a position past the last. */
+VITRIFY_API const char* vitrify_entry_name(const vitrify_program* program, size_t position);
+
+/* A program that calls another entry, on the same weights and the same state. Each is freed by
+ * itself, in any order. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_entry(const vitrify_program* program, const char* name,
+                                              vitrify_program** entry);
+
+/* A program with the same code and weights, and with state and random numbers of its own. That
+ * state starts as vitrify_reset_state leaves it. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_session(const vitrify_program* program,
+                                                vitrify_program** session);
+
+/* Tensors that the library allocates -----------------------------------------------------------*/
+
+typedef struct vitrify_tensors vitrify_tensors;
+
+VITRIFY_API size_t vitrify_tensors_count(const vitrify_tensors* tensors);
+/* An array of that many, which are row-major and last as long as `tensors`. */
+VITRIFY_API const vitrify_tensor* vitrify_tensors_data(const vitrify_tensors* tensors);
+/* Does nothing to NULL. */
+VITRIFY_API void vitrify_tensors_free(vitrify_tensors* tensors);
+
+/* As vitrify_run, but it allocates the outputs. Only this serves a program whose outputs have
+ * shapes that depend on data. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_call(vitrify_program* program, const vitrify_tensor* inputs,
+                                             size_t input_count, const vitrify_options* options,
+                                             vitrify_tensors** outputs);
+
+/* The inputs that the program's tokenizers make of some UTF-8 texts, in the order of its inputs.
+ * `names[i]` says which of the program's texts `texts[i]` is; NULL, also for the whole array, means
+ * the first. The texts of one name are a batch. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_tokenize(const vitrify_program* program,
+                                                 const char* const* names, const char* const* texts,
+                                                 size_t count, vitrify_tensors** inputs);
+
+/* Generating text ------------------------------------------------------------------------------*/
+
+/* Start from VITRIFY_REQUEST_INIT, in which a negative number leaves the choice to the program.
+ * Later releases may add members at the end, and zero will be the default of each. */
+typedef struct vitrify_request {
+  uint32_t size;   /* Of this structure, as the caller was compiled. */
+  int32_t is_chat; /* 1 if each prompt is a user's message to a model that chats. */
+  const char* const* prompts;
+  size_t prompt_count;
+  const vitrify_tensor* samples; /* In place of prompts: a row of float32 for each recording. */
+  const char* language;          /* Of speech, such as "en". With NULL the model decides. */
+  const char* const* stops;      /* A row ends before the first of these that it writes. */
+  size_t stop_count;
+  int64_t max_tokens;
+  int64_t seed;
+  double temperature; /* With 0, the likeliest token is taken. */
+  int64_t top_k;
+  double top_p;
+  double repetition_penalty;
+} vitrify_request;
+
+#define VITRIFY_REQUEST_INIT \
+  {sizeof(vitrify_request), 0, NULL, 0, NULL, NULL, NULL, 0, -1, -1, -1, -1, -1, -1}
+
+/* Later releases may add reasons. */
+enum {
+  VITRIFY_GOES_ON = 0,
+  VITRIFY_ENDS_AT_TOKEN = 1, /* The model has finished. */
+  VITRIFY_ENDS_AT_STOP = 2,
+  VITRIFY_ENDS_AT_LENGTH = 3 /* That of max_tokens, or of the model's context. */
+};
+
+/* One token of one row. Later releases may add members at the end. */
+typedef struct vitrify_piece {
+  int64_t row;
+  int64_t token;
+  /* What it adds to the row's text, in whole characters, and so perhaps nothing yet. A zero
+   * follows. */
+  const char* text;
+  size_t text_size;
+  int32_t end;
+} vitrify_piece;
+
+typedef struct vitrify_generation vitrify_generation;
+
+/* Starts to answer a request, with a KV cache of its own. It may outlive the program. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_generate(const vitrify_program* program,
+                                                 const vitrify_request* request,
+                                                 const vitrify_options* options,
+                                                 vitrify_generation** generation);
+
+/* Computes the next piece, which lasts until the next call, or gives NULL once every row has ended.
+ * One thread at a time may use a generation. */
+VITRIFY_FALLIBLE vitrify_error* vitrify_next_piece(vitrify_generation* generation,
+                                                   const vitrify_piece** piece);
+
+/* It need not have ended. Does nothing to NULL. */
+VITRIFY_API void vitrify_generation_free(vitrify_generation* generation);
+
 /* NOLINTEND(modernize-use-using) */
 
 #ifdef __cplusplus

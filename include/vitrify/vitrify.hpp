@@ -191,19 +191,16 @@ class Program {
 
   /// Gives outputs that own their elements.
   std::vector<Tensor> run(const std::vector<Tensor>& inputs, const Options& options = {}) const {
-    std::vector<Tensor> outputs;
-    for (Shape& shape : output_shapes(inputs)) {
-      outputs.push_back(Tensor::allocate(outputs_[outputs.size()].dtype, std::move(shape)));
-    }
-    run_into(inputs, outputs, options);
-    return outputs;
+    require_writable_inputs(inputs);
+    const vitrify_options converted = convert(options);
+    vitrify_tensors* outputs = nullptr;
+    detail::check(vitrify_call(get(), views(inputs).data(), inputs.size(), &converted, &outputs));
+    return adopt(outputs);
   }
 
   void run_into(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                 const Options& options = {}) const {
-    for (size_t i = 0; i < inputs.size() && i < inputs_.size(); ++i) {
-      if (inputs_[i].is_written) require_writable(inputs[i], inputs_[i]);
-    }
+    require_writable_inputs(inputs);
     for (size_t i = 0; i < outputs.size() && i < outputs_.size(); ++i) {
       require_writable(outputs[i], outputs_[i]);
     }
@@ -224,6 +221,50 @@ class Program {
   }
 
   void reset_state() { detail::check(vitrify_reset_state(get())); }
+
+  void seed(uint64_t seed) { detail::check(vitrify_seed(get(), seed)); }
+
+  std::vector<std::string> entries() const {
+    std::vector<std::string> names;
+    while (const char* name = vitrify_entry_name(get(), names.size())) names.emplace_back(name);
+    return names;
+  }
+
+  Program entry(const std::string& name) const {
+    vitrify_program* handle = nullptr;
+    detail::check(vitrify_entry(get(), name.c_str(), &handle));
+    return Program(handle);
+  }
+
+  Program session() const {
+    vitrify_program* handle = nullptr;
+    detail::check(vitrify_session(get(), &handle));
+    return Program(handle);
+  }
+
+  /// The inputs for a batch of the program's first text.
+  std::vector<Tensor> tokenize(const std::vector<std::string>& texts) const {
+    std::vector<const char*> pointers;
+    pointers.reserve(texts.size());
+    for (const std::string& text : texts) pointers.push_back(text.c_str());
+    vitrify_tensors* inputs = nullptr;
+    detail::check(vitrify_tokenize(get(), nullptr, pointers.data(), pointers.size(), &inputs));
+    return adopt(inputs);
+  }
+
+  /// Calls `take` with each `vitrify_piece` as it comes, for as long as that returns true.
+  template <typename Take>
+  void generate(const vitrify_request& request, Take take, const Options& options = {}) const {
+    const vitrify_options converted = convert(options);
+    vitrify_generation* handle = nullptr;
+    detail::check(vitrify_generate(get(), &request, &converted, &handle));
+    const std::unique_ptr<vitrify_generation, void (*)(vitrify_generation*)> owner(
+        handle, vitrify_generation_free);
+    const vitrify_piece* piece = nullptr;
+    do {
+      detail::check(vitrify_next_piece(handle, &piece));
+    } while (piece != nullptr && take(*piece));
+  }
 
   /// The handle, for the C functions. This object still owns it.
   vitrify_program* get() const noexcept { return handle_.get(); }
@@ -259,6 +300,23 @@ class Program {
     result.reserve(tensors.size());
     for (const Tensor& tensor : tensors) result.push_back(tensor.view());
     return result;
+  }
+
+  static std::vector<Tensor> adopt(vitrify_tensors* handle) {
+    const std::shared_ptr<vitrify_tensors> owner(handle, vitrify_tensors_free);
+    std::vector<Tensor> tensors;
+    while (tensors.size() < vitrify_tensors_count(handle)) {
+      const vitrify_tensor& each = vitrify_tensors_data(handle)[tensors.size()];
+      tensors.emplace_back(each.dtype, each.data, Shape(each.shape, each.shape + each.rank))
+          .owner_ = owner;
+    }
+    return tensors;
+  }
+
+  void require_writable_inputs(const std::vector<Tensor>& inputs) const {
+    for (size_t i = 0; i < inputs.size() && i < inputs_.size(); ++i) {
+      if (inputs_[i].is_written) require_writable(inputs[i], inputs_[i]);
+    }
   }
 
   static void require_writable(const Tensor& tensor, const Port& port) {

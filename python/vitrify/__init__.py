@@ -18,7 +18,7 @@ from vitrify.errors import (
 )
 from vitrify.records import statistics
 from vitrify.runtime.inputs import Input
-from vitrify.runtime.program import Program, load
+from vitrify.runtime.program import Program, combine, load
 
 if TYPE_CHECKING:
     from vitrify.frontend.inplace.entry_points import EntryPoint
@@ -35,10 +35,12 @@ __all__ = [
     "InputError",
     "OptionError",
     "Program",
+    "combine",
     "compile",
     "compiled_parts",
     "explain",
     "export",
+    "export_application",
     "find_divergence",
     "load",
     "profile",
@@ -108,6 +110,20 @@ def export(
     from vitrify.frontend.export import driver
 
     return driver.export(model, args, kwargs, dynamic_shapes, options)
+
+
+def export_application(model: Any, beside: Any = None, /, **options: Any) -> Program:
+    """Exports a whole use of a library's model, from text, sound or a picture to its answer.
+
+    `model` is a language model of transformers, with its tokenizer as `beside`; Whisper, with its
+    processor; one of torchvision's R-CNNs, with a picture; a `SentenceTransformer`; a pipeline of
+    Stable Diffusion, SDXL or PixArt; or docTR's `OCRPredictor`, or one of its models.
+
+    It takes the options of `export`, and a pipeline also those of its call, such as `height`.
+    """
+    from vitrify import applications
+
+    return applications.export(model, beside, options)
 
 
 def explain(

@@ -15,6 +15,7 @@ _FALLBACKS = (
         "This is a fault in Vitrify: please report it, with the output of `vitrify doctor`. "
         "Meanwhile, list the operation in torch_executed_ops so that the rest compiles.",
     ),
+    (r"kernel is faster", "Nothing is needed. With require_full_compilation it would compile."),
     (r"dropout|bernoulli", "Call model.eval(), which turns dropout off."),
     (
         r"aten\.(rand|normal|uniform|multinomial|exponential|poisson)",

@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import warnings
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,16 @@ from vitrify import _core
 from vitrify.errors import InputError
 from vitrify.runtime import batching
 from vitrify.runtime.arrays import NumPyArray
-from vitrify.runtime.program import Program, from_bytes, load, structure_of, to_bytes
+from vitrify.runtime.generation import Piece
+from vitrify.runtime.program import Program, bind, from_bytes, load, structure_of, to_bytes
 from vitrify.runtime.structure import rebuild
 
 try:
     import ray
     from ray import serve
+    from starlette.concurrency import iterate_in_threadpool
     from starlette.requests import Request
-    from starlette.responses import Response
+    from starlette.responses import Response, StreamingResponse
 except ImportError as error:
     raise ImportError("vitrify.ray needs Ray: pip install 'ray[data,serve]'") from error
 
@@ -77,17 +80,7 @@ class _Source:
     content: Any
     """A path, the file's bytes, or a reference to them."""
 
-    def open(self) -> batching.Batcher:
-        batcher = batching.Batcher(self._load())
-        if not batcher.keeps_rows_apart:
-            warnings.warn(
-                "The program's rows may affect each other, so each request, or each row of a "
-                "dataset, gets a call of its own.",
-                stacklevel=2,
-            )
-        return batcher
-
-    def _load(self) -> Program:
+    def load(self) -> Program:
         threads = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
         if isinstance(self.content, str):
             return load(self.content, threads=threads)
@@ -95,11 +88,22 @@ class _Source:
         return from_bytes(data, threads)
 
 
+def _batcher_of(program: Program) -> batching.Batcher:
+    batcher = batching.Batcher(program)
+    if not batcher.keeps_rows_apart:
+        warnings.warn(
+            "The program's rows may affect each other, so each request, or each row of a "
+            "dataset, gets a call of its own.",
+            stacklevel=2,
+        )
+    return batcher
+
+
 class Stage:
     """One actor of `map_batches`."""
 
     def __init__(self, source: _Source) -> None:
-        self._batcher = source.open()
+        self._batcher = _batcher_of(source.load())
 
     def __call__(self, batch: dict[str, NumPyArray]) -> dict[str, NumPyArray]:
         program, columns = self._batcher.program, dict(batch)
@@ -127,7 +131,9 @@ class Replica:
     """One actor of `deployment`."""
 
     def __init__(self, source: _Source, max_batch_size: int, batch_wait_timeout_s: float) -> None:
-        self._batcher = source.open()
+        self._program = source.load()
+        if not self._program.generates:
+            self._batcher = _batcher_of(self._program)
         self._run_together.set_max_batch_size(max_batch_size)
         self._run_together.set_batch_wait_timeout_s(batch_wait_timeout_s)
 
@@ -135,22 +141,37 @@ class Replica:
         """Through a handle, it is called as the program is. Over HTTP, it takes and gives JSON."""
         if args and isinstance(args[0], Request):
             return await self._answer(args[0])
-        structure = structure_of(self._batcher.program)
-        outputs = await self._run([np.asarray(leaf) for leaf in structure.bind(args, kwargs)])
-        return rebuild(structure.result, iter(outputs))
+        if self._program.generates:
+            return await asyncio.to_thread(self._program.generate, *args, **kwargs)
+        outputs = await self._run(list(map(np.asarray, bind(self._program, args, kwargs))))
+        return rebuild(structure_of(self._program).result, iter(outputs))
+
+    async def stream(self, given: Any, /, **options: Any) -> AsyncIterator[Piece]:
+        """As the program's, through `handle.options(stream=True)`."""
+        pieces = await asyncio.to_thread(self._program.stream, given, **options)
+        async for piece in iterate_in_threadpool(pieces):
+            yield piece
 
     async def _answer(self, request: Request) -> Response:
-        program = self._batcher.program
         try:
             document = await request.json()
         except (ValueError, RecursionError) as error:
             return _respond({"error": f"the request is not JSON: {error}"}, 400)
         try:
-            outputs = await self._run(batching.read_json(program, document))
+            if self._program.generates:
+                return await asyncio.to_thread(self._generate, document)
+            outputs = await self._run(batching.read_json(self._program, document))
         except _REQUESTS_FAULT as error:
             return _respond({"error": str(error)}, 400)
-        pairs = zip(program.outputs, outputs, strict=True)
+        pairs = zip(self._program.outputs, outputs, strict=True)
         return _respond({port.name: output.tolist() for port, output in pairs}, 200)
+
+    def _generate(self, document: Any) -> Response:
+        given, options = batching.read_json_request(document)
+        if not options.pop("stream", False):
+            return _respond({"text": self._program.generate(given, **options)}, 200)
+        lines = (json.dumps(vars(x)) + "\n" for x in self._program.stream(given, **options))
+        return StreamingResponse(lines, media_type="application/x-ndjson")
 
     async def _run(self, inputs: batching.Arrays) -> batching.Arrays:
         answer: batching.Arrays | Exception = await self._run_together(inputs)

@@ -73,16 +73,19 @@ std::vector<file::View> views_of(const vitrify_tensor* tensors, size_t count, st
   return views;
 }
 
-int threads_of(const vitrify_options* options, int otherwise) {
-  if (options == nullptr) return otherwise;
-  require(options->size >= sizeof(vitrify_options) && options->size <= most_option_bytes,
-          "the options give their size as {}: start them from VITRIFY_OPTIONS_INIT", options->size);
+void check_size(const void* structure, uint32_t size, size_t known, std::string_view name) {
+  require(size >= known && size <= most_option_bytes,
+          "a structure gives its size as {}: start it from VITRIFY_{}_INIT", size, name);
   // A caller that was built for a later release is served as long as it asks for nothing new.
-  const std::string_view later(reinterpret_cast<const char*>(options + 1),
-                               options->size - sizeof(vitrify_options));
+  const std::string_view later(static_cast<const char*>(structure) + known, size - known);
   if (later.find_first_not_of('\0') != std::string_view::npos) {
     fail(ErrorKind::Unsupported, "an option is set that Vitrify {} lacks", vitrify_version());
   }
+}
+
+int threads_of(const vitrify_options* options, int otherwise) {
+  if (options == nullptr) return otherwise;
+  check_size(options, options->size, sizeof(vitrify_options), "OPTIONS");
   require(options->threads >= 0, "the options ask for {} threads", options->threads);
   return options->threads > 0 ? options->threads : otherwise;
 }

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
 #include "deploy/signature.h"
 #include "vitrify/vitrify.h"
 
@@ -21,5 +22,14 @@ std::vector<file::View> views_of(const vitrify_tensor* tensors, size_t count, st
 
 /// The number of threads that `options` asks for, or else `otherwise`.
 int threads_of(const vitrify_options* options, int otherwise);
+
+template <typename T>
+T* non_null(T* pointer, const char* name) {
+  require(pointer != nullptr, "the argument '{}' is NULL", name);
+  return pointer;
+}
+
+/// Refuses a structure that was not initialised, or in which a later release's member is set.
+void check_size(const void* structure, uint32_t size, size_t known, std::string_view name);
 
 }  // namespace vitrify::api

@@ -1,64 +1,22 @@
-#include <algorithm>
-#include <span>
-#include <utility>
-#include <vector>
+#include "program.h"
 
-#include "arguments.h"
-#include "base/error.h"
-#include "deploy/model.h"
+#include <algorithm>
+#include <utility>
+
 #include "errors.h"
-#include "vitrify/vitrify.h"
 
 using namespace vitrify;
 using api::guard;
+using api::non_null;
 
 namespace {
 
-/// Ports as C sees them. They point into the originals.
-class Ports {
- public:
-  explicit Ports(std::span<const deploy::Port> ports) : dimensions_(ports.size()) {
-    for (const deploy::Port& port : ports) {
-      std::vector<const char*>& dimensions = dimensions_[ports_.size()];
-      for (const std::string& text : port.dimensions) dimensions.push_back(text.c_str());
-      ports_.push_back({.name = port.name.c_str(),
-                        .dtype = api::to_c(port.type.dtype),
-                        .rank = port.type.rank(),
-                        .min_shape = port.min_shape.data(),
-                        .opt_shape = port.opt_shape.data(),
-                        .max_shape = port.max_shape.data(),
-                        .dimensions = dimensions.data(),
-                        .is_written = port.is_written});
-    }
-  }
-
-  size_t size() const { return ports_.size(); }
-  const vitrify_port* find(size_t position) const {
-    return position < size() ? &ports_[position] : nullptr;
-  }
-
- private:
-  std::vector<std::vector<const char*>> dimensions_;
-  std::vector<vitrify_port> ports_;
-};
-
-template <typename T>
-T* non_null(T* pointer, const char* name) {
-  require(pointer != nullptr, "the argument '{}' is NULL", name);
-  return pointer;
+vitrify_program* load(file::Archive archive, int threads) {
+  return new vitrify_program{std::make_shared<const apps::Application>(archive.files),
+                             std::make_shared<deploy::Model>(std::move(archive), threads), threads};
 }
 
 }  // namespace
-
-struct vitrify_program {
-  vitrify_program(file::Archive archive, int thread_count)
-      : model(std::move(archive), thread_count), threads(thread_count) {}
-
-  deploy::Model model;
-  const int threads;
-  const Ports inputs{model.signature().inputs()};
-  const Ports outputs{model.signature().outputs()};
-};
 
 const char* vitrify_version() { return VITRIFY_RELEASE; }
 
@@ -67,7 +25,7 @@ vitrify_error* vitrify_load(const char* path, const vitrify_options* options,
   return guard([&] {
     *non_null(program, "program") = nullptr;
     const int threads = api::threads_of(options, 0);
-    *program = new vitrify_program(deploy::open(non_null(path, "path")), threads);
+    *program = load(deploy::open(non_null(path, "path")), threads);
   });
 }
 
@@ -77,7 +35,7 @@ vitrify_error* vitrify_load_bytes(const void* data, size_t size, const vitrify_o
     *non_null(program, "program") = nullptr;
     const int threads = api::threads_of(options, 0);
     const char* text = size > 0 ? static_cast<const char*>(non_null(data, "data")) : "";
-    *program = new vitrify_program(file::read_archive(file::Bytes::copy({text, size})), threads);
+    *program = load(file::read_archive(file::Bytes::copy({text, size})), threads);
   });
 }
 
@@ -102,7 +60,7 @@ const vitrify_port* vitrify_output(const vitrify_program* program, size_t positi
 vitrify_error* vitrify_output_shape(const vitrify_program* program, const vitrify_tensor* inputs,
                                     size_t input_count, size_t position, int64_t* shape) {
   return guard([&] {
-    const deploy::Signature& signature = non_null(program, "program")->model.signature();
+    const deploy::Signature& signature = non_null(program, "program")->signature();
     require(position < signature.outputs().size(), "the program has no output {}, as it has {}",
             position, signature.outputs().size());
     const Integers sizes =
@@ -116,12 +74,12 @@ vitrify_error* vitrify_run(vitrify_program* program, const vitrify_tensor* input
                            size_t input_count, const vitrify_tensor* outputs, size_t output_count,
                            const vitrify_options* options) {
   return guard([&] {
-    const deploy::Signature& signature = non_null(program, "program")->model.signature();
+    const deploy::Signature& signature = non_null(program, "program")->signature();
     const std::vector<file::View> sources =
         api::views_of(inputs, input_count, "input", signature.inputs());
     const std::vector<file::View> targets =
         api::views_of(outputs, output_count, "output", signature.outputs());
-    program->model.run(sources, targets, api::threads_of(options, program->threads));
+    program->model->run(sources, targets, program->call_options(options));
   });
 }
 
@@ -129,7 +87,7 @@ vitrify_error* vitrify_refit(vitrify_program* program, const char* const* names,
                              const vitrify_tensor* tensors, size_t count,
                              const vitrify_options* options) {
   return guard([&] {
-    deploy::Model& model = non_null(program, "program")->model;
+    deploy::Model& model = *non_null(program, "program")->model;
     deploy::NamedViews views;
     for (size_t i = 0; i < count; ++i) {
       const char* name = non_null(names, "names")[i];
@@ -142,5 +100,45 @@ vitrify_error* vitrify_refit(vitrify_program* program, const char* const* names,
 }
 
 vitrify_error* vitrify_reset_state(vitrify_program* program) {
-  return guard([&] { non_null(program, "program")->model.reset_state(); });
+  return guard([&] { non_null(program, "program")->model->reset_state(); });
+}
+
+vitrify_error* vitrify_seed(vitrify_program* program, uint64_t seed) {
+  return guard([&] { non_null(program, "program")->model->seed(seed); });
+}
+
+const void* vitrify_file(const vitrify_program* program, const char* name, size_t* size) {
+  if (program == nullptr || name == nullptr || size == nullptr) return nullptr;
+  for (const auto& [own, bytes] : program->model->files()) {
+    if (own != name) continue;
+    *size = bytes.size();
+    return *size > 0 ? static_cast<const void*>(bytes.data()) : "";
+  }
+  return nullptr;
+}
+
+size_t vitrify_entry_count(const vitrify_program* program) {
+  return program != nullptr ? program->model->entries().size() : 0;
+}
+
+const char* vitrify_entry_name(const vitrify_program* program, size_t position) {
+  return position < vitrify_entry_count(program) ? program->model->entries()[position].name.c_str()
+                                                 : nullptr;
+}
+
+vitrify_error* vitrify_entry(const vitrify_program* program, const char* name,
+                             vitrify_program** entry) {
+  return guard([&] {
+    *non_null(entry, "entry") = nullptr;
+    const size_t position = non_null(program, "program")->model->find_entry(non_null(name, "name"));
+    *entry = new vitrify_program{program->application, program->model, program->threads, position};
+  });
+}
+
+vitrify_error* vitrify_session(const vitrify_program* program, vitrify_program** session) {
+  return guard([&] {
+    *non_null(session, "session") = nullptr;
+    *session = new vitrify_program{non_null(program, "program")->application,
+                                   program->model->session(), program->threads, program->entry};
+  });
 }

@@ -38,10 +38,15 @@ Tensor logspace(Promoted start, Promoted end, const Extent& steps, double base) 
       .to(start.dtype());
 }
 
-/// How far each element of a matrix lies above the diagonal.
-Tensor above_diagonal(Graph& graph, const Shape& shape) {
+/// The column of each element of a matrix, and that at which a diagonal crosses its row.
+std::pair<Tensor, Tensor> columns_and_diagonal(Graph& graph, const Shape& shape,
+                                               const Extent& offset) {
   require(shape.size() >= 2, "{} is not a matrix", to_string(shape));
-  return iota(graph, shape.back()) - iota(graph, shape[shape.size() - 2]).unsqueeze(1);
+  const Extent& columns = shape.back();
+  const Tensor diagonal = clamp(iota(graph, shape.end()[-2]) + offset, -1, columns).unsqueeze(1);
+  // A vector holds twice as many of these.
+  const DType dtype = provably_less_equal(columns, INT32_MAX) ? DType::I32 : DType::I64;
+  return {iota(graph, columns).to(dtype), diagonal.to(dtype)};
 }
 
 }  // namespace
@@ -73,13 +78,16 @@ void add_creation(Table& table) {
             logspace);
 
   table.add("eye eye.m", [](const Site& site) {
-    return site.full(equal(above_diagonal(site.graph, site.traced().shape), 0));
+    const auto [columns, diagonal] = columns_and_diagonal(site.graph, site.traced().shape, 0);
+    return site.full(equal(columns, diagonal));
   });
-  table.add("tril", [](Tensor x, const Extent& diagonal) {
-    return where(above_diagonal(x.graph(), x.shape()) <= diagonal, x, 0);
+  table.add("tril", [](Tensor x, const Extent& offset) {
+    const auto [columns, diagonal] = columns_and_diagonal(x.graph(), x.shape(), offset);
+    return where(columns <= diagonal, x, 0);
   });
-  table.add("triu", [](Tensor x, const Extent& diagonal) {
-    return where(above_diagonal(x.graph(), x.shape()) >= diagonal, x, 0);
+  table.add("triu", [](Tensor x, const Extent& offset) {
+    const auto [columns, diagonal] = columns_and_diagonal(x.graph(), x.shape(), offset);
+    return where(columns >= diagonal, x, 0);
   });
 
   table.add("_to_copy prims::convert_element_type", [](Stored x) -> Tensor { return x; });

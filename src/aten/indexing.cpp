@@ -33,10 +33,9 @@ Tensor index_select(Tensor x, int64_t dim, Tensor positions) {
   return x.rank() == 0 ? taken.reshape({}) : taken;
 }
 
-/// `x`, which raises as it is computed unless `holds`, a bool of rank 0, is true.
-Tensor checked(Tensor x, Tensor holds) { return x.unsqueeze(0).take(0, (~holds).to(DType::I64)); }
-
 }  // namespace
+
+Tensor checked(Tensor x, Tensor holds) { return x.unsqueeze(0).take(0, (~holds).to(DType::I64)); }
 
 Axes indexed_along(const Tensor& x, int64_t dim) {
   Axes from = x.axes_from(0);

@@ -41,4 +41,7 @@ Tensor scatter(const Tensor& x, const Selection& selection, const Tensor& update
 Tensor scatter_along(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& updates,
                      std::optional<ElementOp> function = std::nullopt);
 
+/// `x`, which raises as it is computed unless `holds`, a bool of rank 0, is true.
+Tensor checked(Tensor x, Tensor holds);
+
 }  // namespace vitrify::aten

@@ -82,19 +82,28 @@ Tensor replication_pad(Tensor x, const Shape& amounts) {
   return margins.cut(x);
 }
 
-Tensor reflection_pad(Tensor x, const Shape& amounts) {
-  const Margins margins(x, amounts);
+/// Along every axis but the last, whole rows are looked up.
+Tensor reflect_rows(const Tensor& x, const Margins& margins) {
   Axes from = build::all_axes(x.rank());
   Shape shape = x.shape();
   Tensors indices;
-  for (int axis = 0; axis < x.rank(); ++axis) {
+  for (int axis = 0; axis + 1 < x.rank(); ++axis) {
     if (margins.before[axis] == 0 && margins.after[axis] == 0) continue;
     from[axis] = op::Gather::indexed;
     shape[axis] += margins.before[axis] + margins.after[axis];
     const Tensor distance = abs(iota(x.graph(), shape[axis]) - margins.before[axis]);
     indices.push_back(minimum(distance, (x.size(axis) - 1) * 2 - distance).along(axis, x.rank()));
   }
-  return margins.cut(indices.empty() ? x : x.gather(from, indices, shape));
+  return indices.empty() ? x : x.gather(from, indices, shape);
+}
+
+Tensor reflection_pad(Tensor x, const Shape& amounts) {
+  const Margins margins(x, amounts);
+  const Extent& before = margins.before.back();
+  const Extent& after = margins.after.back();
+  Tensors parts{x.slice(-1, before, before, -1), x, x.slice(-1, x.size(-1) - 2, after, -1)};
+  for (Tensor& part : parts) part = reflect_rows(part, margins);
+  return margins.cut(concat(parts, -1));
 }
 
 Tensor replace_slice(const Tensor& x, const Tensor& part, int64_t dim, const Extent& start,

@@ -52,9 +52,14 @@ Tensor put_by_mask(const Tensor& x, int first, const Tensor& mask, Tensor values
   if (count == 1) {
     values = values.reshape_axes(first, 1, Shape(mask.rank(), 1));
   } else {
-    support_only(provably_less_equal(2, count), "the number of values depends on data");
-    const Tensor is_filled = equal(mask.to(DType::I64).sum(mask.axes_from(0)), count);
-    values = values.take(first, where(is_filled, rank_among_true(mask), -1));
+    const Tensor chosen = mask.to(DType::I64).sum(mask.axes_from(0));
+    Tensor index = where(equal(chosen, count), rank_among_true(mask), -1);
+    if (!provably_less_equal(2, count)) {
+      // One value is broadcast. And the elements that are kept read one too, so there must be one.
+      index = where(equal(number(chosen, count), 1), 0, index);
+      values = values.pad(first, 0, 1, Scalar::integer(values.dtype(), 0));
+    }
+    values = values.take(first, index);
   }
   Shape laid = mask.shape();
   laid.insert(laid.end(), trailing, 1);
@@ -85,6 +90,14 @@ Tensor masked_scatter(Tensor x, Tensor mask, Tensor source) {
   return where(mask, source.take(0, index), x);
 }
 
+ElementOp function_named(const std::string& how) {
+  static const std::map<std::string, ElementOp> functions{
+      {"sum", Add}, {"add", Add},  {"mean", Add}, {"prod", Mul}, {"multiply", Mul},
+      {"max", Max}, {"amax", Max}, {"min", Min},  {"amin", Min}};
+  require(functions.contains(how), "there is no reduction called {}", how);
+  return functions.at(how);
+}
+
 /// The elements of `x` that an operation writes, and what it writes there.
 struct Write {
   Write(const Tensor& x, Selection where_to, const Tensor& what)
@@ -101,12 +114,8 @@ struct Write {
 
   /// Unless `include_self`, an element that gets an update loses its own value.
   Tensor reduce(const std::string& how, bool include_self) const {
-    static const std::map<std::string, ElementOp> functions{
-        {"sum", Add}, {"add", Add},  {"mean", Add}, {"prod", Mul}, {"multiply", Mul},
-        {"max", Max}, {"amax", Max}, {"min", Min},  {"amin", Min}};
-    require(functions.contains(how), "there is no reduction called {}", how);
     const ElementOp function =
-        target.dtype() == DType::Bool ? on_bools(functions.at(how)) : functions.at(how);
+        target.dtype() == DType::Bool ? on_bools(function_named(how)) : function_named(how);
     Tensor result = target.widen();
     if (!include_self) {
       Graph& graph = result.graph();
@@ -289,18 +298,6 @@ Tensor histogram(Tensor x, int64_t bins, double low, double high) {
       .to(x.dtype());
 }
 
-/// The largest of the rows of each bag. As in eager, a NaN counts only in a bag's first row.
-Tensor largest_in_bags(const Tensor& rows, const Tensor& bag_of, const Extent& bags) {
-  const Tensor positions = iota(rows.graph(), rows.size(0));
-  const Tensor none = number(positions, rows.size(0)).broadcast({bags});
-  const Tensor is_first =
-      equal(scatter_along(none, 0, bag_of, positions, Min).take(0, bag_of), positions);
-  const Tensor lowest(rows.graph(), rows.graph().add(op::Constant{Scalar::lowest(rows.dtype())}));
-  const Tensor zeros = number(rows, 0).broadcast({bags, rows.size(1)});
-  return by_slices(zeros, 0, bag_of, where(is_nan(rows) & ~is_first.unsqueeze(1), lowest, rows))
-      .reduce("max", false);
-}
-
 /// Whether `offsets` counts up from 0 in steps of `length`, as it does for a matrix of indices.
 bool are_even(const Tensor& offsets, const Extent& length) {
   return offsets.value() ==
@@ -315,33 +312,48 @@ Tensor embedding_bag(const Site& site, Tensor weight, Tensor indices, Tensor off
   require(mode >= 0 && mode <= 2 && (mode == 0 || !scales), "the mode is invalid");
   const Extent count = indices.size(0);
   if (count == 0) return site.full(0);
-  // One more bag takes the padding, and what lies beyond the last offset.
   const Extent bags = site.traced().shape.at(0);
-  const Tensor zero = Operand(0).to(site.graph, DType::I64);
-  const Tensor by_offsets = bounds_passed(offsets, count) - 1;
+  Tensor rows = weight.take(0, indices).widen();
+  if (scales) rows = rows * scales->unsqueeze(1);
+  const optional<Extent> length =
+      provably_less_equal(1, bags) ? divide_exactly(count, bags) : std::nullopt;
+  if (mode != 2 && padding < 0 && length && are_even(offsets, *length)) {
+    const Tensor sums = rows.reshape_axes(0, 1, {bags, *length}).sum({1}).squeeze({1});
+    return mode == 1 ? sums / maximum(number(sums, *length), 1) : sums;
+  }
+
+  const Tensor bounds = as_index(offsets);
+  const Tensor total = number(bounds, count).reshape({1});
+  const Tensor starts =
+      checked(bounds.slice(0, 0, bags), ((bounds >= 0) & (bounds <= count)).min({0}).reshape({}));
+  const Tensor ends = concat({bounds.slice(0, 0, bags), total}, 0).slice(0, 1, bags);
+  const auto fold = [&](ElementOp function, const Tensor& x, const Tensor& up_to) {
+    return x.apply(op::ReduceRanges{function, 0}, {starts, up_to});
+  };
+  const Tensor counts = not_equal(indices.to(DType::I64), padding);
+  const Tensor sizes =
+      (padding < 0 ? ends - starts : fold(Add, counts.to(DType::I64), ends)).unsqueeze(1);
+  if (mode == 2) {
+    // As in eager, a NaN counts only in a bag's first row.
+    const Tensor lowest(site.graph, site.graph.add(op::Constant{Scalar::lowest(rows.dtype())}));
+    const Tensor places = where(counts, iota(site.graph, count), count - 1);
+    const Tensor first = indices.take(0, minimum(fold(Min, places, ends), count - 1));
+    const Tensor first_row = weight.take(0, first).widen();
+    const Tensor most = fold(Max, where(counts.unsqueeze(1) & ~is_nan(rows), rows, lowest), ends);
+    return where(sizes > 0, where(is_nan(first_row), first_row, most), 0);
+  }
   // Eager gives what lies beyond the last offset to the last bag. But its fast sum, which an
   // argument after the schema's says that it would use, leaves that out, though a mean counts it.
   const auto& arguments = site.call.arguments;
   const bool is_fast = arguments.size() > 9 && read(site, arguments[9], As<bool>{});
-  Tensor bag_of = minimum(by_offsets, bags - 1);
-  if (padding >= 0) bag_of = where(equal(indices.to(DType::I64), padding), bags, bag_of);
+  const Tensor sums = fold(Add, padding < 0 ? rows : where(counts.unsqueeze(1), rows, 0),
+                           is_fast ? concat({bounds, total}, 0).slice(0, 1, bags) : ends);
+  return mode == 1 ? sums / maximum(sizes, 1).to(sums.dtype()) : sums;
+}
 
-  Tensor rows = weight.take(0, indices).widen();
-  if (scales) rows = rows * scales->unsqueeze(1);
-  if (mode == 2) return largest_in_bags(rows, bag_of, bags + 1).slice(0, 0, bags);
-  const optional<Extent> length =
-      provably_less_equal(1, bags) ? divide_exactly(count, bags) : std::nullopt;
-  if (padding < 0 && length && are_even(offsets, *length)) {
-    const Tensor sums = rows.reshape_axes(0, 1, {bags, *length}).sum({1}).squeeze({1});
-    return mode == 1 ? sums / maximum(number(sums, *length), 1) : sums;
-  }
-  const Tensor zeros = number(rows, 0).broadcast({bags + 1, rows.size(1)});
-  Tensor sums = by_slices(zeros, 0, is_fast ? by_offsets : bag_of, rows).apply(Add);
-  if (mode == 1) {
-    const Tensor sizes = scatter_along(zero.broadcast({bags + 1}), 0, bag_of, zero + 1, Add);
-    sums = sums / maximum(sizes, 1).to(sums.dtype()).unsqueeze(1);
-  }
-  return sums.slice(0, 0, bags);
+Tensor reduce_ranges(Tensor x, int64_t dim, Tensor starts, Tensor ends, const std::string& how) {
+  const ElementOp function = function_named(how);
+  return x.widen().apply(op::ReduceRanges{function, x.axis(dim)}, {starts, ends});
 }
 
 }  // namespace
@@ -384,6 +396,7 @@ void add_scatters(Table& table) {
   table.add("max_unpool3d", max_unpool<3>);
   table.add("col2im", col2im);
   table.add("repeat_interleave.Tensor", repeated_positions);
+  table.add("vitrify::reduce_ranges", reduce_ranges);
   table.add("histc", histogram);
   table.add("_embedding_bag _embedding_bag_forward_only", embedding_bag);
 }

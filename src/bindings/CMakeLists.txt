@@ -7,7 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
-target_link_libraries(_core PRIVATE vitrify_aten vitrify_deploy)
+target_link_libraries(_core PRIVATE vitrify_aten vitrify_apps)
 vitrify_warnings(_core)
 
 # The process may hold another LLVM or C++ library, so nothing but the entry point is exported.

@@ -16,6 +16,7 @@ void bind_cuda(nb::module_& module);
 void bind_storage(nb::module_& module);
 void bind_snapshot(nb::module_& module);
 void bind_model(nb::module_& module);
+void bind_application(nb::module_& module);
 void bind_reports(nb::module_& module);
 
 // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds addresses as integers

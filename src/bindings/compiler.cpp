@@ -36,7 +36,8 @@ void bind_compiler(nb::module_& module) {
          bool quantize_attention, decltype(CompileOptions::observer) observer,
          const std::optional<cuda::Target>& card, const std::optional<std::string>& identity) {
         const cpu::Target target = cpu::host_target();
-        const std::string caches = fmt::format(" {} {}", target.l1_bytes, target.l2_bytes);
+        const std::string caches =
+            fmt::format(" {} {} {}", target.l1_bytes, target.l2_bytes, target.least_tasks());
         const CompileOptions options{
             .freeze = freeze,
             .extra_weight_memory = extra_weight_memory,

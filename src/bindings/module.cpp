@@ -13,5 +13,6 @@ NB_MODULE(_core, module) {
   bind_storage(module);
   bind_snapshot(module);
   bind_model(module);
+  bind_application(module);
   bind_reports(module);
 }

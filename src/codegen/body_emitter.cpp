@@ -204,6 +204,13 @@ Pointer BodyEmitter::address(const Access& access, const std::vector<int>& binds
   return with_binds(binds, shift).advance(buffer(access), access.offset, shift);
 }
 
+std::pair<Value, Value> BodyEmitter::span_of(const Loop& loop) {
+  const auto range = kernel_->reduced_range();
+  if (!range || loop.role != Role::Reduced) return {builder_->index(0), index(loop.extent)};
+  const DType dtype = builder_->machine().index_dtype;
+  return {convert(value(range->first), dtype), convert(value(range->second), dtype)};
+}
+
 bool BodyEmitter::depends_on(int instruction, int variable) const {
   return facts_->dependences[instruction].contains(variable);
 }

@@ -56,6 +56,8 @@ class BodyEmitter {
   /// Where a load or a store of one element goes, given the `Bind`s of the variables in its offset.
   Pointer address(const Access& access, const std::vector<int>& binds, const Shift& shift = {});
 
+  /// Where a loop begins and ends, which for a reduced one may come from data.
+  std::pair<Value, Value> span_of(const Loop& loop);
   bool depends_on(int instruction, int variable) const;
 
  private:

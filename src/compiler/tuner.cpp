@@ -104,10 +104,10 @@ struct Tuner::Trial {
 
 std::vector<double> Tuner::times(const std::string& subject,
                                  const std::function<Trial()>& prepare) {
-  const Digest key = digest(
-      fmt::format("timings {} with LLVM {} on {} with {}, caches of {} and {}, {} threads\n{}",
-                  timings_version, codegen::llvm_version(), host_processor(), target_.isa.name,
-                  target_.l1_bytes, target_.l2_bytes, threads_, subject));
+  const Digest key = digest(fmt::format(
+      "timings {} with LLVM {} on {} with {}, caches of {} and {}, {} threads of {}\n{}",
+      timings_version, codegen::llvm_version(), host_processor(), target_.isa.name,
+      target_.l1_bytes, target_.l2_bytes, threads_, target_.cores, subject));
   std::vector<double>& seconds = known_[key];
   if (!seconds.empty()) return seconds;
   std::istringstream stored(disk_cache::find(key).value_or(""));

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstdlib>
 #include <ranges>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "cpu/device/parallel.h"
 #include "cpu/host.h"
 
 namespace vitrify::cpu {
@@ -77,6 +79,16 @@ std::span<const Isa> allowed_isas() {
   return {isas.begin(), row + 1};
 }
 
+int cores_to_plan_for() {
+  const char* setting = std::getenv("VITRIFY_CORES");  // NOLINT(concurrency-mt-unsafe)
+  if (setting == nullptr || *setting == '\0') return available_threads();
+  const std::string_view text = setting;
+  uint16_t cores = 0;
+  require(std::from_chars(text.begin(), text.end(), cores).ptr == text.end() && cores > 0,
+          "VITRIFY_CORES is '{}', which is not a number of cores", text);
+  return cores;
+}
+
 }  // namespace
 
 std::optional<DType> Isa::integer_dot() const {
@@ -113,7 +125,7 @@ Target host_target() {
     if (host_supports(isa)) best = &isa;
   }
   if (best == nullptr) fail(ErrorKind::Unsupported, "Vitrify needs a processor with SSE4.2");
-  Target target{.isa = *best, .vendor = host::vendor()};
+  Target target{.isa = *best, .vendor = host::vendor(), .cores = cores_to_plan_for()};
   target.l1_bytes = host::cache_bytes(1).value_or(target.l1_bytes);
   target.l2_bytes = host::cache_bytes(2).value_or(target.l2_bytes);
   return target;

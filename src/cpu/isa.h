@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -56,12 +57,26 @@ struct Isa {
   std::optional<DType> integer_dot() const;
 };
 
+/// Work is cut into at least this many tasks where there is enough of it: one for each core of a
+/// large processor, and enough for a few cores to finish together.
+inline constexpr int64_t wanted_tasks = 64;
+
 /// All that code generation knows about a processor.
 struct Target {
   Isa isa;
   int64_t l1_bytes = 32 << 10;   ///< A core's data cache.
   int64_t l2_bytes = 512 << 10;  ///< A core's share.
   Vendor vendor = Vendor::Other;
+  /// How many may share a kernel. It decides how finely small ones are cut, and never a result.
+  int cores = 1;
+
+  /// Two for each core, so that they finish together. Two cores gain less from that than it costs.
+  int64_t least_tasks() const { return std::min<int64_t>(2 * (cores - 1), wanted_tasks); }
+  Target with_tile_vectors(int vectors) const {
+    Target narrower = *this;
+    narrower.isa.tile_vectors = vectors;
+    return narrower;
+  }
 
   int lanes(DType dtype) const { return isa.vector_bytes / size_in_bytes(dtype); }
   /// Lanes in a loop over any mix of types: float32 fills one register.
@@ -94,6 +109,7 @@ std::span<const Isa> known_isas();
 bool host_supports(const Isa& isa);
 
 /// This processor, with the best instruction set that it has, up to `VITRIFY_ISA` if that is set.
+/// Its cores are those that the process may use, or `VITRIFY_CORES`.
 Target host_target();
 
 }  // namespace vitrify::cpu

@@ -101,19 +101,20 @@ std::string name_result(const Graph& transform, const std::vector<std::string>& 
 }  // namespace
 
 void split_off_encoders(file::Archive& archive) {
-  const auto [rest, transforms] = hoist_encoding(archive.graph, /*is_region=*/false);
+  file::Entry& entry = archive.entries.at(0);
+  const auto [rest, transforms] = hoist_encoding(entry.graph, /*is_region=*/false);
   if (transforms.empty()) return;
   const std::map<Value, int> codes = find_codes(rest);
-  std::set<std::string> taken(archive.inputs.begin(), archive.inputs.end());
+  std::set<std::string> taken(entry.inputs.begin(), entry.inputs.end());
   std::map<std::string, size_t> encoder_of;
 
   Graph graph = rest.with_same_sizes();
   std::map<Value, Value> inputs;
-  for (const Input& input : std::span(rest.inputs()).first(archive.inputs.size())) {
+  for (const Input& input : std::span(rest.inputs()).first(entry.inputs.size())) {
     inputs[input.value] = graph.add_input(rest[input.value].type, input.strides, input.is_weight);
   }
   for (const passes::WeightTransform& transform : transforms) {
-    const Value old = rest.inputs()[archive.inputs.size()].value;
+    const Value old = rest.inputs()[entry.inputs.size()].value;
     const int bits = codes.contains(old) ? codes.at(old) : all_bits;
     const bool is_packed = bits < 8 && rest.dtype(old) == DType::U8;
     const Graph encoder = is_packed ? with_packed_result(transform.graph, bits) : transform.graph;
@@ -122,13 +123,13 @@ void split_off_encoders(file::Archive& archive) {
     inputs[old] = is_packed ? unpack_planes(graph, stored, bits, rest.shape(old)) : stored;
 
     file::Encoder::Use use;
-    for (const int source : transform.sources) use.sources.push_back(archive.inputs[source]);
-    use.result = archive.inputs.emplace_back(name_result(encoder, use.sources, taken));
+    for (const int source : transform.sources) use.sources.push_back(entry.inputs[source]);
+    use.result = entry.inputs.emplace_back(name_result(encoder, use.sources, taken));
     const auto [known, is_new] = encoder_of.emplace(to_string(encoder), archive.encoders.size());
     if (is_new) archive.encoders.push_back({encoder, {}});
     archive.encoders[known->second].uses.push_back(std::move(use));
   }
-  archive.graph = with_copy_of(std::move(graph), rest, inputs);
+  entry.graph = with_copy_of(std::move(graph), rest, inputs);
 }
 
 Arrays encode(const std::vector<file::Encoder>& encoders, const Arrays& changed,

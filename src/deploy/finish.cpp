@@ -10,15 +10,15 @@
 namespace vitrify::deploy {
 namespace {
 
-void drop_unused_weights(file::Archive& archive) {
-  const Graph old = prune(archive.graph);
+void drop_unused_weights(file::Entry& entry) {
+  const Graph old = prune(entry.graph);
   const PerValue<Uses> uses = find_uses(old);
   Graph graph = old.with_same_sizes();
   std::map<Value, Value> inputs;
   std::vector<std::string> names;
   std::vector<int> positions;
   for (const Input& input : old.inputs()) {
-    const std::string& name = archive.inputs[positions.size()];
+    const std::string& name = entry.inputs[positions.size()];
     positions.push_back(static_cast<int>(names.size()));
     if (input.is_weight && uses[input.value].count() == 0) continue;
     inputs[input.value] = graph.add_input(old[input.value].type, input.strides, input.is_weight);
@@ -29,11 +29,12 @@ void drop_unused_weights(file::Archive& archive) {
     if (output.overwrites) output.overwrites = positions[*output.overwrites];
     copy_output(graph, output, results[i++]);
   }
-  archive.graph = std::move(graph);
-  archive.inputs = std::move(names);
+  entry.graph = std::move(graph);
+  entry.inputs = std::move(names);
 }
 
-/// As a file would give it, and so within a file's limits.
+}  // namespace
+
 file::Archive as_loaded(const file::Archive& archive) {
   try {
     return file::unflatten(file::flatten(archive));
@@ -42,24 +43,23 @@ file::Archive as_loaded(const file::Archive& archive) {
   }
 }
 
-}  // namespace
-
 file::Archive finish(file::Archive draft, int threads) {
   const auto aliases = std::exchange(draft.aliases, {});
-  draft.graph = prune(draft.graph);
+  draft.entries.at(0).graph = prune(draft.entries.at(0).graph);
   // This checks the tensors against the graph, before anything reads them.
   file::Archive archive = as_loaded(draft);
   split_off_encoders(archive);
-  drop_unused_weights(archive);
+  file::Entry& entry = archive.entries.front();
+  drop_unused_weights(entry);
 
-  std::set<std::string> named(archive.inputs.begin(), archive.inputs.end());
+  std::set<std::string> named(entry.inputs.begin(), entry.inputs.end());
   archive.tensors = encode(archive.encoders, draft.tensors, {}, threads);
   const auto keep = [&](const std::string& name) {
     const auto given = draft.tensors.find(name);
     if (given == draft.tensors.end() || archive.tensors.contains(name)) return;
     archive.tensors.emplace(name, file::Array::copy(given->second.view()));
   };
-  for (const std::string& name : archive.inputs) keep(name);
+  for (const std::string& name : entry.inputs) keep(name);
   for (const file::Encoder& encoder : archive.encoders) {
     for (const file::Encoder::Use& use : encoder.uses) {
       for (const std::string& source : use.sources) {

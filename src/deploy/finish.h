@@ -9,4 +9,7 @@ namespace vitrify::deploy {
 /// loading its file would give.
 file::Archive finish(file::Archive draft, int threads);
 
+/// As a file would give it, and so within a file's limits.
+file::Archive as_loaded(const file::Archive& archive);
+
 }  // namespace vitrify::deploy

@@ -1,19 +1,16 @@
 #include "deploy/model.h"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <mutex>
 #include <optional>
+#include <random>
 
 #include "base/error.h"
-#include "base/fork.h"
-#include "base/interruption.h"
 #include "base/text.h"
 #include "cpu/device/device.h"
 #include "cpu/device/memory.h"
 #include "cpu/device/parallel.h"
-#include "deploy/encoding.h"
+#include "deploy/loaded.h"
 #include "deploy/overlap.h"
 #include "deploy/staging.h"
 #include "graph/print.h"
@@ -26,21 +23,6 @@ int or_available(int threads) {
   return threads > 0 ? threads : cpu::available_threads();
 }
 
-Compiled compile(const file::Archive& archive, int threads) {
-  const file::Settings& settings = archive.settings;
-  CompileOptions options{.freeze = settings.freeze,
-                         .extra_weight_memory = settings.extra_weight_memory,
-                         .tuning_threads = settings.max_autotune ? threads : 0,
-                         .allow_bfloat16 = settings.allow_bfloat16,
-                         .quantize_attention = settings.quantize_attention,
-                         .most_threads = threads};
-  // The release that saved the file may have had other passes.
-  for (const std::string& pass : settings.disabled_passes) {
-    if (std::ranges::count(optional_passes(), pass) > 0) options.disabled_passes.push_back(pass);
-  }
-  return compile(archive.graph, cpu::host_target(), options);
-}
-
 void require_memory(const file::View& view, std::string_view kind, const std::string& name) {
   require(view.strides.empty() || view.strides.size() == view.shape.size(),
           "the {} '{}' needs one stride for each axis", kind, name);
@@ -48,13 +30,15 @@ void require_memory(const file::View& view, std::string_view kind, const std::st
           "the {} '{}' has elements but no memory", kind, name);
 }
 
-/// One set of weights. A call holds on to it, so a refit need not wait for calls.
-struct Weights {
-  Arrays tensors;
-  runtime::PreparedWeights prepared;
-  /// The main executable's inputs, but for those that each call supplies.
-  std::vector<const void*> addresses;
-};
+Staging stage_inputs(const Signature& signature, std::span<const file::View> inputs) {
+  Staging staging;
+  for (size_t i = 0; const Port& port : signature.inputs()) {
+    require_memory(inputs[i], "input", port.name);
+    staging.add(inputs[i++], port.is_written ? Staging::Use::Update : Staging::Use::Read);
+  }
+  require_apart(signature, inputs);
+  return staging;
+}
 
 /// The lock on a model's state, and a guard, so that no forked child sees half of an update.
 struct StateUpdate {
@@ -64,99 +48,99 @@ struct StateUpdate {
   ForkGuard guard;
 };
 
-/// The latest set of weights. An atomic `shared_ptr` has a lock too, which a fork could find held.
-class CurrentWeights {
- public:
-  std::shared_ptr<const Weights> load() const {
-    const std::scoped_lock lock(mutex_);
-    return weights_;
+/// Runs an entry's segments. A result whose slot has no address gets an array.
+std::map<int, file::Array> run_segments(const file::Entry& entry, const Weights::Bound& bound,
+                                        std::vector<const void*> slots, Integers sizes,
+                                        cpu::Device& device) {
+  std::map<int, file::Array> arrays;
+  for (size_t number = 0; number < bound.code->segments.size(); ++number) {
+    const Segment& segment = bound.code->segments[number];
+    std::vector<const void*> inputs;
+    inputs.reserve(segment.inputs.size() + bound.prepared[number].size());
+    for (const int slot : segment.inputs) inputs.push_back(slots[slot]);
+    inputs.insert(inputs.end(), bound.prepared[number].begin(), bound.prepared[number].end());
+    std::vector<void*> outputs;
+    for (const Output& output : segment.graph.outputs()) {
+      const int slot = segment.outputs[outputs.size()];
+      if (!output.overwrites && slots[slot] == nullptr) {
+        const auto& [dtype, shape] = segment.graph[output.value].type;
+        slots[slot] = (arrays[slot] = allocate(dtype, file::evaluate(shape, sizes))).bytes.data();
+      }
+      // NOLINTNEXTLINE(*-const-cast): it is the caller's output, or was just allocated
+      outputs.push_back(output.overwrites ? nullptr : const_cast<void*>(slots[slot]));
+    }
+    bound.code->programs[number]->main().run(device, sizes, inputs, outputs);
+    for (const auto& [symbol, slot] : segment.measures) {
+      const int64_t size = sizes[symbol] = *static_cast<const int64_t*>(slots[slot]);
+      const Range range = entry.graph.symbols()[symbol].range;
+      require(size >= range.low && size <= range.high,
+              "the data make the size '{}' {}, which the model does not take",
+              entry.symbols[symbol], size);
+    }
   }
-
-  void store(std::shared_ptr<const Weights> next) {
-    const std::scoped_lock lock(mutex_);
-    weights_.swap(next);
-  }
-
- private:
-  mutable BriefMutex mutex_;
-  std::shared_ptr<const Weights> weights_;
-};
+  return arrays;
+}
 
 }  // namespace
 
-struct Model::Parts {
-  Parts(file::Archive source, int threads)
-      : archive(std::move(source)), signature(archive), compiled(compile(archive, threads)) {
-    for (size_t position = 0; position < archive.inputs.size(); ++position) {
-      const std::string& name = archive.inputs[position];
-      if (!archive.tensors.contains(name)) {
-        given.push_back(position);
-      } else if (!archive.graph.inputs()[position].is_weight) {
-        const size_t bytes = archive.tensors.at(name).bytes.size();
-        state.emplace(name, std::make_unique<cpu::Block>(bytes));
+struct Model::State {
+  /// Where an entry's inputs come from, by slot, but for its weights.
+  struct Feeds {
+    std::vector<size_t> given;
+    std::vector<std::pair<size_t, void*>> state;
+    std::optional<size_t> random;
+  };
+
+  explicit State(const Loaded& loaded) {
+    const std::shared_ptr<const Weights> weights = loaded.weights();
+    for (const std::string& name : loaded.state_names()) {
+      blocks.emplace(name, std::make_unique<cpu::Block>(weights->tensors.at(name).bytes.size()));
+    }
+    load(weights->tensors);
+    for (const file::Entry& entry : loaded.archive().entries) {
+      Feeds& own = feeds.emplace_back();
+      for (size_t slot = 0; const std::string& name : entry.inputs) {
+        if (name == entry.random) {
+          own.random = slot;
+        } else if (blocks.contains(name)) {
+          own.state.emplace_back(slot, blocks.at(name)->data());
+        } else if (!weights->tensors.contains(name)) {
+          own.given.push_back(slot);
+        }
+        ++slot;
       }
     }
-    install({}, std::exchange(archive.tensors, {}), threads);
   }
 
-  /// Replaces some tensors, and prepares whatever is made from them.
-  void install(Weights next, const Arrays& changed, int threads) {
-    for (const auto& [name, array] : changed) next.tensors[name] = array;
-    next.addresses.clear();
-    for (const std::string& name : archive.inputs) {
-      const auto stored = next.tensors.find(name);
-      next.addresses.push_back(state.contains(name)           ? state.at(name)->data()
-                               : stored != next.tensors.end() ? stored->second.bytes.data()
-                                                              : nullptr);
-    }
-    const std::vector<runtime::PreparedWeight>& preparations = compiled.program->preparations();
-    cpu::Device device(threads);
-    next.prepared.resize(preparations.size());
-    const auto is_changed = [&](int source) { return changed.contains(archive.inputs[source]); };
-    for (size_t i = 0; i < preparations.size(); ++i) {
-      if (std::ranges::any_of(preparations[i].sources, is_changed)) {
-        allow_interruption();
-        next.prepared[i] = preparations[i].make(device, next.addresses);
-      }
-      next.addresses.push_back(next.prepared[i]->data());
-    }
-    // Preparing a large weight can take far more than any call will, and few sources are read
-    // again.
-    cpu::free_working_memory();
-    const auto installed = std::make_shared<const Weights>(std::move(next));
-    {
-      const StateUpdate update(using_state);
-      load_state(changed);
-      weights.store(installed);
-    }
-    for (const auto& [name, array] : installed->tensors) array.bytes.release_pages();
-  }
-
-  void load_state(const Arrays& tensors) const {
-    for (const auto& [name, block] : state) {
+  void load(const Arrays& tensors) const {
+    for (const auto& [name, block] : blocks) {
       if (!tensors.contains(name)) continue;
       const file::Bytes& bytes = tensors.at(name).bytes;
       std::copy_n(bytes.data(), bytes.size(), block->data());
     }
   }
 
-  Arrays copy_state(const Weights& current) const {
+  Arrays copy(const Weights& current) const {
     Arrays copies;
-    for (const auto& [name, block] : state) {
+    for (const auto& [name, block] : blocks) {
       const file::Array& first = current.tensors.at(name);
       copies.emplace(name, file::Array::copy({first.dtype, first.shape, {}, block->data()}));
     }
     return copies;
   }
 
-  file::Archive archive;  ///< Its tensors are in `weights`.
-  Signature signature;
-  Compiled compiled;
-  std::vector<size_t> given;  ///< The position in the graph of each of a call's inputs.
-  std::map<std::string, std::unique_ptr<cpu::Block>> state;
-  CurrentWeights weights;
-  AbandonableMutex refitting;  ///< Taken before `using_state`.
-  AbandonableMutex using_state;
+  file::Array draw(const Integers& shape) {
+    file::Array words = allocate(DType::I32, shape);
+    const StateUpdate update(mutex);
+    if (!generator) generator.emplace(std::random_device()());
+    std::generate_n(static_cast<uint32_t*>(words.view().data), shape[0], std::ref(*generator));
+    return words;
+  }
+
+  std::map<std::string, std::unique_ptr<cpu::Block>> blocks;
+  std::vector<Feeds> feeds;  ///< By entry.
+  std::optional<std::mt19937> generator;
+  AbandonableMutex mutex;
 };
 
 file::Archive open(const std::filesystem::path& path) {
@@ -168,37 +152,51 @@ file::Archive open(const std::filesystem::path& path) {
   }
 }
 
-Model::Model(file::Archive archive, int threads)
-    : parts_(std::make_unique<Parts>(std::move(archive), or_available(threads))) {
-#ifdef __GLIBC__
-  malloc_trim(0);  // The allocator would keep what compiling has freed.
-#endif
+file::Array allocate(DType dtype, const Integers& shape) {
+  const auto bytes = static_cast<size_t>(file::count_bytes(dtype, shape));
+  const auto block = std::make_shared<cpu::Block>(bytes);
+  return {dtype, shape, file::Bytes(block, {block->data(), bytes})};
 }
+
+Model::Model(file::Archive archive, int threads)
+    : Model(std::make_shared<Loaded>(std::move(archive))) {
+  loaded_->weights_with(0, or_available(threads));
+}
+
+Model::Model(std::shared_ptr<Loaded> loaded)
+    : loaded_(std::move(loaded)), state_(std::make_unique<State>(*loaded_)) {}
 
 Model::~Model() = default;
 
-const Signature& Model::signature() const { return parts_->signature; }
+std::unique_ptr<Model> Model::session() const { return std::unique_ptr<Model>(new Model(loaded_)); }
 
-const CompileReport& Model::report() const { return parts_->compiled.report; }
+const std::vector<file::Entry>& Model::entries() const { return loaded_->archive().entries; }
+
+size_t Model::find_entry(std::string_view name) const { return file::find_entry(entries(), name); }
+
+const std::map<std::string, file::Bytes>& Model::files() const { return loaded_->archive().files; }
+
+const Signature& Model::signature(size_t entry) const { return loaded_->signature(entry); }
+
+CompileReport Model::report(const CallOptions& options) const {
+  const auto weights = loaded_->weights_with(options.entry, or_available(options.threads));
+  return weights->entries[options.entry].code->report;
+}
 
 int64_t Model::prepared_bytes() const {
+  const std::shared_ptr<const Weights> weights = loaded_->weights();
   int64_t bytes = 0;
-  for (const auto& each : parts_->compiled.program->preparations()) bytes += each.bytes;
+  for (const auto& [key, memory] : weights->prepared) bytes += static_cast<int64_t>(memory->size());
   return bytes;
 }
 
 void Model::run(std::span<const file::View> inputs, std::span<const file::View> outputs,
-                int threads, std::vector<runtime::StepTime>* times) {
-  const Signature& ports = parts_->signature;
+                const CallOptions& options) {
+  const Signature& ports = signature(options.entry);
   const Integers sizes = ports.bind(inputs);
   require(outputs.size() == ports.outputs().size(), "the program has {} outputs, not {}",
           ports.outputs().size(), outputs.size());
-  Staging staging;
-  for (size_t i = 0; const Port& port : ports.inputs()) {
-    require_memory(inputs[i], "input", port.name);
-    staging.add(inputs[i++], port.is_written ? Staging::Use::Update : Staging::Use::Read);
-  }
-  require_apart(ports, inputs);
+  Staging staging = stage_inputs(ports, inputs);
   for (size_t i = 0; const Port& port : ports.outputs()) {
     const Integers shape = ports.output_shape(i, sizes);
     const file::View& output = outputs[i++];
@@ -209,30 +207,69 @@ void Model::run(std::span<const file::View> inputs, std::span<const file::View> 
     require_memory(output, "output", port.name);
     staging.add(output, Staging::Use::Write);
   }
-  const std::vector<void*> staged = staging.enter();
-
-  std::optional<StateUpdate> update;
-  if (!parts_->state.empty()) update.emplace(parts_->using_state);
-  const std::shared_ptr<const Weights> weights = parts_->weights.load();
-  std::vector<const void*> addresses = weights->addresses;
-  auto next = staged.begin();
-  for (const size_t position : parts_->given) addresses[position] = *next++;
-  std::vector<void*> results;
-  for (const Output& output : parts_->archive.graph.outputs()) {
-    results.push_back(output.overwrites ? nullptr : *next++);
-  }
-  cpu::Device device(or_available(threads), times);
-  parts_->compiled.program->main().run(device, sizes, addresses, results);
+  execute(sizes, staging.enter(), options);
   staging.leave();
+}
+
+std::vector<file::Array> Model::call(std::span<const file::View> inputs,
+                                     const CallOptions& options) {
+  const Signature& ports = signature(options.entry);
+  const Integers sizes = ports.bind(inputs);
+  Staging staging = stage_inputs(ports, inputs);
+  std::vector<void*> addresses = staging.enter();
+  addresses.resize(inputs.size() + ports.outputs().size());
+  std::vector<file::Array> outputs = execute(sizes, addresses, options);
+  staging.leave();
+  return outputs;
+}
+
+std::vector<file::Array> Model::execute(Integers sizes, std::span<void* const> addresses,
+                                        const CallOptions& options) {
+  const int threads = or_available(options.threads);
+  const file::Entry& entry = entries()[options.entry];
+  const State::Feeds& feeds = state_->feeds[options.entry];
+  std::shared_ptr<const Weights> weights = loaded_->weights_with(options.entry, threads);
+  file::Array words;
+  if (feeds.random) {
+    words = state_->draw(
+        file::evaluate(entry.graph.shape(entry.graph.inputs()[*feeds.random].value), sizes));
+  }
+  std::optional<StateUpdate> update;
+  if (!feeds.state.empty()) {
+    update.emplace(state_->mutex);
+    // A refit changes the weights and the state together.
+    weights = loaded_->weights();
+  }
+
+  const Weights::Bound& bound = weights->entries[options.entry];
+  std::vector<const void*> slots = bound.slots;
+  if (feeds.random) slots[*feeds.random] = words.bytes.data();
+  for (const auto& [slot, block] : feeds.state) slots[slot] = block;
+  for (size_t i = 0; i < feeds.given.size(); ++i) slots[feeds.given[i]] = addresses[i];
+  const auto first = static_cast<int>(entry.inputs.size());
+  std::ranges::copy(addresses.subspan(feeds.given.size()), slots.begin() + first);
+
+  cpu::Device device(threads, options.times);
+  std::vector<file::Array> outputs;
+  for (auto& [slot, array] :
+       run_segments(entry, bound, std::move(slots), std::move(sizes), device)) {
+    if (slot < first + std::ssize(entry.outputs)) outputs.push_back(std::move(array));
+  }
+  return outputs;
+}
+
+void Model::seed(uint64_t seed) {
+  const StateUpdate update(state_->mutex);
+  state_->generator.emplace(static_cast<uint32_t>(seed));
 }
 
 std::map<std::string, Type> Model::refittable() const {
   std::map<std::string, Type> types;
-  const std::shared_ptr<const Weights> weights = parts_->weights.load();
+  const std::shared_ptr<const Weights> weights = loaded_->weights();
   for (const auto& [name, array] : weights->tensors) {
     types[name] = file::type_of(array.dtype, array.shape);
   }
-  for (const auto& [graph, uses] : parts_->archive.encoders) {
+  for (const auto& [graph, uses] : loaded_->archive().encoders) {
     for (const auto& [sources, result] : uses) {
       types.erase(result);
       for (size_t i = 0; const std::string& name : sources) {
@@ -240,7 +277,7 @@ std::map<std::string, Type> Model::refittable() const {
       }
     }
   }
-  for (const auto& [alias, name] : parts_->archive.aliases) {
+  for (const auto& [alias, name] : loaded_->archive().aliases) {
     if (types.contains(name)) types[alias] = types[name];
   }
   return types;
@@ -249,7 +286,7 @@ std::map<std::string, Type> Model::refittable() const {
 void Model::refit(const NamedViews& tensors, int threads) {
   threads = or_available(threads);
   const std::map<std::string, Type> types = refittable();
-  const auto& aliases = parts_->archive.aliases;
+  const auto& aliases = loaded_->archive().aliases;
   Arrays given;
   for (const auto& [name, view] : tensors) {
     if (!types.contains(name)) {
@@ -269,30 +306,36 @@ void Model::refit(const NamedViews& tensors, int threads) {
             "the program ties '{}' to other weights, but their new values differ", name);
   }
 
-  const std::scoped_lock lock(parts_->refitting);
-  const std::shared_ptr<const Weights> old = parts_->weights.load();
-  Arrays changed = encode(parts_->archive.encoders, given, old->tensors, threads);
-  for (const auto& [name, array] : given) {
-    if (old->tensors.contains(name)) changed.emplace(name, file::Array::copy(array.view()));
-  }
-  parts_->install(*old, changed, threads);
+  const auto change = [&](const Arrays& old) {
+    Arrays changed = encode(loaded_->archive().encoders, given, old, threads);
+    for (const auto& [name, array] : given) {
+      if (old.contains(name)) changed.emplace(name, file::Array::copy(array.view()));
+    }
+    return changed;
+  };
+  const auto publish = [&](const Arrays& changed, const std::function<void()>& commit) {
+    const StateUpdate update(state_->mutex);
+    state_->load(changed);
+    commit();
+  };
+  loaded_->replace(change, publish, threads);
 }
 
 std::map<std::string, file::Array> Model::state() const {
-  const std::scoped_lock lock(parts_->using_state);
-  return parts_->copy_state(*parts_->weights.load());
+  const std::scoped_lock lock(state_->mutex);
+  return state_->copy(*loaded_->weights());
 }
 
 void Model::reset_state() {
-  const StateUpdate update(parts_->using_state);
-  parts_->load_state(parts_->weights.load()->tensors);
+  const StateUpdate update(state_->mutex);
+  state_->load(loaded_->weights()->tensors);
 }
 
 file::Archive Model::archive() const {
-  file::Archive archive = parts_->archive;
-  const std::scoped_lock lock(parts_->using_state);
-  const std::shared_ptr<const Weights> weights = parts_->weights.load();
-  archive.tensors = parts_->copy_state(*weights);
+  file::Archive archive = loaded_->archive();
+  const std::scoped_lock lock(state_->mutex);
+  const std::shared_ptr<const Weights> weights = loaded_->weights();
+  archive.tensors = state_->copy(*weights);
   archive.tensors.insert(weights->tensors.begin(), weights->tensors.end());
   return archive;
 }

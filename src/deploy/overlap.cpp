@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -50,10 +51,7 @@ struct Footprint {
 };
 
 /// Tensors may interleave, as the keys and the values in one cache do.
-bool share_bytes(const file::View& one, const file::View& other) {
-  if (std::ranges::count(one.shape, 0) + std::ranges::count(other.shape, 0) > 0) return false;
-  const Footprint a(one);
-  const Footprint b(other);
+bool share_bytes(const Footprint& a, const Footprint& b) {
   if (a.end <= b.begin || b.end <= a.begin) return false;
   const std::vector<intptr_t> starts = b.starts();
   return std::ranges::any_of(a.starts(), [&](intptr_t start) {
@@ -66,9 +64,14 @@ bool share_bytes(const file::View& one, const file::View& other) {
 
 void require_apart(const Signature& signature, std::span<const file::View> inputs) {
   const std::vector<Port>& ports = signature.inputs();
+  if (std::ranges::none_of(ports, &Port::is_written)) return;
+  std::vector<std::optional<Footprint>> all(inputs.size());
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (std::ranges::count(inputs[i].shape, 0) == 0) all[i].emplace(inputs[i]);
+  }
   for (size_t i = 0; i < ports.size(); ++i) {
-    for (size_t other = 0; ports[i].is_written && other < ports.size(); ++other) {
-      require(other == i || !share_bytes(inputs[i], inputs[other]),
+    for (size_t other = 0; ports[i].is_written && all[i] && other < ports.size(); ++other) {
+      require(other == i || !all[other] || !share_bytes(*all[i], *all[other]),
               "the program writes to input '{}', which shares memory with input '{}'; pass a copy",
               ports[i].name, ports[other].name);
     }

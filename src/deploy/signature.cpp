@@ -1,11 +1,14 @@
 #include "deploy/signature.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 #include <utility>
 
 #include "base/checked.h"
 #include "base/text.h"
+#include "deploy/conditions.h"
+#include "deploy/segments.h"
 
 namespace vitrify::deploy {
 namespace {
@@ -20,13 +23,13 @@ std::string with_names(const Extent& extent, const std::vector<std::string>& nam
   return text;
 }
 
-Port make_port(const std::string& name, const Type& type, const file::Archive& archive) {
+Port make_port(const std::string& name, const Type& type, const file::Entry& entry) {
   Port port{name, type};
   for (const Extent& size : type.shape) {
     port.min_shape.push_back(std::max<int64_t>(size.range().low, 0));
-    port.opt_shape.push_back(archive.graph.estimate(size));
+    port.opt_shape.push_back(entry.graph.estimate(size));
     port.max_shape.push_back(size.range().high);
-    port.dimensions.push_back(with_names(size, archive.symbols));
+    port.dimensions.push_back(with_names(size, entry.symbols));
   }
   return port;
 }
@@ -59,36 +62,66 @@ void check_alone(const Port& port, const file::View& given) {
 
 }  // namespace
 
-Signature::Signature(const file::Archive& archive)
-    : symbol_names_(archive.symbols), checks_(archive.graph.checks()) {
-  const Graph& graph = archive.graph;
-  for (int position = 0; position < std::ssize(archive.inputs); ++position) {
-    const std::string& name = archive.inputs[position];
-    if (archive.tensors.contains(name)) continue;
-    inputs_.push_back(make_port(name, graph[graph.inputs()[position].value].type, archive));
+Signature::Signature(const file::Archive& archive, size_t entry) {
+  const file::Entry& own = archive.entries.at(entry);
+  const Graph& graph = own.graph;
+  symbol_names_ = own.symbols;
+  symbols_ = graph.symbols();
+  measured_ = own.measured;
+  const auto is_measured = [&](const Extent& size) { return depends_on_any(size, measured_); };
+  for (const auto& check : graph.checks()) {
+    if (!is_measured(check.first)) checks_.insert(check);
+  }
+  for (int position = 0; position < std::ssize(own.inputs); ++position) {
+    const std::string& name = own.inputs[position];
+    if (archive.tensors.contains(name) || name == own.random) continue;
+    inputs_.push_back(make_port(name, graph[graph.inputs()[position].value].type, own));
     inputs_.back().is_written =
         std::ranges::count(graph.outputs(), position, &Output::overwrites) > 0;
   }
   for (const Output& output : graph.outputs()) {
-    if (output.overwrites) continue;
-    outputs_.push_back(
-        make_port(archive.outputs.at(outputs_.size()), graph[output.value].type, archive));
+    if (output.overwrites || outputs_.size() == own.outputs.size()) continue;
+    outputs_.push_back(make_port(own.outputs[outputs_.size()], graph[output.value].type, own));
+    if (std::ranges::any_of(graph[output.value].type.shape, is_measured))
+      knows_output_shapes_ = false;
   }
-  for (int id = 0; id < std::ssize(symbol_names_); ++id) sources_.push_back(find_source(id));
+  for (int id = 0; id < std::ssize(symbol_names_); ++id) {
+    if (std::ranges::count(measured_, id) > 0) continue;
+    const std::vector<Source> all = find_sources(id);
+    require(!all.empty(), "no input's shape determines the size '{}'", symbol_names_[id]);
+    sources_[id] = all.front();
+  }
 }
 
-Signature::Source Signature::find_source(int symbol) const {
+std::vector<Signature::Source> Signature::find_sources(int symbol) const {
+  std::vector<Source> found;
   for (size_t input = 0; input < inputs_.size(); ++input) {
     for (size_t axis = 0; axis < inputs_[input].type.shape.size(); ++axis) {
       const Extent& size = inputs_[input].type.shape[axis];
       if (size.terms().size() != 1) continue;
       const auto& [factor, atoms] = size.terms().front();
       if (atoms.size() == 1 && atoms[0]->kind == Atom::Kind::Symbol && atoms[0]->id == symbol) {
-        return {input, axis, factor, size.constant_term()};
+        found.push_back({input, axis, factor, size.constant_term()});
       }
     }
   }
-  fail(ErrorKind::Invalid, "no input's shape determines the size '{}'", symbol_names_[symbol]);
+  return found;
+}
+
+int64_t Signature::solve(const Source& source, const Integers& shape) {
+  return checked::floor_div(checked::add(shape[source.axis], -source.offset), source.factor);
+}
+
+Integers Signature::sizes_beside(std::span<const Integers> shapes) const {
+  Integers sizes;
+  for (const Symbol& symbol : symbols_) {
+    int64_t size = symbol.hint;
+    for (const Source& source : find_sources(static_cast<int>(sizes.size()))) {
+      if (source.axis < shapes[source.input].size()) size = solve(source, shapes[source.input]);
+    }
+    sizes.push_back(std::clamp(size, symbol.range.low, symbol.range.high));
+  }
+  return sizes;
 }
 
 Integers Signature::bind(std::span<const file::View> inputs) const {
@@ -100,9 +133,8 @@ Integers Signature::bind(std::span<const file::View> inputs) const {
   for (size_t i = 0; i < inputs.size(); ++i) check_alone(inputs_[i], inputs[i]);
 
   Integers sizes;
-  for (const auto& [input, axis, factor, offset] : sources_) {
-    sizes.push_back(checked::floor_div(checked::add(inputs[input].shape[axis], -offset), factor));
-  }
+  for (const Symbol& symbol : symbols_) sizes.push_back(symbol.hint);
+  for (const auto& [id, source] : sources_) sizes[id] = solve(source, inputs[source.input].shape);
   for (size_t i = 0; i < inputs.size(); ++i) {
     for (size_t axis = 0; const Extent& size : inputs_[i].type.shape) {
       if (size.evaluate(sizes) != inputs[i].shape[axis]) {
@@ -113,14 +145,40 @@ Integers Signature::bind(std::span<const file::View> inputs) const {
   }
   for (const auto& [slack, what] : checks_) {
     if (slack.evaluate(sizes) >= 0) continue;
-    fail(ErrorKind::Invalid, "the sizes do not suit {}: {} must not be negative, and {}", what,
-         with_names(slack, symbol_names_), origins(slack, sizes));
+    fail(ErrorKind::Invalid, "{}, for {}", explain_check(slack, sizes), what);
   }
   return sizes;
 }
 
+std::string Signature::explain_check(const Extent& slack, const Integers& sizes) const {
+  for (const auto& [id, source] : sources_) {
+    const std::array own{id};
+    if (!depends_on_any(slack, own) || source.factor != 1) continue;
+    Integers others = sizes;
+    // A check on other sizes alone may fail too, whatever this one is.
+    const auto holds = [&](const auto& check) {
+      return check.first.evaluate(others) >= 0 || !depends_on_any(check.first, own);
+    };
+    const Port& port = inputs_[source.input];
+    const int64_t offset = source.offset;
+    const auto suits = [&](int64_t size) {
+      others[own[0]] = size - offset;
+      return std::ranges::all_of(checks_, holds);
+    };
+    const Range range{port.min_shape[source.axis], port.max_shape[source.axis]};
+    if (const auto words = describe_suitable(sizes[id] + offset, range, suits)) {
+      return fmt::format("axis {} of '{}' is {}, and must be {}", source.axis, port.name,
+                         sizes[id] + offset, *words);
+    }
+  }
+  return fmt::format("{} must not be negative, and {}", with_names(slack, symbol_names_),
+                     origins(slack, sizes));
+}
+
 std::string Signature::explain_mismatch(size_t input, size_t axis, const Integers& sizes) const {
-  const auto is_here = [&](const Source& each) { return each.input == input && each.axis == axis; };
+  const auto is_here = [&](const auto& each) {
+    return each.second.input == input && each.second.axis == axis;
+  };
   if (std::ranges::any_of(sources_, is_here)) {
     return fmt::format(": no whole number makes axis {} fit", axis);
   }
@@ -134,12 +192,18 @@ std::string Signature::origins(const Extent& extent, const Integers& sizes) cons
   });
   return join(ids, " and ", [&](int id) {
     return fmt::format("{} is {} (from axis {} of '{}')", symbol_names_[id], sizes[id],
-                       sources_[id].axis, inputs_[sources_[id].input].name);
+                       sources_.at(id).axis, inputs_[sources_.at(id).input].name);
   });
 }
 
 Integers Signature::output_shape(size_t position, const Integers& sizes) const {
-  return file::evaluate(outputs_.at(position).type.shape, sizes);
+  const Port& port = outputs_.at(position);
+  for (const Extent& size : port.type.shape) {
+    require(!depends_on_any(size, measured_),
+            "the shape of the output '{}' depends on data, so the call must allocate it",
+            port.name);
+  }
+  return file::evaluate(port.type.shape, sizes);
 }
 
 }  // namespace vitrify::deploy

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -33,23 +34,44 @@ struct Encoder {
   std::vector<Use> uses;  ///< Layers of one shape share an encoder.
 };
 
-struct Archive {
+/// One way to call a program.
+struct Entry {
   /// Its inputs and outputs are row-major.
   Graph graph;
   std::vector<std::string> symbols;
-  /// A name for each of the graph's inputs. That of a stored tensor makes it a weight or, if it is
-  /// overwritten, state. Each call gives the others.
+  /// A name for each of the graph's inputs. That of a stored tensor makes it a weight or, if any
+  /// entry overwrites it, state. Each call gives the others, but for `random`.
   std::vector<std::string> inputs;
-  /// A name for each output that overwrites no input.
+  /// A name for each output that overwrites no input, and measures no symbol.
   std::vector<std::string> outputs;
+  /// The symbols that depend on data. Their values are the last outputs that overwrite nothing.
+  std::vector<int> measured;
+  /// The name of the input, an int32 vector, that each call fills with random words.
+  std::optional<std::string> random;
+  Settings settings;
+  /// JSON that says how Python nests the inputs and outputs. The core only keeps it.
+  std::string structure;
+  std::string name = "forward";
+};
+
+struct Archive {
+  std::vector<Entry> entries;  ///< One at least.
   std::map<std::string, Array> tensors;
   /// Further names of weights that the model shares between its modules, each with its first name.
   std::map<std::string, std::string> aliases;
   std::vector<Encoder> encoders;
-  Settings settings;
-  /// JSON that says how Python nests the inputs and outputs. The core only keeps it.
-  std::string structure;
+  /// Whatever else an application needs, such as its tokenizer.
+  std::map<std::string, Bytes> files;
 };
+
+/// Its position. Throws if there is none of this name.
+size_t find_entry(std::span<const Entry> entries, std::string_view name);
+
+/// The stored tensors that some entry overwrites.
+std::set<std::string> state_names(const Archive& archive);
+
+/// The same entry for one value of some of its symbols, which it then no longer has.
+Entry with_fixed_sizes(const Entry& entry, const std::map<std::string, int64_t>& sizes);
 
 /// The contents of a file, but for its checksums. Unflattening verifies them, and throws `BadFile`.
 Safetensors flatten(const Archive& archive);

@@ -1,5 +1,6 @@
 #include "file/checksum.h"
 
+#include <array>
 #include <charconv>
 
 #include "base/hash.h"
@@ -10,7 +11,6 @@ namespace {
 
 constexpr const char* mark_key = "format";
 constexpr const char* mark = "vitrify";
-constexpr const char* version_key = "format_version";
 constexpr const char* header_key = "header_checksum";
 constexpr const char* tensors_key = "tensor_checksums";
 
@@ -44,13 +44,46 @@ void check_header(const Bytes& header, const Metadata& metadata) {
   require_of_file(version > 0, "it states no format");
 }
 
+void refuse_other_formats(std::string_view bytes) {
+  // Every safetensors file opens its header here.
+  constexpr size_t header_start = 8;
+  if (bytes.size() > header_start && bytes[header_start] == '{') return;
+  struct Kind {
+    size_t offset;
+    std::string_view magic;
+    std::string_view description;
+  };
+  constexpr std::array<Kind, 9> kinds{
+      {{0, "PK\3\4", "a zip archive, such as PyTorch's .pt or .pt2"},
+       {0, "GGUF", "a GGUF file, for llama.cpp"},
+       {4, "TFL3", "a TensorFlow Lite model"},
+       {4, "ET12", "an ExecuTorch program"},
+       {0, "\x89HDF", "an HDF5 file, such as Keras saves"},
+       {0, "\x93NUMPY", "one of NumPy's arrays"},
+       {0, "\x80\x02", "a pickle, such as an old checkpoint of PyTorch's"},
+       {0, "<?xml", "XML, such as an OpenVINO model"},
+       {0, "version https://git-lfs", "a Git LFS pointer, whose file `git lfs pull` fetches"}}};
+  const auto refuse = [](std::string_view description) {
+    fail(ErrorKind::BadFile,
+         "it is {}; `vitrify export` makes a program from a PyTorch model or a .pt2", description);
+  };
+  for (const auto& [offset, magic, description] : kinds) {
+    if (bytes.substr(std::min(offset, bytes.size())).starts_with(magic)) refuse(description);
+  }
+  // A protocol buffer whose field 1 is the version, and whose next is the producer or the graph.
+  if (bytes.size() > header_start && bytes[0] == '\x08' &&
+      (bytes[2] == '\x12' || bytes[2] == '\x3a')) {
+    refuse("an ONNX model");
+  }
+}
+
 }  // namespace
 
 std::vector<Bytes> write_checksummed(Safetensors contents) {
   Json checksums = Json::object();
   for (const auto& [name, array] : contents.arrays) checksums[name] = checksum(array.bytes.text());
   contents.metadata[mark_key] = mark;
-  contents.metadata[version_key] = std::to_string(format_version);
+  contents.metadata.emplace(version_key, std::to_string(format_version));
   contents.metadata[tensors_key] = print_json(checksums);
   contents.metadata[header_key] = blank_checksum();
   std::vector<Bytes> pieces = write_safetensors(contents);
@@ -59,9 +92,7 @@ std::vector<Bytes> write_checksummed(Safetensors contents) {
 }
 
 Safetensors read_checked(const Bytes& bytes) {
-  require_of_file(!bytes.text().starts_with("PK\3\4"),
-                  "it is a zip archive, such as PyTorch's .pt or .pt2; vitrify.export takes a .pt2 "
-                  "and makes a program");
+  refuse_other_formats(bytes.text());
   Safetensors contents = read_safetensors(bytes, check_header);
   const Json checksums = parse_json(contents.metadata[tensors_key]);
   for (const auto& [name, array] : contents.arrays) {

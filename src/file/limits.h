@@ -11,6 +11,7 @@ namespace vitrify::file::limits {
 constexpr size_t header_bytes = 100'000'000;  ///< As in safetensors itself.
 constexpr int json_depth = 128;
 constexpr size_t rank = 32;
+constexpr size_t entries = 1024;
 constexpr size_t symbols = 64;
 constexpr size_t values = 250'000;  ///< Inputs and nodes, over all graphs.
 constexpr int region_depth = 16;

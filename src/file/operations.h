@@ -17,7 +17,7 @@ inline std::vector<Operation> saved_operations() {
           op::Permute{},         op::Broadcast{}, op::Slice{},  op::Extend{},  op::Unfold{},
           op::Pad{.fill = none}, op::Concat{},    op::Gather{}, op::Scatter{}, op::Sort{},
           op::Decode{},          op::Spread{},    op::Reduce{}, op::Matmul{},  op::Convolution{},
-          op::Attention{none},   op::Branch{},    op::Loop{},   op::Item{}};
+          op::Attention{none},   op::Branch{},    op::Loop{},   op::Item{},    op::ReduceRanges{}};
 }
 
 /// In the order of `op::Sort::Order`.
@@ -54,6 +54,7 @@ class Fields {
   }
   void operator()(op::Decode& o) { each("format", o.format, "zero", o.zero); }
   void operator()(op::Reduce& o) { each("function", o.function, "axes", o.axes); }
+  void operator()(op::ReduceRanges& o) { each("function", o.function, "axis", o.axis); }
   void operator()(op::Convolution& o) {
     each("strides", o.strides, "dilations", o.dilations, "before", o.before, "after", o.after,
          "groups", o.groups);

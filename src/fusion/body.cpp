@@ -73,7 +73,24 @@ int BodyBuilder::compute_once(Value value, const Shape& index) {
     const int operand = compute(node.operands[0], generic_index(groups_.groups[group_].domain));
     return add({instruction::Reduce{reduce->function}, dtype, {operand}});
   }
+  if (node.is<op::ReduceRanges>()) return reduce_range(node, index);
   return add({instruction::Result{}, dtype, {}});
+}
+
+int BodyBuilder::reduce_range(const Node& node, Shape index) {
+  const auto& [function, axis] = std::get<op::ReduceRanges>(node.operation);
+  const Extent length = graph_.shape(node.operands[0])[axis];
+  const auto end = [&, number = index[axis]](Value ends) {
+    const auto limit = [&](ElementOp side, int position, const Extent& bound) {
+      const int other = add({instruction::Index{bound}, DType::I64, {}});
+      return add({instruction::Apply{side}, DType::I64, {position, other}});
+    };
+    return limit(ElementOp::Min, limit(ElementOp::Max, compute(ends, {number}), 0), length);
+  };
+  index[axis] = Extent::variable(range_variable(node), length);
+  return add({instruction::Reduce{function},
+              node.type.dtype,
+              {compute(node.operands[0], index), end(node.operands[1]), end(node.operands[2])}});
 }
 
 int BodyBuilder::gather(const Node& node, const Shape& index) {

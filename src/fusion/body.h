@@ -32,6 +32,7 @@ class BodyBuilder {
 
  private:
   int compute_once(Value value, const Shape& index);
+  int reduce_range(const Node& node, Shape index);
   int gather(const Node& node, const Shape& index);
 
   const Graph& graph_;
@@ -48,5 +49,8 @@ class BodyBuilder {
 
 /// Where `value` lies, if it is placed or a view of what is.
 std::optional<Placement> locate(const Graph& graph, const Groups& groups, Value value);
+
+/// The variable that runs over a range of `op::ReduceRanges`.
+inline int range_variable(const Node& node) { return node.type.rank(); }
 
 }  // namespace vitrify::fusion

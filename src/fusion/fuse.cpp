@@ -106,9 +106,9 @@ void Fuser::visit(Value value) {
     visit_reduce(value, *reduce);
   } else if (node.is<op::Target, op::Attention>()) {
     visit_product(value);
-  } else if (node.is<op::Sort>()) {
-    const int group =
-        start({Group::Kind::Sort, node.type.shape, build::all_axes(node.type.rank())}, value);
+  } else if (node.is<op::Sort, op::ReduceRanges>()) {
+    const auto kind = node.is<op::Sort>() ? Group::Kind::Sort : Group::Kind::Ranges;
+    const int group = start({kind, node.type.shape, build::all_axes(node.type.rank())}, value);
     fuse_into(group, value, align_domain(result_.groups[group]));
   } else if (node.is<op::Scatter>()) {
     visit_scatter(value);

@@ -32,7 +32,7 @@ struct Write {
 
 /// The work of one kernel.
 struct Group {
-  enum class Kind : uint8_t { Loops, Product, Sort };
+  enum class Kind : uint8_t { Loops, Product, Sort, Ranges };
 
   Kind kind = Kind::Loops;
   Shape domain;  ///< Axis i is the loop variable i.

@@ -35,6 +35,8 @@ std::optional<Step<Kernel>> KernelBuilder::lower(const std::vector<bool>& needed
     lower_loops();
   } else if (group_.kind == Group::Kind::Sort) {
     lower_sort();
+  } else if (group_.kind == Group::Kind::Ranges) {
+    lower_ranges();
   } else if (const Product* own = as_product(product_node())) {
     kernel_.form = std::get<op::Target>(product_node().operation);
     own->lower(*this);
@@ -159,6 +161,13 @@ void KernelBuilder::lower_sort() {
   index[sort.axis] = add_loop(rank_ + 1, operand(0).type.shape[sort.axis], Role::Key);
   kernel_.form =
       form::Sort{body_.compute(product_node().operands[0], index), sort.descending, sort.order};
+  reshape_loops(kernel_);
+}
+
+void KernelBuilder::lower_ranges() {
+  const int axis = std::get<op::ReduceRanges>(product_node().operation).axis;
+  add_parallel_loops(rank_);
+  add_loop(range_variable(product_node()), operand(0).type.shape[axis], Role::Reduced);
   reshape_loops(kernel_);
 }
 

@@ -37,6 +37,10 @@ class KernelBuilder {
   int compute(int operand, const Shape& index) {
     return body_.compute(product_node().operands[operand], index);
   }
+  /// An index from data, which raises unless it is below `bound`.
+  Extent bind(int instruction, const Extent& bound) {
+    return body_.bind(instruction, bound).second;
+  }
   /// Of the product's own type.
   int apply(ElementOp function, int a, int b);
 
@@ -53,6 +57,7 @@ class KernelBuilder {
   void lower_loops();
   void lower_scatter();
   void lower_sort();
+  void lower_ranges();
 
   const Graph& graph_;
   const Groups& groups_;

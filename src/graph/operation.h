@@ -203,6 +203,14 @@ struct Reduce {
   VITRIFY_OPERATION(Reduce, "reduce", function, axes);
 };
 
+/// Folds ranges of `axis`, as `Reduce` folds all of it. Element i of the result's axis is of the
+/// elements from `operand 1[i]` up to `operand 2[i]`. Those are int64 vectors, and are clamped.
+struct ReduceRanges {
+  ElementOp function;
+  int axis;
+  VITRIFY_OPERATION(ReduceRanges, "reduce_ranges", function, axis);
+};
+
 /// [batch..., M, K] times [batch..., K, N], plus a bias [N] if there is a third operand.
 struct Matmul {
   VITRIFY_OPERATION(Matmul, "matmul", );
@@ -285,9 +293,9 @@ struct Target {
 using Operation =
     std::variant<op::Input, op::Constant, op::Size, op::Iota, op::Map, op::Reshape, op::Permute,
                  op::Broadcast, op::Slice, op::Extend, op::Unfold, op::Pad, op::Concat, op::Gather,
-                 op::Scatter, op::Sort, op::Decode, op::Spread, op::Reduce, op::Matmul,
-                 op::Convolution, op::Attention, op::Parameter, op::Branch, op::Loop, op::Item,
-                 op::Materialize, op::Target>;
+                 op::Scatter, op::Sort, op::Decode, op::Spread, op::Reduce, op::ReduceRanges,
+                 op::Matmul, op::Convolution, op::Attention, op::Parameter, op::Branch, op::Loop,
+                 op::Item, op::Materialize, op::Target>;
 
 std::string_view name(const Operation& operation);
 

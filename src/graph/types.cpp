@@ -212,6 +212,16 @@ class Rules {
     return in_[0];
   }
 
+  Type operator()(const op::ReduceRanges& reduce) {
+    count(3);
+    fold(reduce.function);
+    require(in_[1].dtype == DType::I64 && in_[2].dtype == DType::I64 && in_[1].rank() == 1,
+            "the ends of the ranges must be int64 vectors");
+    same_shape(in_[2].shape, in_[1].shape);
+    size_at(reduce.axis) = in_[1].shape[0];
+    return in_[0];
+  }
+
   Type operator()(const op::Matmul& /*matmul*/) {
     count(2, 3);
     same_dtype_and_rank(2);

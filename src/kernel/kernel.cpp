@@ -80,6 +80,12 @@ std::vector<int> Computation::passes_before() const {
   return passes;
 }
 
+std::optional<std::pair<int, int>> Computation::reduced_range() const {
+  const int reduction = find<instruction::Reduce>();
+  if (reduction < 0 || body[reduction].operands.size() == 1) return std::nullopt;
+  return std::pair(body[reduction].operands[1], body[reduction].operands[2]);
+}
+
 Extent terms_with(const Extent& offset, const std::vector<int>& variables) {
   std::vector<Term> terms;
   for (const Term& term : offset.terms()) {

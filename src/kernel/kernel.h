@@ -76,7 +76,8 @@ struct Bind {
   auto operator<=>(const Bind&) const = default;
 };
 
-/// Folds its operand over all the reduced loops.
+/// Folds its operand over all the reduced loops. With two more operands it is the kernel's only
+/// reduction, and they are where its one reduced loop begins and ends.
 struct Reduce {
   ElementOp function;
   auto operator<=>(const Reduce&) const = default;
@@ -175,6 +176,8 @@ struct Computation {
   std::vector<std::set<int>> dependences_on(const std::vector<Loop>& loops) const;
   /// For each instruction, how many passes over the reduced loops must precede it.
   std::vector<int> passes_before() const;
+  /// The instructions at which the reduced loop begins and ends, if data says where.
+  std::optional<std::pair<int, int>> reduced_range() const;
   /// The position of the first instruction of this kind, or -1.
   template <typename Op>
   int find() const {
@@ -213,6 +216,13 @@ struct Nest : Computation {
   }
   std::vector<Loop> plain_loops() const { return {loops.begin(), loops.end()}; }
   std::vector<std::set<int>> dependences() const { return dependences_on(plain_loops()); }
+  /// Whether the reduced loop's range changes along `loop`, whose trips then cannot run in step.
+  bool has_range_along(const Loop& loop) const {
+    const auto range = reduced_range();
+    if (!range) return false;
+    const std::vector<std::set<int>> all = dependences();
+    return all[range->first].contains(loop.variable) || all[range->second].contains(loop.variable);
+  }
   auto operator<=>(const Nest&) const = default;
 };
 

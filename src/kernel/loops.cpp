@@ -8,7 +8,7 @@ namespace {
 bool is_free(const Kernel& kernel, const Loop& loop) {
   // A product's groups stay one loop.
   const Role summed = kernel.as<op::Target>() ? Role::Depth : Role::Reduced;
-  return loop.role == Role::Parallel || loop.role == summed;
+  return loop.role == Role::Parallel || (loop.role == summed && !kernel.reduced_range());
 }
 
 /// The length of an inner loop that would take a division off `loop`'s variable.

@@ -30,6 +30,10 @@ Graph select_algorithms(const Graph& graph, const Selector& select) {
     if (product(node.type.shape) == 0) return zeros();
     if (node.is<op::Scatter>() && product(out.shape(operands[1])) == 0) return operands[0];
     if (node.is<op::Attention>() && out.shape(operands[1]).end()[-2] == 0) return zeros();
+    if (const auto* ranges = node.as<op::ReduceRanges>();
+        ranges && product(out.shape(operands[0])) == 0) {
+      return build::full(out, node.type.shape, identity(ranges->function, node.type.dtype));
+    }
     if (node.is<op::Reduce, op::Attention>()) return select(out, value, operands);
     if (!node.is<op::Matmul, op::Convolution>()) return std::nullopt;
     const bool sums_nothing = product(out.shape(operands[1])) == 0;

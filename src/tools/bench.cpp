@@ -86,27 +86,32 @@ void make_up(const file::Array& array, std::mt19937_64& random) {
   }
 }
 
-std::vector<file::Array> gather_inputs(const BenchCommand& command,
+std::vector<file::Array> gather_inputs(const BenchCommand& command, const file::Archive& archive,
                                        const deploy::Signature& signature) {
   const Ports ports = signature.inputs();
-  const std::vector<std::optional<file::Array>> given = read_inputs(command.inputs, ports);
-  std::vector<file::View> types;
+  const std::vector<std::optional<file::Array>> given = given_inputs(command, archive, signature);
+  std::vector<Integers> shapes(ports.size());
   for (size_t i = 0; i < ports.size(); ++i) {
-    types.push_back(given[i] ? given[i]->view()
-                             : file::View{ports[i].type.dtype, ports[i].opt_shape});
+    if (given[i]) shapes[i] = given[i]->shape;
   }
   for (const std::string& text : command.shapes) {
     const auto [port, shape] = split_argument(text, ports, "input");
     if (!port) misuse("--shape takes NAME=SHAPE, unlike '{}'", text);
     if (given[*port]) misuse("input '{}' is given both a file and a shape", ports[*port].name);
-    types[*port].shape = parse_shape(shape);
+    shapes[*port] = parse_shape(shape);
+  }
+  const Integers sizes = signature.sizes_beside(shapes);
+  std::vector<file::View> types;
+  for (size_t i = 0; i < ports.size(); ++i) {
+    if (shapes[i].empty()) shapes[i] = file::evaluate(ports[i].type.shape, sizes);
+    types.push_back(given[i] ? given[i]->view() : file::View{ports[i].type.dtype, shapes[i]});
   }
   signature.bind(types);  // A shape that is out of range may be too large to fill.
 
   std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): each run gets the same inputs
   std::vector<file::Array> inputs;
   for (size_t i = 0; i < ports.size(); ++i) {
-    inputs.push_back(given[i] ? *given[i] : allocate(types[i].dtype, types[i].shape));
+    inputs.push_back(given[i] ? *given[i] : deploy::allocate(types[i].dtype, types[i].shape));
     if (!given[i]) make_up(inputs.back(), random);
   }
   return inputs;
@@ -172,10 +177,10 @@ void print_table(const Figures& figures, Ports ports, const Call& call) {
 void execute(const BenchCommand& command) {
   Figures figures{.threads = command.threads > 0 ? command.threads : cpu::available_threads()};
   const Stopwatch opening;
-  file::Archive archive = deploy::open(command.program);
+  file::Archive archive = open_entry(command);
   const deploy::Signature signature(archive);
   figures.opening_seconds = opening.seconds();
-  Call call(signature, gather_inputs(command, signature));
+  Call call(signature, gather_inputs(command, archive, signature));
 
   const Stopwatch loading;
   deploy::Model model(std::move(archive), figures.threads);
@@ -184,6 +189,7 @@ void execute(const BenchCommand& command) {
   figures.report = model.report();
   figures.prepared_bytes = model.prepared_bytes();
 
+  if (command.seed) model.seed(*command.seed);
   figures.first_seconds = time_call(call, model, figures.threads);
   figures.running_resident_bytes = resident_bytes();
   const Stopwatch calling;

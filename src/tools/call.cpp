@@ -2,17 +2,40 @@
 
 #include <algorithm>
 #include <iterator>
-#include <memory>
 #include <utility>
 
-#include "cpu/device/memory.h"
+#include "arguments.h"
 
 namespace vitrify::run {
 
-file::Array allocate(DType dtype, const Integers& shape) {
-  const auto bytes = static_cast<size_t>(file::count_bytes(dtype, shape));
-  const auto block = std::make_shared<cpu::Block>(bytes);
-  return {dtype, shape, file::Bytes(block, {block->data(), bytes})};
+file::Archive open_entry(const CallArguments& arguments) {
+  file::Archive archive = deploy::open(arguments.program);
+  if (!arguments.entry.empty()) {
+    std::swap(archive.entries.front(),
+              archive.entries[file::find_entry(archive.entries, arguments.entry)]);
+  }
+  return archive;
+}
+
+std::vector<std::optional<file::Array>> given_inputs(const CallArguments& arguments,
+                                                     const file::Archive& archive,
+                                                     const deploy::Signature& signature) {
+  std::vector<std::optional<file::Array>> inputs =
+      read_inputs(arguments.inputs, signature.inputs());
+  if (arguments.texts.empty() && arguments.named_texts.empty()) return inputs;
+  const apps::Application application(archive.files);
+  apps::Texts texts;
+  if (!arguments.texts.empty()) texts[application.first_text()] = arguments.texts;
+  for (const auto& [name, text] : arguments.named_texts) texts[name].push_back(text);
+  const deploy::Arrays made = application.tokenize(texts);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const std::string& name = signature.inputs()[i].name;
+    if (!made.contains(name)) continue;
+    if (inputs[i])
+      misuse("input '{}' is given both a file and a text: give the other files by name", name);
+    inputs[i] = made.at(name);
+  }
+  return inputs;
 }
 
 std::vector<deploy::Port> result_ports(const deploy::Signature& signature) {
@@ -22,15 +45,16 @@ std::vector<deploy::Port> result_ports(const deploy::Signature& signature) {
 }
 
 Call::Call(const deploy::Signature& signature, std::vector<file::Array> inputs)
-    : inputs_(std::move(inputs)) {
+    : inputs_(std::move(inputs)), knows_output_shapes_(signature.knows_output_shapes()) {
   for (const file::Array& input : inputs_) input_views_.push_back(input.view());
   const Integers sizes = signature.bind(input_views_);
   const auto add_result = [&](DType dtype, const Integers& shape) {
-    return results_.emplace_back(allocate(dtype, shape)).view();
+    return results_.emplace_back(deploy::allocate(dtype, shape)).view();
   };
   for (size_t i = 0; i < signature.outputs().size(); ++i) {
     output_views_.push_back(
-        add_result(signature.outputs()[i].type.dtype, signature.output_shape(i, sizes)));
+        add_result(signature.outputs()[i].type.dtype,
+                   knows_output_shapes_ ? signature.output_shape(i, sizes) : Integers{0}));
   }
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (!signature.inputs()[i].is_written) continue;
@@ -45,7 +69,8 @@ void Call::restore() {
 }
 
 void Call::run(deploy::Model& model, int threads) {
-  model.run(input_views_, output_views_, threads);
+  if (knows_output_shapes_) return model.run(input_views_, output_views_, {.threads = threads});
+  std::ranges::move(model.call(input_views_, {.threads = threads}), results_.begin());
 }
 
 }  // namespace vitrify::run

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <functional>
 #include <map>
 
@@ -26,13 +27,15 @@ std::vector<std::string> describe_ports(Ports ports) {
   return lines;
 }
 
-std::vector<std::string> describe_sizes(const file::Archive& archive) {
+std::vector<std::string> describe_sizes(const file::Entry& entry) {
   std::vector<std::string> lines;
-  for (const Symbol& symbol : archive.graph.symbols()) {
+  for (const Symbol& symbol : entry.graph.symbols()) {
     const auto [least, most] = symbol.range;
-    lines.push_back(fmt::format("{}: {} {}, tuned for {}", archive.symbols.at(lines.size()), least,
-                                most == INT64_MAX ? "or more" : fmt::format("to {}", most),
-                                symbol.hint));
+    const bool is_measured = std::ranges::count(entry.measured, std::ssize(lines)) > 0;
+    lines.push_back(
+        fmt::format("{}: {} {}, {}", entry.symbols.at(lines.size()), least,
+                    most == INT64_MAX ? "or more" : fmt::format("to {}", most),
+                    is_measured ? "as the data decide" : fmt::format("tuned for {}", symbol.hint)));
   }
   return lines;
 }
@@ -43,12 +46,8 @@ std::string describe_tensor(const std::string& name, const file::Array& array) {
 
 std::vector<std::string> describe_state(const file::Archive& archive) {
   std::vector<std::string> lines;
-  for (const Output& output : archive.graph.outputs()) {
-    if (!output.overwrites) continue;
-    const auto stored = archive.tensors.find(archive.inputs.at(*output.overwrites));
-    if (stored == archive.tensors.end()) continue;
-    lines.push_back(describe_tensor(stored->first, stored->second));
-  }
+  for (const std::string& name : file::state_names(archive))
+    lines.push_back(describe_tensor(name, archive.tensors.at(name)));
   return lines;
 }
 
@@ -87,20 +86,46 @@ std::vector<std::string> describe_options(const file::Settings& settings) {
   return lines;
 }
 
+std::vector<std::string> describe_files(const file::Archive& archive) {
+  std::vector<std::string> lines;
+  for (const auto& [name, bytes] : archive.files) {
+    lines.push_back(
+        fmt::format("{}: {}", name, describe_bytes(static_cast<int64_t>(bytes.size()))));
+  }
+  return lines;
+}
+
 }  // namespace
 
 void execute(const InspectCommand& command) {
   const file::Archive archive = deploy::open(command.program);
-  const deploy::Signature signature(archive);
-  fmt::print("{}: a valid program of {}\n", command.program,
-             describe_count(archive.graph.size(), "node"));
-  print_section("inputs", describe_ports(signature.inputs()));
-  print_section("outputs", describe_ports(signature.outputs()));
-  print_section("sizes", describe_sizes(archive));
+  const apps::Application application(archive.files);
+  std::vector<deploy::Signature> signatures;
+  int64_t nodes = 0;
+  for (const file::Entry& entry : archive.entries) {
+    signatures.emplace_back(archive, signatures.size());
+    nodes += entry.graph.size();
+  }
+  fmt::print("{}: a valid program of {}{}\n", command.program, describe_count(nodes, "node"),
+             application.generates() ? ", which generates text" : "");
+  print_section("texts", application.text_names());
+  for (size_t i = 0; i < signatures.size(); ++i) {
+    const file::Entry& entry = archive.entries[i];
+    const auto title = [&](std::string_view part) {
+      return signatures.size() > 1 ? fmt::format("{} of {}", part, entry.name) : std::string(part);
+    };
+    print_section(title("inputs"), describe_ports(signatures[i].inputs()));
+    print_section(title("outputs"), describe_ports(signatures[i].outputs()));
+    print_section(title("sizes"), describe_sizes(entry));
+    print_section(title("options"), describe_options(entry.settings));
+  }
   print_section("state", describe_state(archive));
   print_section("stored", describe_tensors(archive, command.lists_tensors));
-  print_section("options", describe_options(archive.settings));
-  if (command.prints_graph) fmt::print("graph\n{}", indent(to_string(archive.graph)));
+  print_section("files", describe_files(archive));
+  for (const file::Entry& entry : archive.entries) {
+    if (command.prints_graph)
+      fmt::print("graph of {}\n{}", entry.name, indent(to_string(entry.graph)));
+  }
 }
 
 }  // namespace vitrify::run

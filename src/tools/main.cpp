@@ -3,10 +3,12 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
 #include <new>
+#include <span>
 
 #include "base/disk_cache.h"
 #include "base/error.h"
@@ -77,10 +79,69 @@ void add_threads(CLI::App* app, int& threads) {
       ->type_name("N");
 }
 
+void add_call(CLI::App* app, CallArguments& call) {
+  add_program(app, call.program);
+  app->add_option("inputs", call.inputs, "See below")->type_name("[NAME=]FILE");
+  app->add_option("--entry", call.entry, "Of a program that has several; by default the first")
+      ->type_name("NAME");
+  app->add_option("--text", call.texts,
+                  "For a program that carries a tokenizer; repeat it for a batch")
+      ->allow_extra_args(false)
+      ->type_name("TEXT");
+  app->add_option("--named-text", call.named_texts, "Another of its texts, such as negative_prompt")
+      ->allow_extra_args(false)
+      ->type_name("NAME TEXT");
+  app->add_option("--seed", call.seed, "Of the random numbers that it draws")->type_name("N");
+}
+
+/// `literal` are the words after `--`.
+void add_generate(CLI::App* app, std::span<char*> literal) {
+  auto& command = command_of<GenerateCommand>(app);
+  apps::Request& request = command.request;
+  add_program(app, command.program);
+  // A list would be read out of a prompt in brackets, so each is taken as it was typed.
+  app->allow_extras();
+  app->parse_complete_callback([app, literal, &request] {
+    request.prompts = app->remaining();
+    for (const std::string& word : request.prompts) {
+      if (!word.starts_with('-')) continue;
+      throw UsageError("there is no option " + word +
+                       "; put -- before a prompt that starts with a dash");
+    }
+    request.prompts.insert(request.prompts.end(), literal.begin(), literal.end());
+  });
+  app->add_flag("--chat", request.is_chat, "Each prompt is a message to a model that chats");
+  app->add_option("--samples", command.sound,
+                  "In place of a prompt: float32 sound, as .npy or safetensors")
+      ->type_name("FILE");
+  app->add_option("--language", request.language,
+                  "Of the sound, such as en; by default the model decides")
+      ->type_name("CODE");
+  app->add_option("-n,--max-tokens", request.max_tokens, "The most to write")->type_name("N");
+  app->add_option("--stop", request.stop, "End before this; it may be repeated")
+      ->allow_extra_args(false)
+      ->type_name("TEXT");
+  app->add_option("--temperature", request.temperature, "With 0, take the likeliest token")
+      ->type_name("X");
+  app->add_option("--top-k", request.top_k, "Sample among so many tokens")->type_name("N");
+  app->add_option("--top-p", request.top_p, "Sample among the tokens that make up this probability")
+      ->type_name("X");
+  app->add_option("--repetition-penalty", request.repetition_penalty,
+                  "Above 1, make repeats less likely")
+      ->type_name("X");
+  app->add_option("--seed", request.seed, "Of the sampling")->type_name("N");
+  add_threads(app, request.threads);
+  app->add_flag("--json", command.as_json, "Print a line of JSON for each token");
+  app->footer(R"(Each further word is a prompt. What is left out is as the model's own settings say.
+
+Examples:
+  vitrify-run generate smol.vitrify "Once upon a time" -n 64
+  vitrify-run generate whisper.vitrify --samples speech.npy)");
+}
+
 void add_run(CLI::App* app) {
   auto& command = command_of<RunCommand>(app);
-  add_program(app, command.program);
-  app->add_option("inputs", command.inputs, "See below")->type_name("[NAME=]FILE");
+  add_call(app, command);
   app->add_option("-o,--output", command.outputs, "See below; it may be repeated")
       ->allow_extra_args(false)
       ->type_name("[NAME=]FILE");
@@ -90,8 +151,7 @@ void add_run(CLI::App* app) {
 
 void add_bench(CLI::App* app) {
   auto& command = command_of<BenchCommand>(app);
-  add_program(app, command.program);
-  app->add_option("inputs", command.inputs, "See below")->type_name("[NAME=]FILE");
+  add_call(app, command);
   app->add_option("--shape", command.shapes, "Of a made-up input, such as image=8x3x224x224")
       ->allow_extra_args(false)
       ->type_name("NAME=SHAPE");
@@ -106,7 +166,8 @@ void add_bench(CLI::App* app) {
   add_threads(app, command.threads);
   app->add_flag("--json", command.as_json, "Print the figures as JSON, in seconds and bytes");
   app->footer(std::string(input_forms) +
-              "\nThe others are made up, at their optimal shapes: random floats, or else ones.");
+              "\nThe others are made up, at the optimal shapes that suit those: random floats, or "
+              "else ones.");
 }
 
 void add_inspect(CLI::App* app) {
@@ -126,6 +187,15 @@ void add_warm(CLI::App* app) {
 void parse_and_execute(int count, char** arguments) {
   CLI::App app("Runs the programs that `vitrify export` saves.", "vitrify-run");
   add_run(app.add_subcommand("run", "Compute outputs from .npy or safetensors files"));
+  std::span<char*> literal;
+  if (count > 1 && std::string_view(arguments[1]) == "generate") {
+    char** const end = arguments + count;
+    char** const mark = std::find(arguments, end, std::string_view("--"));
+    if (mark != end) literal = {mark + 1, end};
+    count = static_cast<int>(mark - arguments);
+  }
+  add_generate(app.add_subcommand("generate", "Continue a prompt, answer it, or transcribe sound"),
+               literal);
   add_bench(app.add_subcommand("bench", "Time loading and calls, and measure memory"));
   add_inspect(app.add_subcommand("inspect", "Verify and describe a program, without compiling"));
   add_warm(app.add_subcommand("warm", "Fill the cache of machine code, for a faster start"));

@@ -8,9 +8,10 @@
 namespace vitrify::run {
 namespace {
 
-std::vector<file::Array> read_all_inputs(std::span<const std::string> arguments, Ports ports) {
+std::vector<file::Array> require_all(std::span<const std::optional<file::Array>> arrays,
+                                     Ports ports) {
   std::vector<file::Array> inputs;
-  for (const std::optional<file::Array>& given : read_inputs(arguments, ports)) {
+  for (const std::optional<file::Array>& given : arrays) {
     const deploy::Port& port = ports[inputs.size()];
     if (!given) misuse("no file gives input '{}', which is {}", port.name, describe_type(port));
     inputs.push_back(*given);
@@ -22,13 +23,14 @@ std::vector<file::Array> read_all_inputs(std::span<const std::string> arguments,
 
 void execute(const RunCommand& command) {
   // Every mistake is found before the wait for the compiler.
-  file::Archive archive = deploy::open(command.program);
+  file::Archive archive = open_entry(command);
   const deploy::Signature signature(archive);
   const std::vector<deploy::Port> ports = result_ports(signature);
   const std::vector<Destination> destinations = plan_outputs(command.outputs, ports);
-  Call call(signature, read_all_inputs(command.inputs, signature.inputs()));
+  Call call(signature, require_all(given_inputs(command, archive, signature), signature.inputs()));
 
   deploy::Model model(std::move(archive), command.threads);
+  if (command.seed) model.seed(*command.seed);
   call.run(model, command.threads);
 
   for (const Destination& destination : destinations) {

@@ -9,7 +9,13 @@ namespace {
 
 /// The model's code leaves the process with it, so the next load can find it only on disk.
 CompileReport load_and_drop(const std::string& path, int threads) {
-  return deploy::Model(deploy::open(path), threads).report();
+  const deploy::Model model(deploy::open(path), threads);
+  CompileReport total;
+  for (size_t entry = 0; entry < model.entries().size(); ++entry) {
+    total.kernels += model.report({entry, threads}).kernels;
+    total.kernels_compiled += model.report({entry, threads}).kernels_compiled;
+  }
+  return total;
 }
 
 std::string usable_cache() {

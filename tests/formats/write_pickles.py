@@ -1,7 +1,8 @@
 """Writes the pickles of one layout of the package: `python write_pickles.py FOLDER`.
 
 Each NAME.pickle holds something compiled, an input, and eager PyTorch's answer. Pickles name the
-package's modules, so a release that moves those gets a folder of its own.
+package's modules, so a release that moves those gets a folder of its own. So does a new file
+format, for the program's pickle.
 """
 
 import pickle

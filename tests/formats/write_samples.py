@@ -1,13 +1,16 @@
 """Writes the samples of a new file format: `python write_samples.py FOLDER`.
 
 Each NAME.vitrify has the inputs of one call in NAME.inputs.safetensors, and eager PyTorch's answers
-in NAME.outputs.safetensors. The samples of a released format are never written again.
+in NAME.outputs.safetensors, after the seed 0. A released format's samples are never written again.
 """
 
+import json
+import string
 import sys
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
@@ -79,6 +82,35 @@ class Quantized(nn.Module):
         return self.int4(x), self.fp6(x), self.fp8(x)
 
 
+class Data(nn.Module):
+    """It draws random numbers, and has a size that depends on data."""
+
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.EmbeddingBag(11, 4)
+
+    def forward(self, tokens, offsets):
+        means = self.bags(tokens, offsets)
+        return (means + torch.randn_like(means))[means[:, 0] > 0]
+
+
+def write_application(folder):
+    """A program of several entries with a tokenizer, and the text that transformers generates."""
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
+    tokenizer = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=30, decoder_start_token_id=0, initializer_factor=8.0, **sizes
+    )
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    model.generation_config.no_repeat_ngram_size = 1
+    folder.mkdir()
+    vitrify.export_application(model, tokenizer).save(folder / "t5.vitrify")
+    tokens = model.generate(**tokenizer("a cup of tea", return_tensors="pt"), max_new_tokens=8)
+    text = tokenizer.decode(tokens[0], skip_special_tokens=True)
+    (folder / "t5.json").write_text(json.dumps({"prompt": "a cup of tea", "text": text}) + "\n")
+
+
 def samples():
     def ranged(*shapes, **more):
         names = ["min_shape", "opt_shape", "max_shape"]
@@ -93,6 +125,8 @@ def samples():
     schemes = {"quantization": {"int4": "int4wo-32", "fp6": "fp6", "fp8": "fp8wo"}}
     yield "quantized", Quantized(), {"x": torch.randn(2, 96)}, {}, schemes
     yield "sparse", on_a_grid(None), {"input": torch.randn(2, 96)}, {}, {"sparsify": True}
+    call = {"tokens": torch.arange(11), "offsets": torch.tensor([0, 1, 3, 3, 4, 6, 9])}
+    yield "data", Data(), call, {}, {}
 
 
 @torch.no_grad()
@@ -104,10 +138,12 @@ def main(folder):
             model.eval()
         program = vitrify.export(model, (), call | ranges, **options)
         program.save(folder / f"{name}.vitrify")
+        torch.manual_seed(0)
         answers = torch.utils._pytree.tree_leaves(model(**call))
         outputs = {port.name: y for port, y in zip(program.outputs, answers, strict=True)}
         save_file(call, folder / f"{name}.inputs.safetensors")
         save_file(outputs, folder / f"{name}.outputs.safetensors")
+    write_application(folder / "applications")
 
 
 if __name__ == "__main__":

@@ -50,12 +50,17 @@ TEST(Programs, ACallThatFailsAfterUpdatingItsStateIsNoFinding) {
       build::scatter(g, counts, {op::Gather::indexed}, {ones, indices}, ElementOp::Add);
   g.add_update(updated, 0);
   g.output(g.sum(updated, {0}));
-  const std::string text = program_text({.graph = g,
-                                         .symbols = {"s0"},
-                                         .inputs = {"counts", "x"},
-                                         .outputs = {"total"},
-                                         .tensors = {{"counts", {}}}});
+  const std::string text = program_text(
+      {.entries =
+           {{.graph = g, .symbols = {"s0"}, .inputs = {"counts", "x"}, .outputs = {"total"}}},
+       .tensors = {{"counts", {}}}});
   EXPECT_EQ(exercise(text, /*choice=*/1), Outcome::Ran);
+}
+
+TEST(Seeds, OneMeasuresASizeAndRuns) {
+  const std::string seed = program_seeds().front();
+  EXPECT_NE(seed.find(R"("measured":["s1"])"), std::string::npos);
+  EXPECT_EQ(exercise(seed, /*choice=*/1), Outcome::Ran);
 }
 
 TEST(Seeds, HoldEveryOperation) {

@@ -38,7 +38,8 @@ std::vector<Json> list_donors() {
   std::vector<Json> nodes;
   for (const std::string& seed : program_seeds()) {
     const Json program = Json::parse(seed);
-    for (const Json& node : program["graph"]["nodes"]) nodes.push_back(node);
+    for (const Json& node : program.at("entries").at(0).at("graph").at("nodes"))
+      nodes.push_back(node);
   }
   return nodes;
 }
@@ -157,10 +158,11 @@ class Mutator {
   }
 
   void change_setting() {
+    Json& settings = program_.at("entries").at(0)["settings"];
     switch (below(4)) {
-      case 0: program_["settings"]["freeze"] = below(2) == 0; break;
-      case 1: program_["settings"]["allow_bfloat16"] = true; break;
-      case 2: program_["settings"]["disabled_passes"].push_back(pick(optional_passes())); break;
+      case 0: settings["freeze"] = below(2) == 0; break;
+      case 1: settings["allow_bfloat16"] = true; break;
+      case 2: settings["disabled_passes"].push_back(pick(optional_passes())); break;
       default: program_["stored"].push_back(fmt::format("x{}", below(4)));
     }
   }

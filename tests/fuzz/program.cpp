@@ -63,12 +63,12 @@ void plan_for(const cpu::Isa& isa, const file::Archive& archive) {
     if (stage == "prepare") throw Planned();
   };
   try {
-    compile(archive.graph, cpu::Target{isa},
-            {.freeze = archive.settings.freeze,
-             .extra_weight_memory = archive.settings.extra_weight_memory,
+    compile(archive.entries[0].graph, cpu::Target{isa},
+            {.freeze = archive.entries[0].settings.freeze,
+             .extra_weight_memory = archive.entries[0].settings.extra_weight_memory,
              .observer = stop_before_code,
-             .allow_bfloat16 = archive.settings.allow_bfloat16,
-             .quantize_attention = archive.settings.quantize_attention});
+             .allow_bfloat16 = archive.entries[0].settings.allow_bfloat16,
+             .quantize_attention = archive.entries[0].settings.quantize_attention});
   } catch (const Planned&) {  // NOLINT(bugprone-empty-catch)
   }
 }
@@ -113,7 +113,8 @@ class GuardedModel {
 
     const cpu::GuardPageAllocator allocator(std::bind_front(&GuardedModel::lend, this));
     const Impatience impatience;
-    model_->run(inputs, outputs, /*threads=*/1);
+    model_->seed(seed);
+    model_->run(inputs, outputs, {.threads = 1});
     std::string results;
     for (const file::View& output : outputs) {
       results.append(static_cast<const char*>(output.data), bytes_of(output).size());
@@ -153,15 +154,15 @@ Outcome unless_fair_error(Outcome otherwise, const Work& work) {
 
 Outcome compile_and_run(file::Archive archive, Random& random) {
   // Tuning would run the kernels at the file's typical sizes, however large.
-  archive.settings.max_autotune = false;
+  archive.entries[0].settings.max_autotune = false;
   GuardedModel after(archive, GuardPage::After, 0xff);
   GuardedModel before(archive, GuardPage::Before, 0);
   Outcome outcome = Outcome::Compiled;
-  Integers sizes = archive.graph.hints();
+  Integers sizes = archive.entries[0].graph.hints();
   for (int call = 0; call < (sizes.empty() ? 1 : 4); ++call) {
     const uint64_t seed = random();
     const Outcome reached = unless_fair_error(Outcome::Compiled, [&] {
-      if (!is_small(archive.graph, sizes)) return Outcome::Compiled;
+      if (!is_small(archive.entries[0].graph, sizes)) return Outcome::Compiled;
       promise(after.run(sizes, seed) == before.run(sizes, seed),
               "an answer shows nothing of what memory held before");
       return Outcome::Ran;
@@ -172,7 +173,7 @@ Outcome compile_and_run(file::Archive archive, Random& random) {
       after.reset_state();
       before.reset_state();
     }
-    for (size_t id = 0; const Symbol& symbol : archive.graph.symbols()) {
+    for (size_t id = 0; const Symbol& symbol : archive.entries[0].graph.symbols()) {
       const auto step = static_cast<int64_t>(random() % (call == 0 ? 2 : 70));
       sizes[id++] = std::min(symbol.range.low + step, symbol.range.high);
     }
@@ -192,8 +193,10 @@ std::string program_text(const file::Archive& archive) {
 std::string program_file(std::string_view text) {
   const file::Json program = file::parse_json(text);
   const auto& stored = file::as_list(file::member(program, "stored"));
-  const auto& names = file::as_list(file::member(program, "inputs"));
-  const auto& types = file::as_list(file::member(file::member(program, "graph"), "inputs"));
+  const auto& entries = file::as_list(file::member(program, "entries"));
+  file::require_of_file(!entries.empty(), "there is no entry");
+  const auto& names = file::as_list(file::member(entries[0], "inputs"));
+  const auto& types = file::as_list(file::member(file::member(entries[0], "graph"), "inputs"));
   file::Safetensors contents{{{"program", std::string(text)}}, {}};
   Random random;  // NOLINT(cert-msc*): the same data each time
   for (size_t i = 0; i < std::min(names.size(), types.size()); ++i) {

@@ -17,14 +17,15 @@ file::Array zeros(DType dtype, const Integers& shape) {
 
 /// Weights of a fixed shape are stored, and so is every other input that is overwritten.
 file::Archive archive_of(const Graph& graph) {
-  file::Archive archive{graph};
+  file::Archive archive;
+  file::Entry& entry = archive.entries.emplace_back(file::Entry{graph});
   for (size_t id = 0; id < graph.symbols().size(); ++id) {
-    archive.symbols.push_back(fmt::format("s{}", id));
+    entry.symbols.push_back(fmt::format("s{}", id));
   }
   for (int position = 0; position < std::ssize(graph.inputs()); ++position) {
     const Input& input = graph.inputs()[position];
     const auto& [dtype, shape] = graph[input.value].type;
-    const std::string& name = archive.inputs.emplace_back(fmt::format("x{}", position));
+    const std::string& name = entry.inputs.emplace_back(fmt::format("x{}", position));
     const bool is_state =
         position % 2 == 1 && std::ranges::count(graph.outputs(), position, &Output::overwrites) > 0;
     if ((input.is_weight || is_state) && std::ranges::all_of(shape, &Extent::is_constant)) {
@@ -32,7 +33,7 @@ file::Archive archive_of(const Graph& graph) {
     }
   }
   for (const Output& output : graph.outputs()) {
-    if (!output.overwrites) archive.outputs.push_back(fmt::format("y{}", archive.outputs.size()));
+    if (!output.overwrites) entry.outputs.push_back(fmt::format("y{}", entry.outputs.size()));
   }
   return archive;
 }
@@ -48,11 +49,30 @@ file::Archive quantized(const Graph& graph, const passes::Choice& choice) {
   const passes::Layers layers = passes::find_layers(graph);
   file::Archive archive = archive_of(passes::quantize(graph, layers, {&choice, 1}));
   deploy::split_off_encoders(archive);
-  for (size_t position = 0; const Input& input : archive.graph.inputs()) {
-    const auto& [dtype, shape] = archive.graph[input.value].type;
-    const std::string& name = archive.inputs[position++];
+  const file::Entry& entry = archive.entries.front();
+  for (size_t position = 0; const Input& input : entry.graph.inputs()) {
+    const auto& [dtype, shape] = entry.graph[input.value].type;
+    const std::string& name = entry.inputs[position++];
     if (input.is_weight) archive.tensors[name] = zeros(dtype, file::evaluate(shape, {}));
   }
+  return archive;
+}
+
+/// It draws random words, and one of them is a size.
+file::Archive measuring() {
+  Sketch g;
+  const Extent n = g.symbol(5, 1);
+  const Extent count = g.symbol(3, 0);
+  const Value x = g.tanh(g.input({n}));
+  const Value word = g.sum(g.cast(g.input({2}, DType::I32), DType::I64), {0});
+  const Value size = g.map(ElementOp::And, {build::reshape(g, word, {}), g.integer(31)});
+  g.output(g.sum(build::broadcast(g, build::reshape(g, x, {1, n}), {count, n}), {0}));
+  g.output(size);
+  file::Archive archive = archive_of(g);
+  file::Entry& entry = archive.entries.front();
+  entry.outputs.pop_back();
+  entry.measured = {1};
+  entry.random = entry.inputs.back();
   return archive;
 }
 
@@ -92,6 +112,11 @@ std::vector<Graph> rarities() {
     const Value x = g.input({n, 11});
     return g.plus(g.times(g.linear(x, 17), g.weight({17})), g.linear(x, 17));
   });
+  add([](Sketch& g, const Extent& n) {
+    const Value x = g.input({n, 21});
+    return g.add(op::ReduceRanges{ElementOp::Add, 0},
+                 {x, g.input({3}, DType::I64), g.input({3}, DType::I64)});
+  });
   return all;
 }
 
@@ -127,7 +152,7 @@ std::vector<std::string> archive_seeds() {
 }
 
 std::vector<std::string> program_seeds() {
-  std::vector<std::string> seeds;
+  std::vector<std::string> seeds{program_text(measuring())};
   for (const Graph& graph : rarities()) seeds.push_back(program_text(archive_of(graph)));
   Sketch image;
   image.output(image.convolve(image.input({1, 19, image.symbol(6, 1), 5}), {17, 3, 2, 1}));

@@ -215,14 +215,14 @@ def test_a_model_that_compiles_fully_does_not_warn():
 def test_require_full_compilation_names_each_operation_reason_and_line():
     def model(x):
         y = opaque(x)
-        return torch.fft.fft(y)
+        return y.to(torch.float8_e5m2)
 
     with pytest.raises(Exception, match="require_full_compilation") as raised:
         compile_fully(model)(torch.ones(4))
     assert isinstance(raised.value.inner_exception, vitrify.CompilationError)
     message, line = str(raised.value), model.__code__.co_firstlineno
     assert f"{OPAQUE} has no lowering\n    at {__file__}:{line + 1}: y = opaque(x)" in message
-    assert f"torch.complex64 is not supported\n    at {__file__}:{line + 2}" in message
+    assert f"torch.float8_e5m2 is not supported\n    at {__file__}:{line + 2}" in message
 
 
 def test_a_fault_in_the_compiler_falls_back_whole(monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.variables import builder
 from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses import FakeTensor
@@ -153,12 +154,32 @@ def _has_subclasses(module: fx.GraphModule) -> bool:
     return any(isinstance(value, Tensor) and not isinstance(value, FakeTensor) for value in values)
 
 
-def trace(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
-    """Traces on the fake tensors of the graph that is being compiled, and removes mutation."""
-    mode = detect_fake_mode(examples)
+def trace(function: Callable[..., Any], examples: Sequence[Any], among: Any) -> fx.GraphModule:
+    """Traces on the fake tensors of a graph, which also has `among`, and removes mutation."""
+    mode = detect_fake_mode([examples, among])
     assert mode is not None and mode.shape_env is not None
-    with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), torch.no_grad():
+    # Without the dispatcher, some rules for shapes are those in C++, which fix every size.
+    ignoring = mode.shape_env.ignore_fresh_unbacked_symbols()
+    with mode, ignoring, enable_python_dispatcher(), torch.no_grad():
         traced: fx.GraphModule = make_fx(function)(*examples)
         if any(mutates(node.target) for node in traced.graph.nodes):
             traced = make_fx(torch.func.functionalize(traced))(*examples)
     return traced
+
+
+def loop(
+    goes_on: Callable[..., Tensor],
+    body: Callable[..., Sequence[Tensor]],
+    carried: Sequence[Tensor],
+    fixed: Sequence[Tensor] = (),
+) -> Sequence[Tensor]:
+    """`torch.while_loop` within `trace`. Both functions take all the tensors, and no other."""
+
+    def step(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.clone(memory_format=torch.contiguous_format) for x in body(*tensors))
+
+    start = tuple(x.clone(memory_format=torch.contiguous_format) for x in carried)
+    results: Sequence[Tensor] = torch.ops.higher_order.while_loop(
+        goes_on, step, start, tuple(fixed)
+    )
+    return results

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 import torch.fx.experimental._config
 from torch._C._dynamo.guards import GlobalStateGuard
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 def are_plain() -> bool:
@@ -66,3 +69,14 @@ def _settings(config: object) -> list[object]:
         if isinstance(value, bool | int | float | list | set | dict)
         or (isinstance(value, str) and os.sep not in value)
     ]
+
+
+class DispatchMode(TorchDispatchMode):
+    """One that also sees branches and loops, and may pass them on."""
+
+    supports_higher_order_operators = True
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Within a trace, has operations on real tensors compute, and leave no record."""
+    return _disable_current_modes()

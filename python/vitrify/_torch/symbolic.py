@@ -23,7 +23,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot, m
 from torch.utils import _pytree
 
 from vitrify import _torch
-from vitrify._torch import askers, dynamo, fakes, interpolation, pooling
+from vitrify._torch import askers, counts, dynamo, fakes, interpolation, pooling
 from vitrify._torch.askers import Asker
 
 Answer: TypeAlias = Callable[[Any, Callable[[Any], Asker], Callable[[], Any]], Any]
@@ -167,6 +167,7 @@ def is_raised_by_user(error: Exception) -> bool:
 @contextlib.contextmanager
 def tracing_for_vitrify() -> Iterator[None]:
     """Turns on the kernels that otherwise serve only the backend's traces."""
+    counts.install()
     fakes.install()
     pooling.install()
     token = dynamo.is_exporting.set(True)

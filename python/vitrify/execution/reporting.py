@@ -14,6 +14,7 @@ from vitrify import schemes
 from vitrify._torch import dynamo
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning, CompilationError, FallbackWarning
+from vitrify.lowering.support import FASTER_IN_TORCH
 from vitrify.options import Options
 from vitrify.records import Fallback, GraphRecord
 
@@ -72,7 +73,7 @@ class Reporter:
             )
 
     def warn_of_fallbacks(self) -> None:
-        fallbacks = self.record.fallbacks
+        fallbacks = [each for each in self.record.fallbacks if each.reason != FASTER_IN_TORCH]
         counts = Counter(fallback.operation for fallback in fallbacks)
         examples = {fallback.operation: fallback for fallback in reversed(fallbacks)}
         lines = "".join(_describe(examples[name], count) for name, count in counts.items())

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as _is_true
 from torch.nn import functional
 
+from vitrify.lowering import data_sizes
 from vitrify.lowering.sizes import typical
 
 _KEY_PADDING_MASK = 1
@@ -186,10 +187,32 @@ def _encoder_layer(
     return x
 
 
+def _renormalize_rows(table: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
+    norms = torch.linalg.vector_norm(table, order, 1, keepdim=True)
+    is_used = torch.zeros_like(norms, dtype=torch.bool).index_fill(
+        0, indices.flatten().long(), True
+    )
+    return torch.where(is_used & (norms > most), table * (most / (norms + 1e-7)), table)
+
+
+def _binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    is_chance = (x.minimum(target) >= 0) & (x.maximum(target) <= 1)
+    torch.ops.aten._assert_async.msg(is_chance.all(), "all elements should be between 0 and 1")
+    wide, target = (each.to(torch.promote_types(x.dtype, torch.float32)) for each in (x, target))
+    loss = (target - 1) * (-wide).log1p().clamp(min=-100) - target * wide.log().clamp(min=-100)
+    loss = loss if weight is None else loss * weight
+    return (loss, loss.mean(), loss.sum())[reduction].to(x.dtype)
+
+
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten.as_strided": _as_strided,
     "aten.as_strided_copy": _as_strided,
     "aten.as_strided_scatter": _as_strided_scatter,
+    "aten.binary_cross_entropy": _binary_cross_entropy,
+    "aten.embedding_renorm": _renormalize_rows,
+    "aten.nonzero_static": data_sizes.nonzero_static,
     "aten.convolution_backward": _convolution_backward,
     "aten._pdist_forward": _pairwise_distances,
     "aten._transformer_encoder_layer_fwd": _encoder_layer,

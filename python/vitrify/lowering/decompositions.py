@@ -9,8 +9,22 @@ from torch.fx import Node
 from vitrify import _torch
 from vitrify._core import Unsupported, supported_operations
 from vitrify._torch import aot
-from vitrify.lowering import composites, nodes
+from vitrify.lowering import composites, detection, experts, nodes
+from vitrify.lowering.numerics import (
+    bessel,
+    elimination,
+    floats,
+    fourier,
+    gamma,
+    gaussian,
+    polynomials,
+    reflections,
+    running,
+    spectra,
+    windows,
+)
 from vitrify.lowering.sizes import typical
+from vitrify.options import Options
 
 Decomposition = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Decomposition)
@@ -20,14 +34,33 @@ _registered: dict[str, Decomposition] = {}
 _LOWERED = frozenset(supported_operations())
 """The core refuses these where a formula would part from eager. A decomposition would as well."""
 
-_BETTER_IN_TORCH = frozenset(
-    {
-        # Its decomposition takes time quadratic in the length.
-        "aten.logcumsumexp",
-        # These unroll a loop.
-        "aten.mkldnn_rnn_layer",
-    }
-)
+_COSTLY = {
+    name: decomposition
+    for part in (
+        bessel,
+        elimination,
+        floats,
+        gamma,
+        gaussian,
+        polynomials,
+        reflections,
+        running,
+        spectra,
+    )
+    for name, decomposition in part.DECOMPOSITIONS.items()
+}
+
+_OURS = _COSTLY | {
+    name: decomposition
+    for part in (composites, detection, experts, windows)
+    for name, decomposition in part.DECOMPOSITIONS.items()
+}
+
+_FASTER_IN_TORCH = frozenset({*_COSTLY, *(f"aten.{name}" for name in fourier.TRANSFORMS)})
+"""These compile only where nothing may be left to PyTorch."""
+
+_BETTER_IN_TORCH = frozenset({"aten.mkldnn_rnn_layer"})
+"""PyTorch's decomposition unrolls a loop."""
 
 
 def register(operation: object) -> Callable[[_Function], _Function]:
@@ -57,7 +90,13 @@ def builtin(operation: _torch.Operation) -> Decomposition | None:
     name = overload.rpartition(".")[0]
     if overload in _LOWERED or name in _BETTER_IN_TORCH:
         return None
-    return composites.DECOMPOSITIONS.get(name) or _torch.builtin_decomposition(operation)
+    return _OURS.get(name) or _torch.builtin_decomposition(operation)
+
+
+def is_kept_for_speed(operation: object, options: Options) -> bool:
+    """Whether it runs in PyTorch although it could compile."""
+    name = _torch.operation_name(operation).rpartition(".")[0]
+    return name in _FASTER_IN_TORCH and not options.require_full_compilation
 
 
 def signature(call: Node) -> Hashable:
@@ -102,7 +141,7 @@ def expand(call: Node, decomposition: Decomposition) -> fx.Graph:
     # Tracing tells tensors apart by identity, and two operands may share one traced tensor.
     examples = [nodes.traced(operand) for operand in operands]
     examples = [value.detach() if isinstance(value, Tensor) else value for value in examples]
-    graph = aot.trace(run, examples).graph
+    graph = aot.trace(run, examples, nodes.traced(call)).graph
     graph.eliminate_dead_code()
     return graph
 

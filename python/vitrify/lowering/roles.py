@@ -8,7 +8,7 @@ from torch import fx
 from torch.fx import Node
 
 from vitrify import _torch
-from vitrify.lowering import control, devices, layouts, nodes
+from vitrify.lowering import complex_numbers, control, devices, layouts, nodes
 from vitrify.lowering.support import Support
 
 _BOOKKEEPING = frozenset(
@@ -16,6 +16,7 @@ _BOOKKEEPING = frozenset(
         "aten._assert_async.default",
         "aten._assert_async.msg",
         "aten._assert_scalar.default",
+        "aten._linalg_check_errors.default",
         "aten._local_scalar_dense.default",
         "aten.copy_.default",
         "aten.sym_constrain_range.default",
@@ -83,13 +84,15 @@ def assign(graph: fx.Graph, support: Support) -> Roles:
 def _role(node: Node, roles: Roles, support: Support) -> Role:
     operation: Any = node.target
     name = _torch.operation_name(operation)
+    if name == "higher_order.with_effects":
+        name = _torch.operation_name(node.args[1])
     if nodes.is_item(node):
         return roles.of[nodes.first_operand(node)]
     if nodes.is_size(node):
         # Tracing simplifies with what assertions promise, so theirs must come from real values.
         from_torch = any(roles.of[operand] is Role.TORCH for operand in node.all_input_nodes)
         return Role.TORCH if from_torch else Role.SIZE
-    if name in _BOOKKEEPING or devices.is_transfer(node):
+    if name in _BOOKKEEPING or operation in complex_numbers.VIEWS or devices.is_transfer(node):
         return Role.TORCH
 
     reason = support.refusal(node)

@@ -8,9 +8,11 @@ from torch.fx import Node
 
 from vitrify import _core, _torch
 from vitrify._core import Unsupported
-from vitrify.lowering import control, decompositions, nodes
-from vitrify.lowering.builder import Builder, check_tensor
+from vitrify.lowering import control, data_sizes, decompositions, nodes
+from vitrify.lowering.builder import ASSERTIONS, Builder, check_tensor
 from vitrify.options import Options
+
+FASTER_IN_TORCH = "PyTorch's own kernel is faster"
 
 _MAX_DEPTH = 12
 """Decompositions nest a few levels deep. Any more is a cycle."""
@@ -55,6 +57,8 @@ class Support:
             return "it is not an ATen operation"
         if _torch.mutates(operation):
             return "it writes to its operand"
+        if not self._options.require_full_compilation and _is_slower_compiled(call, self._options):
+            return FASTER_IN_TORCH
         try:
             self._declare_operands(call)
         except _core.Error as error:
@@ -120,9 +124,16 @@ class Support:
         if len(graph.nodes) > _MAX_EXPANSION:
             return f"its decomposition has more than {_MAX_EXPANSION} operations"
         for node in graph.nodes:
-            if node.op == "get_attr":
+            if node.op == "get_attr" and nodes.is_tensor(node):
                 return "its decomposition holds a tensor of its own"
+            if (name := _torch.operation_name(node.target)) in ASSERTIONS:
+                continue
             if nodes.is_call(node) and (reason := self.refusal(node, depth + 1)):
-                name = _torch.operation_name(node.target)
                 return f"its decomposition uses {name}, and {reason}"
         return graph
+
+
+def _is_slower_compiled(call: Node, options: Options) -> bool:
+    operation: Any = call.target
+    is_slower = decompositions.is_kept_for_speed(operation, options) or data_sizes.applies_to(call)
+    return is_slower and decompositions.registered(operation) is None

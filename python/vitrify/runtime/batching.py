@@ -107,11 +107,26 @@ class Batcher:
 
 
 def read_json(program: Program, document: Any) -> Arrays:
-    """The inputs in an object that holds nested lists by name."""
+    """The inputs in an object that holds nested lists by name, or else the program's texts."""
     names = [port.name for port in program.inputs]
+    if isinstance(document, dict) and document and document.keys() <= set(program.texts):
+        made = program.tokenize(**document)
+        if made.keys() == set(names):
+            return [made[name] for name in names]
     if not isinstance(document, dict) or document.keys() != set(names):
-        raise InputError(f"a request must be a JSON object with the keys {names}")
+        texts = f", or else {list(program.texts)}" if program.texts else ""
+        raise InputError(f"a request must be a JSON object with the keys {names}{texts}")
     return [_read_lists(document[port.name], port.name, port.dtype) for port in program.inputs]
+
+
+def read_json_request(document: Any) -> tuple[Any, dict[str, Any]]:
+    """What to generate from, and the options."""
+    if not isinstance(document, dict) or ("prompt" in document) == ("samples" in document):
+        raise InputError("a request must be a JSON object with either 'prompt' or 'samples'")
+    options = dict(document)
+    if "prompt" in options:
+        return options.pop("prompt"), options
+    return _read_lists(options.pop("samples"), "samples", "float32"), options
 
 
 def _read_lists(lists: Any, name: str, dtype: str) -> NumPyArray:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vitrify import _core, cache_notice
 from vitrify.errors import InputError
-from vitrify.runtime import arrays, structure_json
+from vitrify.runtime import arrays, generation, structure_json
+from vitrify.runtime.refusals import as_input_errors
 from vitrify.runtime.structure import Structure, rebuild
 
 _UNBOUNDED = 2**63 - 1
@@ -39,22 +41,67 @@ class Program:
     """What `vitrify.export` and `vitrify.load` give. Call it as the model was called.
 
     Any number of threads may call it at once. A copy or a pickle has state and weights of its own,
-    as they were at that moment.
+    as they were at that moment. A program of several entries calls its first; see `entry`.
     """
 
     def __init__(self, archive: _core.Archive, threads: int | None = None) -> None:
         self.threads = threads
         cache_notice.warn_if_unusable()
-        self._model = _core.Model(archive, self._count_threads())
-        inputs, outputs = self._model.inputs, self._model.outputs
+        model = _core.Model(archive, self._count_threads())
+        self._application = _core.Application(model)
+        self._select(model, 0)
+
+    def _select(self, model: _core.Model, entry: int) -> None:
+        self._model, self._entry = model, entry
+        inputs, outputs = model.inputs(entry), model.outputs(entry)
         self._inputs = tuple(map(_describe, inputs))
         self._outputs = tuple(map(_describe, outputs))
-        self._structure = structure_json.from_json(
-            archive.structure, [port.name for port in inputs], [port.name for port in outputs]
-        )
+        self._structure = _read_structure(model, entry)
+        self._takes_texts = bool(self.texts)
         self._expected = [(port.dtype, f"input '{port.name}'", port.is_written) for port in inputs]
         self._written = [position for position, port in enumerate(inputs) if port.is_written]
         self._output_dtypes = [port.dtype for port in outputs]
+
+    def _view(self, model: _core.Model, entry: int) -> Program:
+        view = Program.__new__(Program)
+        view.threads, view._application = self._threads, self._application
+        view._select(model, entry)
+        return view
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(self._model.entries)
+
+    def entry(self, name: str) -> Program:
+        """A program that calls another entry, on the same weights and the same state."""
+        with as_input_errors():
+            return self._view(self._model, self._model.find_entry(name))
+
+    def session(self) -> Program:
+        """A program with the same code and weights, and with state and random numbers of its own.
+
+        That state starts as `reset_state` leaves it.
+        """
+        return self._view(self._model.session(), self._entry)
+
+    def seed(self, seed: int) -> Program:
+        """Later calls draw what PyTorch would after `torch.manual_seed(seed)`. Returns itself."""
+        self._model.seed(generation.as_seed(seed))
+        return self
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What it carries beside its tensors, such as a tokenizer."""
+        return {name: array.tobytes() for name, array in self._model.files.items()}
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """The names of the texts from which it can make its inputs."""
+        return tuple(self._application.text_names)
+
+    @property
+    def generates(self) -> bool:
+        return self._application.generates
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -76,8 +123,38 @@ class Program:
         self._threads = count
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Gives PyTorch's tensors if it is given any, and otherwise NumPy's arrays."""
-        return rebuild(self._structure.result, iter(self.run(*self._structure.bind(args, kwargs))))
+        """Gives PyTorch's tensors if it is given any, and otherwise NumPy's arrays.
+
+        One that has `texts` also takes those, as `tokenize` does, in place of their inputs.
+        """
+        return rebuild(self._structure.result, iter(self.run(*bind(self, args, kwargs))))
+
+    def tokenize(
+        self, /, *texts: str | Sequence[str], **named: str | Sequence[str]
+    ) -> dict[str, arrays.NumPyArray]:
+        """The inputs, by name, that its tokenizers make of `texts`. A list is a batch."""
+        names = self.texts
+        if len(texts) > len(names) > 0 or named.keys() & names[: len(texts)]:
+            raise InputError(f"the program takes each of the texts ({', '.join(names)}) once")
+        given = dict(zip(names, texts, strict=False)) | named
+        with as_input_errors():
+            made = self._application.tokenize(
+                {k: generation.as_texts(x, k) for k, x in given.items()}
+            )
+        return {name: arrays.to_numpy(array) for name, array in made.items()}
+
+    def stream(self, given: Any, /, **options: Any) -> Iterator[generation.Piece]:
+        """Generates, and gives each token as it comes. It takes what `generate` does."""
+        request = generation.read_request(given, options, self._count_threads())
+        return generation.start(self._model, self._application, request)
+
+    def generate(self, given: Any, /, **options: Any) -> Any:
+        """The text that follows a prompt, or a list for a list. A model of speech takes samples.
+
+        The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `repetition_penalty`, `seed`,
+        `stop`, `chat` and `language`. What is left out is as the model's own settings say.
+        """
+        return generation.collect(self.stream(given, **options), generation.is_single(given))
 
     def run(self, *inputs: Any) -> list[Any]:
         """A call without the nesting: takes one array for each of `inputs`, and gives `outputs`."""
@@ -91,17 +168,11 @@ class Program:
         views = [operand.view for operand in operands]
         for position in self._written:
             operands[position].require_apart_from(operands)
-        try:
-            shapes = self._model.output_shapes(views)
-        except _core.InternalError:
-            raise
-        except _core.Error as error:
-            raise InputError(str(error)) from None
+        with as_input_errors():
+            shapes = self._model.output_shapes(self._entry, views)
         gives_tensors = any(operand.is_tensor for operand in operands)
-        empty = arrays.empty_tensor if gives_tensors else arrays.empty_array
-        outputs = list(map(empty, self._output_dtypes, shapes))
         try:
-            self._model.run(views, [view for _, view in outputs], self._count_threads())
+            outputs = self._compute(views, shapes, gives_tensors)
         except _core.IndexOutOfRange as error:
             if not (messages := self._structure.assertions):
                 raise
@@ -116,6 +187,22 @@ class Program:
             for (output, _), dtype in zip(outputs, self._output_dtypes, strict=True)
         ]
 
+    def _compute(
+        self, inputs: Sequence[_core.View], shapes: list[list[int]] | None, gives_tensors: bool
+    ) -> list[tuple[Any, _core.View]]:
+        """`shapes` is None if they depend on data."""
+        empty = arrays.empty_tensor if gives_tensors else arrays.empty_array
+        if shapes is not None:
+            outputs = list(map(empty, self._output_dtypes, shapes))
+            self._model.run(self._entry, inputs, [x for _, x in outputs], self._count_threads())
+            return outputs
+        with as_input_errors():
+            results = self._model.call(self._entry, inputs, self._count_threads())
+        outputs = [empty(result.dtype, result.shape) for result in results]
+        for result, (_, view) in zip(results, outputs, strict=True):
+            result.copy_to(view)
+        return outputs
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the weights and the state as they are now, atomically."""
         self._model.archive().save(path)
@@ -126,7 +213,8 @@ class Program:
         Each must have the dtype and shape that were exported. If it raises, nothing has changed.
         """
         types = self._model.refittable()
-        known = types.keys() | self._structure.weights
+        structures = map(functools.partial(_read_structure, self._model), range(len(self.entries)))
+        known = set(types).union(*(structure.weights for structure in structures))
         views = {}
         for name, value in state_dict.items():
             if name not in known:
@@ -135,12 +223,8 @@ class Program:
                 raise InputError(f"the program has no weight '{name}'{advice}")
             if name in types:
                 views[name] = arrays.Operand(value, types[name][0], f"weight '{name}'").view
-        try:
+        with as_input_errors():
             self._model.refit(views, self._count_threads())
-        except _core.InternalError:
-            raise
-        except _core.Error as error:
-            raise InputError(str(error)) from None
 
     def state(self) -> dict[str, arrays.NumPyArray]:
         """A copy of the buffers that calls update. `refit` puts it back."""
@@ -151,14 +235,17 @@ class Program:
         self._model.reset_state()
 
     def __repr__(self) -> str:
+        if len(self.entries) > 1:
+            return f"<vitrify.Program of the entries {', '.join(self.entries)}>"
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self._inputs, self._outputs))
         return f"<vitrify.Program ({inputs}) -> ({outputs})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_bytes, (to_bytes(self), self._threads)
+        return from_bytes, (to_bytes(self), self._threads, self._entry)
 
     def __copy__(self) -> Program:
-        return Program(self._model.archive(), self._threads)
+        copy = Program(self._model.archive(), self._threads)
+        return copy.entry(self.entries[self._entry])
 
     def __deepcopy__(self, memo: object) -> Program:
         return self.__copy__()
@@ -182,22 +269,76 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Program
         raise _core.BadFile(f"{os.fspath(path)}: {error}") from None
 
 
+def combine(
+    entries: Mapping[str, Program],
+    *,
+    sizes: Mapping[str, Mapping[str, int]] | None = None,
+    files: Mapping[str, bytes | str] | None = None,
+) -> Program:
+    """One program with an entry for each of these. They share the tensors that they have in common.
+
+    `sizes` fixes, for some entries, some of the sizes that vary, which gives code for that case.
+    `files` are carried along.
+    """
+    sizes = sizes or {}
+    if unknown := sizes.keys() - entries.keys():
+        raise InputError(f"sizes names {unknown.pop()!r}, which is not one of the entries")
+    with as_input_errors():
+        archive = _core.Archive.combine(
+            [
+                program._model.archive().only(program._entry, name, dict(sizes.get(name, {})))
+                for name, program in entries.items()
+            ]
+        )
+    for name, data in (files or {}).items():
+        archive = archive.with_file(name, data.encode() if isinstance(data, str) else data)
+    return Program(archive)
+
+
+def bind(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+    """The inputs of a call."""
+    if not (program._takes_texts and any(map(_is_text, (*args, *kwargs.values())))):
+        return program._structure.bind(args, kwargs)
+    texts = {name: value for name, value in kwargs.items() if name in program.texts}
+    others = {name: value for name, value in kwargs.items() if name not in texts}
+    given, names = program.tokenize(*args, **texts) | others, [x.name for x in program.inputs]
+    if given.keys() != set(names):
+        raise InputError(
+            f"the program takes the texts ({', '.join(program.texts)}), for the inputs "
+            f"({', '.join(names)}), but got {', '.join(given)}"
+        )
+    return [given[name] for name in names]
+
+
 def structure_of(program: Program) -> Structure:
     return program._structure
 
 
 def keeps_rows_apart(program: Program) -> bool:
     """Whether its graph proves that each row of the outputs depends on that row alone."""
-    return program._model.archive().keeps_rows_apart()
+    return program._model.keeps_rows_apart(program._entry)
 
 
 def to_bytes(program: Program) -> bytes:
     return program._model.archive().to_bytes()
 
 
-def from_bytes(data: bytes, threads: int | None = None) -> Program:
+def from_bytes(data: bytes, threads: int | None = None, entry: int = 0) -> Program:
     """Pickles name this function."""
-    return Program(_core.Archive.from_bytes(data), threads)
+    program = Program(_core.Archive.from_bytes(data), threads)
+    return program.entry(program.entries[entry])
+
+
+def _read_structure(model: _core.Model, entry: int) -> Structure:
+    inputs, outputs = (
+        [port.name for port in side(entry)] for side in (model.inputs, model.outputs)
+    )
+    return structure_json.from_json(model.structure(entry), inputs, outputs)
+
+
+def _is_text(value: object) -> bool:
+    is_batch = isinstance(value, list | tuple) and (not value or isinstance(value[0], str))
+    return is_batch or isinstance(value, str)
 
 
 def _describe(port: _core.Port) -> Port:

@@ -82,6 +82,12 @@ class Structure:
         return f"call it as program({', '.join(names)})"
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """PyTorch's functions in C++ tell none."""
+    is_builtin = inspect.isbuiltin(function)
+    return inspect.signature((lambda *args, **kwargs: None) if is_builtin else function)
+
+
 def name_arguments(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], int]:
@@ -89,7 +95,7 @@ def name_arguments(
 
     Those after a parameter that was left out may not: the position would mean another parameter.
     """
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     bound = signature.bind(*args, **kwargs)
     named: dict[str, Any] = {}
     for name, value in bound.arguments.items():

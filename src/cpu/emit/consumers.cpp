@@ -36,8 +36,9 @@ std::map<int, Interval> stored_intervals(BodyEmitter& emitter) {
 
 Extent emit_consumers(BodyEmitter& emitter) {
   const ScheduledKernel& producer = emitter.kernel();
-  if (producer.consumers.empty()) return 0;
-  const Extent& offset = producer.stores[producer.consumed].access.offset;
+  if (producer.stages.empty() || producer.kernel_template() == KernelTemplate::Stages) return 0;
+  const Stage& stage = producer.stages.front().stage;
+  const Extent& offset = producer.stores[stage.consumed].access.offset;
   const std::map<int, Interval> intervals = stored_intervals(emitter);
   std::vector<ScheduledLoop> loops = producer.loops;
   std::erase_if(loops,
@@ -57,10 +58,10 @@ Extent emit_consumers(BodyEmitter& emitter) {
     }
     const auto run_at = [&](const Value& position) {
       return unsigned_div(outer.with(variable, position).index(offset - offset.constant_term()),
-                          producer.run);
+                          stage.run);
     };
     const Interval runs{run_at(own.begin), run_at(own.end)};
-    for (const ScheduledKernel& consumer : producer.consumers) {
+    for (const ScheduledKernel& consumer : producer.stages) {
       BodyEmitter inner(emitter.builder(), consumer, producer.writes());
       scratch_bytes = max(scratch_bytes, emit_loops(inner, runs));
     }

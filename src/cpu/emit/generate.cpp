@@ -30,7 +30,8 @@ Extent emit_template(BodyEmitter& emitter) {
 }
 
 Generated generate(const ScheduledKernel& kernel, const Target& target) {
-  Builder builder(target);
+  const Target own = kernel.fitted(target);
+  Builder builder(own);
   BodyEmitter emitter(builder, kernel, kernel.writes());
   Extent scratch_bytes = emit_template(emitter);
   scratch_bytes = max(scratch_bytes, emit_consumers(emitter));

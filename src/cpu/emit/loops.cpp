@@ -177,7 +177,8 @@ class LoopEmitter {
     };
     const Trip& body = depth + 1 == reduced_.size() ? trip : deeper;
     if (pass == nullptr || loop.chunk == 0) {
-      return iterate(emitter, loop, intervals_.at(loop.variable), lanes_, carried, body);
+      const auto [begin, end] = emitter.span_of(loop);
+      return iterate(emitter, loop, {begin, end}, lanes_, carried, body);
     }
     return for_each_chunk(
         emitter, loop, carried, [&](BodyEmitter& inner, const Interval& part, Values totals) {

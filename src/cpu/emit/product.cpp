@@ -61,6 +61,12 @@ class ProductEmitter {
     for (const ScheduledLoop& loop : kernel_.loops_with(Role::Parallel)) {
       emitter = emitter.with(loop.variable, intervals_.at(loop.variable).begin);
     }
+    for (int i = 0; i < std::ssize(kernel_.body); ++i) {
+      const auto* choice = kernel_.body[i].as<instruction::Bind>();
+      if (choice && kernel_.operands[1].offset.depends_on(choice->variable)) {
+        emitter = emitter.with(choice->variable, emitter.value(i));
+      }
+    }
     const auto run_task = [&](bool decodes) {
       BodyEmitter task = emitter;
       return for_each_chunk(task, depth_[0], {},

@@ -62,7 +62,7 @@ std::optional<int64_t> run_of(const Step& step) {
   if (!step.is_kernel()) return std::nullopt;
   const ScheduledKernel& kernel = step.kernel();
   if (kernel.kernel_template() != KernelTemplate::Loops ||
-      kernel.loops.back().role != Role::Reduced) {
+      kernel.loops.back().role != Role::Reduced || kernel.reduced_range()) {
     return std::nullopt;
   }
   Extent run = 1;
@@ -85,19 +85,19 @@ class ConsumerFusion {
         producer_(step_.kernel()),
         consumer_(consumer.kernel()) {
     for (const Access& write : producer_.writes()) writers_.emplace(write.slot, write);
+    if (!producer_.stages.empty()) stage_ = producer_.stages.front().stage;
     move_to_slots_of_producer(consumer);
   }
 
   std::optional<Step> merge(int64_t run) && {
     const std::vector<Access> reads = reads_of_stored();
-    if (reads.empty() || has_conflict_ ||
-        (producer_.consumers.empty() && !choose_store(reads, run)))
+    if (reads.empty() || has_conflict_ || (producer_.stages.empty() && !choose_store(reads, run)))
       return std::nullopt;
     if (!number_runs(reads.front())) return std::nullopt;
     const auto is_own = [&](const Access& read) { return stays_in_own_run(read); };
     if (!std::ranges::all_of(reads_of_stored(), is_own)) return std::nullopt;
 
-    producer_.consumers.push_back(std::move(consumer_));
+    producer_.stages.push_back(std::move(consumer_));
     return std::move(step_);
   }
 
@@ -127,8 +127,8 @@ class ConsumerFusion {
   bool choose_store(const std::vector<Access>& reads, int64_t run) {
     const auto store = std::ranges::find(producer_.stores, reads.front().slot,
                                          [](const Store& each) { return each.access.slot; });
-    producer_.consumed = static_cast<int>(store - producer_.stores.begin());
-    producer_.run = run;
+    stage_.consumed = static_cast<int>(store - producer_.stores.begin());
+    stage_.run = run;
     return count_runs(producer_, *store, run).has_value();
   }
 
@@ -137,12 +137,12 @@ class ConsumerFusion {
     const Access& write = writers_.find(read.slot)->second;
     if (writers_.count(read.slot) > 1 || write.dtype != read.dtype) return std::nullopt;
     const auto is_it = [&](const Store& store) { return store.access == write; };
-    for (const ScheduledKernel& earlier : producer_.consumers) {
+    for (const ScheduledKernel& earlier : producer_.stages) {
       if (std::ranges::any_of(earlier.stores, is_it)) return run_touched(earlier, write.offset);
     }
-    if (!(write.offset - producer_.stores[producer_.consumed].access.offset).is_constant())
+    if (!(write.offset - producer_.stores[stage_.consumed].access.offset).is_constant())
       return std::nullopt;
-    return Run{write.offset.constant_term(), producer_.run};
+    return Run{write.offset.constant_term(), stage_.run};
   }
 
   /// The runs within which a consumer's access stays.
@@ -164,7 +164,7 @@ class ConsumerFusion {
     if (!order) return false;
     ScheduledLoop number{{unused_variable(consumer_), 1, Role::Parallel}};
     for (const ScheduledLoop& loop : *order) number.extent *= loop.extent;
-    if (number.extent != count_runs(producer_, producer_.stores[producer_.consumed], producer_.run))
+    if (number.extent != count_runs(producer_, producer_.stores[stage_.consumed], stage_.run))
       return false;
 
     Extent rest = number.index();
@@ -191,6 +191,7 @@ class ConsumerFusion {
   Step step_;
   ScheduledKernel& producer_;
   ScheduledKernel consumer_;
+  Stage& stage_ = consumer_.stage;
   std::multimap<int, Access>
       writers_;  ///< By slot, the stores of the producer and its earlier consumers.
   bool has_conflict_ = false;
@@ -235,20 +236,21 @@ void fuse_consumers(Plan& plan, const Target& target, const Integers& hints) {
 }
 
 void keep_runs_whole(ScheduledKernel& producer, const Target& target) {
-  if (producer.consumers.empty()) return;
+  if (producer.stages.empty()) return;
+  const Stage& stage = producer.stages.front().stage;
   if (producer.kernel_template() == KernelTemplate::Product) {
-    const int64_t width = target.panel_width(producer.tile_dtype());
+    const int64_t width = producer.fitted(target).panel_width(producer.tile_dtype());
     ScheduledLoop& panels = producer.loop(role::panels);
-    panels.chunk = checked::round_up(panels.chunk, producer.run / std::gcd(producer.run, width));
+    panels.chunk = checked::round_up(panels.chunk, stage.run / std::gcd(stage.run, width));
     return;
   }
   for (ScheduledLoop& loop : producer.loops) {
     if (!loop.is_distributed() ||
-        stride_along(producer.stores[producer.consumed].access.offset, loop.variable) != 1) {
+        stride_along(producer.stores[stage.consumed].access.offset, loop.variable) != 1) {
       continue;
     }
     const int64_t trip = int64_t{loop.unroll} * (loop.vectorized ? target.loop_lanes() : 1);
-    loop.chunk = checked::round_up(loop.chunk, std::lcm(producer.run, trip));
+    loop.chunk = checked::round_up(loop.chunk, std::lcm(stage.run, trip));
   }
 }
 

@@ -53,7 +53,7 @@ int64_t LineBuffer::bytes(int64_t longest_streak) const {
 }
 
 KernelTemplate ScheduledKernel::kernel_template() const {
-  if (!stages.empty()) return KernelTemplate::Stages;
+  if (stores.empty() && !stages.empty()) return KernelTemplate::Stages;
   if (as<form::Loops>()) return KernelTemplate::Loops;
   if (as<form::Attention>()) return KernelTemplate::Attention;
   if (as<form::Sort>()) return KernelTemplate::Sort;
@@ -65,6 +65,12 @@ KernelTemplate ScheduledKernel::kernel_template() const {
 const Packing& ScheduledKernel::packing() const {
   const auto* matmul = attributes_of<PanelMatmul>(as<op::Target>());
   return matmul ? matmul->packing : plain_panels;
+}
+
+Target ScheduledKernel::fitted(const Target& target) const {
+  const auto* matmul = attributes_of<PanelMatmul>(as<op::Target>());
+  const bool is_narrow = matmul != nullptr && matmul->narrow_vectors > 0;
+  return is_narrow ? target.with_tile_vectors(matmul->narrow_vectors) : target;
 }
 
 int ScheduledKernel::winograd() const {
@@ -94,18 +100,15 @@ Extent ScheduledKernel::task_count() const {
 std::vector<Access> ScheduledKernel::writes() const {
   std::vector<Access> all;
   for (const Store& store : stores) all.push_back(store.access);
-  for (const auto* others : {&stages, &consumers}) {
-    for (const ScheduledKernel& each : *others)
-      std::ranges::copy(each.writes(), std::back_inserter(all));
-  }
+  for (const ScheduledKernel& each : stages)
+    std::ranges::copy(each.writes(), std::back_inserter(all));
   return all;
 }
 
 std::strong_ordering ScheduledKernel::operator<=>(const ScheduledKernel& other) const {
   const auto parts = [](const ScheduledKernel& kernel) {
-    return std::tie(static_cast<const Nest&>(kernel), kernel.kept, kernel.tile, kernel.consumers,
-                    kernel.consumed, kernel.run, kernel.stages, kernel.stage, kernel.line_buffers,
-                    kernel.longest_streak);
+    return std::tie(static_cast<const Nest&>(kernel), kernel.kept, kernel.tile, kernel.stages,
+                    kernel.stage, kernel.line_buffers, kernel.longest_streak);
   };
   return parts(*this) <=> parts(other);
 }
@@ -113,9 +116,9 @@ std::strong_ordering ScheduledKernel::operator<=>(const ScheduledKernel& other) 
 Kernel unscheduled(const ScheduledKernel& kernel) { return {kernel, kernel.plain_loops()}; }
 
 Summary summarize(const ScheduledKernel& kernel) {
-  if (!kernel.stages.empty()) return summarize_stages(kernel);
+  if (kernel.kernel_template() == KernelTemplate::Stages) return summarize_stages(kernel);
   Summary summary = vitrify::summarize(unscheduled(kernel));
-  for (const ScheduledKernel& consumer : kernel.consumers)
+  for (const ScheduledKernel& consumer : kernel.stages)
     summary.stages.push_back(summarize(consumer));
   if (!kernel.as<op::Target>()) return summary;
   // The offsets of panels and of patches leave out what the template walks by itself.
@@ -164,12 +167,11 @@ std::string to_string(const ScheduledKernel& kernel) {
                         buffer.bytes(kernel.longest_streak), print(buffer.footprint));
   }
   for (const ScheduledKernel& each : kernel.stages) {
-    text += indent(fmt::format("{} of {}, {}", print(each.stage.footprint), each.stage.lines,
-                               to_string(each)));
-  }
-  for (const ScheduledKernel& consumer : kernel.consumers) {
-    text += indent(fmt::format("then on each {} of b{}, {}", kernel.run,
-                               kernel.stores[kernel.consumed].access.slot, to_string(consumer)));
+    const auto& [lines, footprint, consumed, run] = each.stage;
+    const std::string share = consumed < 0 ? fmt::format("{} of {}", print(footprint), lines)
+                                           : fmt::format("then on each {} of b{}", run,
+                                                         kernel.stores[consumed].access.slot);
+    text += indent(fmt::format("{}, {}", share, to_string(each)));
   }
   return text;
 }

@@ -81,10 +81,16 @@ struct LineBuffer {
   auto operator<=>(const LineBuffer&) const = default;
 };
 
-/// What a kernel needs to be a stage. Its indices hold the variables of the image and the line.
+/// What a kernel needs to be a stage of another's tasks.
 struct Stage {
+  // If that other is only a list of stages, this one's indices hold the variables of the image and
+  // the line.
   int64_t lines = 0;  ///< In an image.
   Footprint footprint;
+  // Otherwise it follows that kernel's own template, and its footprint is what the task has just
+  // stored. Its first loop counts the runs of `run` elements that the store `consumed` fills.
+  int consumed = -1;
+  int64_t run = 0;
 
   auto operator<=>(const Stage&) const = default;
 };
@@ -94,12 +100,7 @@ struct ScheduledKernel : Nest<ScheduledLoop> {
   /// Instructions that a row keeps in scratch memory between its passes, instead of redoing them.
   std::vector<int> kept;
   TileSchedule tile;
-  /// Kernels that each task then runs on what it has stored, in this kernel's slots. The first loop
-  /// of each counts the runs of `run` elements that the store `consumed` fills.
-  std::vector<ScheduledKernel> consumers;
-  int consumed = -1;
-  int64_t run = 0;
-  /// In this kernel's slots, in the order in which they run.
+  /// What each task runs after the template, in order, and in this kernel's slots.
   std::vector<ScheduledKernel> stages;
   Stage stage;
   std::vector<LineBuffer> line_buffers;
@@ -109,6 +110,8 @@ struct ScheduledKernel : Nest<ScheduledLoop> {
   KernelTemplate kernel_template() const;
   /// That of a product, whose depth loops count steps.
   const Packing& packing() const;
+  /// `target`, with this kernel's register tile.
+  Target fitted(const Target& target) const;
   /// The number of Winograd's form, or -1.
   int winograd() const;
   bool keeps_taps() const;
@@ -116,7 +119,7 @@ struct ScheduledKernel : Nest<ScheduledLoop> {
   Extent task_count() const;
   /// The type of the sums in a product's register tile.
   DType tile_dtype() const;
-  /// The stores, with those of the stages and the consumers.
+  /// The stores, with those of the stages.
   std::vector<Access> writes() const;
 
   std::strong_ordering operator<=>(const ScheduledKernel& other) const;

@@ -23,6 +23,8 @@ constexpr int64_t grown_size = 512;
 constexpr int64_t most_growth = 32;
 /// Independent sums that hide an addition's latency.
 constexpr int accumulators = 4;
+/// A range's rows are often gathered from afar, so one trip takes much of each.
+constexpr int range_vectors = 8;
 /// Outputs along a row that a window computes together, sharing their loads. With the taps of one
 /// row of a filter, they fit in 16 registers.
 constexpr int window_outputs = 8;
@@ -56,6 +58,10 @@ class Scheduler {
   }
 
   void run() {
+    if (kernel_.reduced_range()) {
+      vectorize_across_range();
+      return distribute();
+    }
     if (!transpose() && !update_along_rows()) vectorize();
     if (kernel_.loops.back().role == Role::Reduced) {
       unroll_reduction();
@@ -69,10 +75,28 @@ class Scheduler {
   /// A schedule for a short inner loop would be slow for a long one, and the converse costs little.
   int64_t length(const ScheduledLoop& loop) const {
     const int64_t traced = std::max<int64_t>(loop.extent.evaluate(hints_), 1);
+    if (loop.role == Role::Reduced && kernel_.reduced_range()) return ceil_div(traced, ranges());
     if (loop.variable == outermost_ || loop.extent.is_constant()) return traced;
     const int64_t grown =
         std::min(loop.extent.evaluate(grown_), std::max(traced * most_growth, grown_size));
     return std::max(traced, grown);
+  }
+
+  /// They are taken to share their axis evenly.
+  int64_t ranges() const {
+    int64_t count = 1;
+    for (const ScheduledLoop& loop : kernel_.loops_with(Role::Parallel)) {
+      if (kernel_.has_range_along(loop)) count *= length(loop);
+    }
+    return count;
+  }
+
+  void vectorize_across_range() {
+    ScheduledLoop& across = kernel_.loops.end()[-2];
+    if (across.extent == 1 || kernel_.has_range_along(across)) return;
+    across.vectorized = true;
+    across.unroll =
+        static_cast<int>(std::clamp<int64_t>(length(across) / lanes_, 1, range_vectors));
   }
 
   int64_t step(const ScheduledLoop& loop) const {
@@ -221,6 +245,8 @@ class Scheduler {
       if (parallel > 2) loops[parallel - 3].prefetched = kernel_.find<instruction::Bind>() < 0;
     } else if (across.vectorized) {
       across.unroll = vectors(across);
+      const int64_t all = iterations(Role::Parallel) / lanes_;
+      while (across.unroll > 1 && all < across.unroll * target_.least_tasks()) across.unroll /= 2;
     }
   }
 

@@ -28,7 +28,6 @@ void add_reads(Uses& uses, const Step& step, const ScheduledKernel& kernel) {
     if (load != nullptr) add(uses, step.buffers[load->access.slot], Use::Read);
   }
   for (const ScheduledKernel& stage : kernel.stages) add_reads(uses, step, stage);
-  for (const ScheduledKernel& consumer : kernel.consumers) add_reads(uses, step, consumer);
 }
 
 }  // namespace

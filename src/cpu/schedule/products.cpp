@@ -149,7 +149,8 @@ void split_finer(ScheduledKernel& kernel, const Integers& hints, int64_t tile_wo
 
 }  // namespace
 
-void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers& hints) {
+void schedule_tile(ScheduledKernel& kernel, const Target& processor, const Integers& hints) {
+  const Target target = kernel.fitted(processor);
   const Packing& packing = kernel.packing();
   const DType dtype = kernel.tile_dtype();
   const int64_t width = target.panel_width(dtype);
@@ -291,6 +292,24 @@ void schedule_attention(ScheduledKernel& kernel, const Target& target) {
   kernel.loop(Role::Key).chunk = is_amx ? amx_keys : int64_t{key_tiles} * target.isa.tile_rows;
 }
 
+void share_among_cores(ScheduledKernel& kernel, const Target& target, const Integers& hints) {
+  const bool is_winograd = kernel.kernel_template() == KernelTemplate::Winograd;
+  if (!is_winograd && kernel.kernel_template() != KernelTemplate::Product) return;
+  const int64_t work = summarize(kernel).multiply_adds.evaluate(hints);
+  const int64_t wanted = std::min(target.least_tasks() * 3 / 4, work / least_small_task_work);
+  const auto halve = [&](ScheduledLoop& loop) {
+    while (loop.chunk > 1 && kernel.task_count().evaluate(hints) < wanted) {
+      loop.chunk = even_piece(length(loop, hints), ceil_div(loop.chunk, 2));
+    }
+  };
+  if (!is_winograd) halve(kernel.loop(role::panels));
+  // Rows that may grow will make their own tasks.
+  ScheduledLoop& tiles = kernel.loop(role::tiles);
+  const int64_t before = tiles.chunk;
+  if (tiles.extent.is_constant()) halve(tiles);
+  if (tiles.chunk < before) kernel.tile.fetching_tiles = tiles.chunk;
+}
+
 std::vector<ScheduledKernel> schedules_to_try(const ScheduledKernel& kernel, const Target& target,
                                               const Integers& hints) {
   std::vector<ScheduledKernel> kernels{kernel};
@@ -302,6 +321,7 @@ std::vector<ScheduledKernel> schedules_to_try(const ScheduledKernel& kernel, con
       imagined.l2_bytes = target.l2_bytes * quarters / 4;
       std::ranges::find_if(other.loops, is_summed)->chunk = 0;
       schedule_tile(other, imagined, hints);
+      share_among_cores(other, target, hints);
       keep_runs_whole(other, target);
     } else if (kernel.kernel_template() == KernelTemplate::Winograd) {
       ScheduledLoop& tiles = other.loop(role::tiles);

@@ -32,6 +32,7 @@ void schedule_steps(Plan& plan, const Graph& graph, const Target& target, const 
   for (Step& step : plan.steps) {
     if (step.is_kernel()) {
       schedule(step.kernel(), target, hints);
+      share_among_cores(step.kernel(), target, hints);
       continue;
     }
     for (auto& region : step.regions()) {

@@ -5,13 +5,9 @@
 #include "graph/graph.h"
 
 /// A schedule says how a kernel's loops are vectorised, unrolled and cut into tasks. It is tuned
-/// for the symbols' hints, with room to grow, and right for any size. It never depends on the
-/// number of threads.
+/// for the symbols' hints, with room to grow, and right for any size. The order of its
+/// arithmetic never depends on the number of cores.
 namespace vitrify::cpu {
-
-/// Work is cut into at least this many tasks where there is enough of it: one for each core of a
-/// large processor, and enough for a few cores to finish together.
-inline constexpr int64_t wanted_tasks = 64;
 
 /// Fuses, lays out and schedules a graph whose algorithms have been chosen. Without `fuses`, each
 /// operation but a view gets its own kernel.
@@ -22,10 +18,12 @@ ScheduledKernel schedule_as_one_task(const Kernel& kernel, const Target& target,
 
 void schedule_loops(ScheduledKernel& kernel, const Target& target, const Integers& hints);
 void schedule_sort(ScheduledKernel& kernel, const Integers& hints);
-void schedule_tile(ScheduledKernel& kernel, const Target& target, const Integers& hints);
+void schedule_tile(ScheduledKernel& kernel, const Target& processor, const Integers& hints);
 void schedule_winograd_input(ScheduledKernel& kernel, const Integers& hints);
 void schedule_winograd(ScheduledKernel& kernel, const Target& target, const Integers& hints);
 void schedule_attention(ScheduledKernel& kernel, const Target& target);
+/// Cuts a product's tasks further, until they are enough for the target's cores.
+void share_among_cores(ScheduledKernel& kernel, const Target& target, const Integers& hints);
 
 /// A scheduled kernel, followed by the same under each other schedule that may suit it.
 std::vector<ScheduledKernel> schedules_to_try(const ScheduledKernel& kernel, const Target& target,

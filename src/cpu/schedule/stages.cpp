@@ -8,6 +8,7 @@
 #include "cpu/schedule/lines.h"
 #include "cpu/schedule/merging.h"
 #include "cpu/schedule/schedule.h"
+#include "fusion/product.h"
 
 namespace vitrify::cpu {
 namespace {
@@ -28,9 +29,11 @@ constexpr int64_t most_tasks_in_cache = 256;
 bool can_be_stage(const Step& step, const Graph& graph) {
   if (!step.is_kernel()) return false;
   const ScheduledKernel& kernel = step.kernel();
-  const bool is_plain = kernel.kernel_template() == KernelTemplate::Loops ||
-                        (kernel.kernel_template() == KernelTemplate::Product &&
-                         kernel.iterations({Role::Parallel}) == 1);
+  const bool is_plain =
+      kernel.kernel_template() == KernelTemplate::Loops ||
+      (kernel.kernel_template() == KernelTemplate::Product &&
+       kernel.iterations({Role::Parallel}) == 1 &&
+       fusion::attributes_of<PanelMatmul>(kernel.as<op::Target>())->narrow_vectors == 0);
   return is_plain && std::ranges::none_of(
                          step.values, [&](Value value) { return graph[value].is<op::Scatter>(); });
 }

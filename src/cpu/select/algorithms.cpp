@@ -36,6 +36,8 @@ Graph choose_algorithms(const Graph& graph, const Target& target,
     if (const auto* convolution = node.as<op::Convolution>()) {
       return convolve(out, target, *convolution, operands[0], operands[1], forms[old]);
     }
+    if (chooses_weights(graph, frozen, old))
+      return multiply_by_chosen(out, target, operands[0], operands[1]);
     if (is_used_once(graph, frozen, old)) return multiply_in_place(out, operands[0], operands[1]);
     return is_thin_addend(graph, uses, old) ? multiply_term_by_term(out, operands[0], operands[1])
                                             : multiply(out, target, operands[0], operands[1]);

@@ -118,7 +118,10 @@ class GroupedProduct {
 
   Value sums(const DotOperand& left) const {
     Values operands{left.value};
-    const int64_t width = target_.panel_width(DType::I32);
+    PanelMatmul matmul =
+        plan_matmul(target_, packing_, floor_div(all_rows(graph_, left.value), groups_), columns_);
+    matmul.in_groups = groups_ != 1;
+    const int64_t width = panel_width(target_, matmul, DType::I32);
     for (const Value panels : pack_right_side(graph_, packing_, right_.codes, group_, width)) {
       const int64_t rows = floor_div(graph_.shape(panels)[axis_ + 1], groups_).constant_term();
       operands.push_back(
@@ -126,8 +129,7 @@ class GroupedProduct {
     }
     const Value codes =
         cut(graph_, build::pad_to_multiple(graph_, right_.codes, axis_, group_), axis_, group_);
-    return exact_sums(graph_, {packing_.tile_rows(target_.isa), columns_, packing_, groups_ != 1},
-                      operands, left.zero, codes);
+    return exact_sums(graph_, matmul, operands, left.zero, codes);
   }
 
   Graph& graph_;
@@ -201,13 +203,14 @@ DotOperand for_integer_dot(Graph& graph, const Target& target, Value codes, int6
 Value sum_codes(Graph& graph, const Target& target, const DotOperand& left, Format format,
                 Value right) {
   const Packing packing = packing_for(graph, target, left.value, format, right);
-  Values operands =
-      pack_right_side(graph, packing, right, packing.step_depth(), target.panel_width(DType::I32));
+  const PanelMatmul matmul =
+      plan_matmul(target, packing, all_rows(graph, left.value), graph.shape(right).back());
+  Values operands = pack_right_side(graph, packing, right, packing.step_depth(),
+                                    panel_width(target, matmul, DType::I32));
   operands.insert(operands.begin(), left.value);
   const Value codes =
       build::pad_to_multiple(graph, right, graph.rank(right) - 2, packing.step_depth());
-  return exact_sums(graph, {packing.tile_rows(target.isa), graph.shape(right).back(), packing},
-                    operands, left.zero, codes);
+  return exact_sums(graph, matmul, operands, left.zero, codes);
 }
 
 std::optional<Value> multiply_integers(Graph& graph, const Target& target, Value left,

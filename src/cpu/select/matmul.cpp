@@ -20,11 +20,14 @@ constexpr int64_t least_thin_side = 64;
 Value multiply_packed(Graph& graph, const Target& target, const Packing& packing, Value left,
                       Value right, std::optional<Value> side = std::nullopt) {
   const int64_t multiple = std::max<int64_t>(packing.step_depth(), packing.group);
-  const int64_t width = target.panel_width(packing.sum_dtype(graph.dtype(left)));
+  PanelMatmul matmul =
+      plan_matmul(target, packing, all_rows(graph, left), graph.shape(right).back());
+  // With narrow weights a tile's width decides the order of its sums, which the cores must not.
+  if (packing != Packing() || is_half(graph.dtype(right))) matmul.narrow_vectors = 0;
+  const int64_t width = panel_width(target, matmul, packing.sum_dtype(graph.dtype(left)));
   Values operands = pack_right_side(graph, packing, right, multiple, width);
   operands.insert(operands.begin(), packing.dot ? left : fill_left_side(graph, left, multiple));
   if (side) operands.push_back(pack_panels(graph, *side, width));
-  const PanelMatmul matmul{packing.tile_rows(target.isa), graph.shape(right).back(), packing};
   return graph.add(operation(matmul), operands);
 }
 
@@ -94,6 +97,31 @@ Value multiply(Graph& graph, const Target& target, Value left, Value right) {
   const std::optional<Value> result =
       has_known_depth ? multiply_as_stored(graph, target, left, right) : std::nullopt;
   return result ? *result : multiply_packed(graph, target, {}, left, right);
+}
+
+bool chooses_weights(const Graph& graph, const PerValue<bool>& frozen, Value value) {
+  const Node* right = &graph[graph[value].operands[1]];
+  if (is_widening_cast(graph, *right)) right = &graph[right->operands[0]];
+  const auto* gather = right->as<op::Gather>();
+  if (gather == nullptr || gather->from != Axes{op::Gather::indexed, 1, 2}) return false;
+  const Value weights = right->operands[0];
+  const Extent choice = element_shown(graph, right->operands[1]);
+  return frozen[weights] && right->type.rank() == 3 && !choice.depends_on(1) &&
+         !choice.depends_on(2) &&
+         std::ranges::equal(std::span(right->type.shape).last(2),
+                            std::span(graph[weights].type.shape).last(2));
+}
+
+Value multiply_by_chosen(Graph& graph, const Target& target, Value left, Value right) {
+  const Values parts =
+      graph[graph[right].is<op::Gather>() ? right : graph[right].operands[0]].operands;
+  const Shape shape = graph.shape(right);
+  const Value choices = build::slice(graph, build::slice(graph, parts[1], 1, 0, 1), 2, 0, 1);
+  const PanelMatmul matmul{
+      .tile_rows = target.isa.tile_rows, .columns = shape[2], .is_indirect = true};
+  return graph.add(operation(matmul),
+                   {left, pack_panels(graph, parts[0], target.panel_width(graph.dtype(left))),
+                    build::reshape(graph, choices, {shape[0]})});
 }
 
 bool is_thin_addend(const Graph& graph, const PerValue<Uses>& uses, Value value) {

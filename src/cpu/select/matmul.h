@@ -9,6 +9,11 @@ namespace vitrify::cpu {
 /// side as it is stored: narrow, encoded or sparse.
 Value multiply(Graph& graph, const Target& target, Value left, Value right);
 
+/// Whether each right side of a batch is looked up among some weights, as an expert's is. All of
+/// those are then packed ahead of the calls, which read only the chosen ones.
+bool chooses_weights(const Graph& graph, const PerValue<bool>& frozen, Value value);
+Value multiply_by_chosen(Graph& graph, const Target& target, Value left, Value right);
+
 /// Whether a matmul is a thin correction that is added to something, as a LoRA's is. Term by term,
 /// it is fused into the kernel of that, and its large result is never stored.
 bool is_thin_addend(const Graph& graph, const PerValue<Uses>& uses, Value value);

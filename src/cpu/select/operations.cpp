@@ -20,12 +20,12 @@ class PanelMatmulDefinition final : public fusion::ProductOf<PanelMatmul> {
   using ProductOf::ProductOf;
 
   std::string print_attributes() const override {
-    return fmt::format("{}, {{{}}}, {}, tiles of {}", columns.to_string(), to_string(packing),
-                       in_groups, tile_rows);
+    return fmt::format("{}, {{{}}}, {}, tiles of {}{}", columns.to_string(), to_string(packing),
+                       in_groups, tile_rows, is_indirect ? ", indirect" : "");
   }
 
   Type infer_type(Graph& graph, const Types& in) const override {
-    const size_t count = packing.has_side() ? 3 : 2;
+    const size_t count = matrices() + (is_indirect ? 1 : 0);
     require(in.size() == count, "{} operands were expected", count);
     const Shape& panels = in[1].shape;
     require(in[0].rank() >= 2 && in[1].rank() == in[0].rank() + 1, "the ranks do not match");
@@ -36,7 +36,8 @@ class PanelMatmulDefinition final : public fusion::ProductOf<PanelMatmul> {
     };
     same(result.shape.back() * packing.step_rows(), panels.end()[-2] * packing.step_depth());
     same(ceil_div(columns, panels.back()), panels.end()[-3]);
-    for (int axis = 0; axis < result.rank() - 2; ++axis) same(result.shape[axis], panels[axis]);
+    const Shape& batch = is_indirect ? in.back().shape : panels;
+    for (int axis = 0; axis < result.rank() - 2; ++axis) same(result.shape[axis], batch.at(axis));
     result.shape.back() = columns;
     return result;
   }
@@ -44,6 +45,7 @@ class PanelMatmulDefinition final : public fusion::ProductOf<PanelMatmul> {
   bool can_read(size_t operand, const Type& type, const Extent& offset) const override {
     return operand > 0 || fusion::has_independent_rows(type, offset);
   }
+  size_t matrices() const override { return packing.has_side() ? 3 : 2; }
   bool sums_groups() const override { return in_groups; }
 
   void lower(KernelBuilder& builder) const override {
@@ -60,10 +62,14 @@ class PanelMatmulDefinition final : public fusion::ProductOf<PanelMatmul> {
         rank + Depth, floor_div(packed[rank - 1], packing.step_rows()), Role::Depth);
     const Extent depth = step * packing.step_depth();
     builder.add_operand(builder.in_batch({row, depth}));
-    builder.add_operand(builder.in_batch({panel, step * packing.step_rows(), 0}));
+    Shape place = builder.in_batch({panel, step * packing.step_rows(), 0});
+    if (is_indirect) {
+      place[0] = builder.bind(builder.compute(builder.operands() - 1, {place[0]}), packed[0]);
+    }
+    builder.add_operand(place);
     if (packing.has_side()) {
-      const Extent side_row = packing.sparse ? step : floor_div(depth, packing.group) * 2;
-      builder.add_operand(builder.in_batch({panel, side_row, 0}));
+      place.end()[-2] = packing.sparse ? step : floor_div(depth, packing.group) * 2;
+      builder.add_operand(place);
     }
     reshape_loops(builder.kernel());
   }

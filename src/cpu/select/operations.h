@@ -34,6 +34,10 @@ struct PanelMatmul {
   Packing packing;
   /// Whether the last batch axis counts groups of the depth, over which what follows will sum.
   bool in_groups = false;
+  /// If not 0, its panels and its register tile have only so many vectors.
+  int narrow_vectors = 0;
+  /// Whether a last operand chooses, for each position of the one batch axis, among the panels'.
+  bool is_indirect = false;
   auto operator<=>(const PanelMatmul&) const = default;
 };
 

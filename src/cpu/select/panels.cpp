@@ -128,6 +128,27 @@ int64_t most_rows(const Graph& graph, Value left) {
   return graph.shape(left).end()[-2].range().high;
 }
 
+PanelMatmul plan_matmul(const Target& target, const Packing& packing, const Extent& rows,
+                        const Extent& columns) {
+  PanelMatmul matmul{packing.tile_rows(target.isa), columns, packing};
+  const Extent tiles = ceil_div(rows, matmul.tile_rows);
+  for (int vectors = target.isa.tile_vectors; vectors > 1 && packing.unit == Unit::Lanes;) {
+    const Extent panels = ceil_div(columns, vectors * target.loop_lanes());
+    if (panels == 1 || !provably_less_equal(tiles * panels + 1, target.least_tasks())) break;
+    matmul.narrow_vectors = vectors /= 2;
+  }
+  return matmul;
+}
+
+int64_t panel_width(const Target& target, const PanelMatmul& matmul, DType sums) {
+  return matmul.narrow_vectors > 0 ? matmul.narrow_vectors * target.tile_lanes(sums)
+                                   : target.panel_width(sums);
+}
+
+Extent all_rows(const Graph& graph, Value left) {
+  return product(std::span(graph[left].type.shape).first(graph.rank(left) - 1));
+}
+
 Value fill_left_side(Graph& graph, Value matrix, int64_t multiple, int64_t fill) {
   if (multiple == 1) return matrix;
   return graph.add(op::Materialize{},

@@ -2,7 +2,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/packing.h"
-#include "graph/graph.h"
+#include "cpu/select/operations.h"
 
 namespace vitrify::cpu {
 
@@ -25,5 +25,12 @@ int64_t most_rows(const Graph& graph, Value left);
 
 /// A left side whose rows lie in memory, filled up with `fill` to a multiple of `multiple`.
 Value fill_left_side(Graph& graph, Value matrix, int64_t multiple, int64_t fill = 0);
+
+/// For so many rows in all. If the cores would outnumber its tiles, they are narrower than usual.
+PanelMatmul plan_matmul(const Target& target, const Packing& packing, const Extent& rows,
+                        const Extent& columns);
+int64_t panel_width(const Target& target, const PanelMatmul& matmul, DType sums);
+/// Those of all the matrices of a batch.
+Extent all_rows(const Graph& graph, Value left);
 
 }  // namespace vitrify::cpu

@@ -65,11 +65,10 @@ class LoopEmitter {
     if (loops.empty()) return trip(emitter, carried);
     const Loop& loop = loops.front();
     const int step = loop.variable == kernel_.vector_variable ? kernel_.width : 1;
-    return builder_.loop(builder_.index(0), emitter.index(loop.extent), step, carried,
-                         [&](const Value& position, const Values& now) {
-                           return run_nested(emitter.with(loop.variable, position),
-                                             loops.subspan(1), now, trip);
-                         });
+    const auto [begin, end] = emitter.span_of(loop);
+    return builder_.loop(begin, end, step, carried, [&](const Value& position, const Values& now) {
+      return run_nested(emitter.with(loop.variable, position), loops.subspan(1), now, trip);
+    });
   }
 
   /// This thread's share of the reduced loops.

@@ -92,6 +92,7 @@ class Scheduler {
   /// Takes the widest vector along `loop` that some access can move whole.
   void vectorize(const Loop& loop) {
     kernel_.vector_variable = loop.variable;
+    if (kernel_.has_range_along(loop)) return;
     const std::vector<Access> accesses = kernel_.accesses();
     for (int width = widest_vector; width > 1 && kernel_.width == 1; width /= 2) {
       const auto moves_whole = [&](const Access& access) {
@@ -123,7 +124,8 @@ class Scheduler {
 
   void schedule_loops() {
     const Loop point = kernel_.loops_with(Role::Parallel).back();
-    const int64_t row = length(kernel_.iterations({Role::Reduced}));
+    // One thread takes the whole of a range.
+    const int64_t row = kernel_.reduced_range() ? 1 : length(kernel_.iterations({Role::Reduced}));
     LoopsSchedule schedule;
     const bool has_few_points = length(kernel_.iterations({Role::Parallel})) < warp_size;
     schedule.reducers_inside = row >= warp_size && (has_few_points || reads_along_rows());

@@ -14,9 +14,9 @@ file::Array array(DType dtype, const Integers& shape, std::vector<T> elements) {
   return file::Array::copy({dtype, shape, {}, elements.data()});
 }
 
-std::string save(const file::Archive& archive) {
+std::string save(const file::Entry& entry, const std::map<std::string, file::Array>& tensors = {}) {
   std::string text;
-  for (const file::Bytes& piece : file::write_archive(archive)) text += piece.text();
+  for (const file::Bytes& piece : file::write_archive({{entry}, tensors})) text += piece.text();
   return text;
 }
 
@@ -32,9 +32,9 @@ std::string linear() {
   return save({.graph = graph,
                .symbols = {"batch"},
                .inputs = {"x", "weight", "bias"},
-               .outputs = {"y", "total"},
-               .tensors = {{"weight", array<float>(DType::F32, {2, 3}, {1, 2, 3, 4, 5, 6})},
-                           {"bias", array<float>(DType::F32, {3}, {10, 20, 30})}}});
+               .outputs = {"y", "total"}},
+              {{"weight", array<float>(DType::F32, {2, 3}, {1, 2, 3, 4, 5, 6})},
+               {"bias", array<float>(DType::F32, {3}, {10, 20, 30})}});
 }
 
 std::string counter() {
@@ -43,10 +43,8 @@ std::string counter() {
   const Value total = graph.plus(step, graph.input({}, DType::I64));
   graph.output(total);
   graph.add_update(total, 1);
-  return save({.graph = graph,
-               .inputs = {"step", "count"},
-               .outputs = {"total"},
-               .tensors = {{"count", array<int64_t>(DType::I64, {}, {100})}}});
+  return save({.graph = graph, .inputs = {"step", "count"}, .outputs = {"total"}},
+              {{"count", array<int64_t>(DType::I64, {}, {100})}});
 }
 
 std::string divide_in_place() {
@@ -60,10 +58,8 @@ std::string look_up() {
   Sketch graph;
   const Value index = graph.input({1}, DType::I64);
   graph.output(graph.add(op::Gather{{op::Gather::indexed}}, {graph.weight({3}), index}));
-  return save({.graph = graph,
-               .inputs = {"index", "table"},
-               .outputs = {"element"},
-               .tensors = {{"table", array<float>(DType::F32, {3}, {7, 8, 9})}}});
+  return save({.graph = graph, .inputs = {"index", "table"}, .outputs = {"element"}},
+              {{"table", array<float>(DType::F32, {3}, {7, 8, 9})}});
 }
 
 }  // namespace programs

@@ -99,6 +99,23 @@ TEST(Wrapper, TensorsRefuseMisuse) {
   EXPECT_EQ(Tensor::allocate(VITRIFY_INT8, {INT64_MAX, INT64_MAX, 0}).size(), 0);
 }
 
+TEST(Wrapper, AnEntrySharesStateAndASessionHasItsOwn) {
+  const int64_t one = 1;
+  const auto count = [&](const Program& each) {
+    return *each.run({{&one, {}}})[0].data<int64_t>();
+  };
+  const Program program = load(programs::counter());
+  EXPECT_THAT(program.entries(), ElementsAre("forward"));
+  EXPECT_EQ(count(program), 101);
+  EXPECT_EQ(count(program.entry("forward")), 102);
+  const Program orphan = load(programs::counter()).session();
+  EXPECT_EQ(count(orphan), 101);
+  EXPECT_EQ(count(program.session()), 101);
+  EXPECT_EQ(count(program), 103);
+  EXPECT_THAT([&] { program.entry("backward"); }, throws(VITRIFY_INVALID_ARGUMENT, "forward"));
+  EXPECT_THAT([&] { program.tokenize({"a"}); }, throws(VITRIFY_INVALID_ARGUMENT, "no text"));
+}
+
 TEST(Threads, EachGetsItsOwnAnswers) {
   const Program shared = load(programs::linear());
   on_many_threads([&](int thread) {

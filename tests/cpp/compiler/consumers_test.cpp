@@ -37,7 +37,12 @@ class FusedConsumers : public testing::TestWithParam<NamedTarget> {
   /// How many each step has.
   std::vector<size_t> consumers() const {
     std::vector<size_t> counts;
-    for (const cpu::Step& step : plan().steps) counts.push_back(step.kernel().consumers.size());
+    for (const cpu::Step& step : plan().steps) {
+      const auto follows = [](const cpu::ScheduledKernel& each) {
+        return each.stage.consumed >= 0;
+      };
+      counts.push_back(std::ranges::count_if(step.kernel().stages, follows));
+    }
     return counts;
   }
 

@@ -245,6 +245,20 @@ struct Evaluator {
     });
   }
 
+  void operator()(const op::ReduceRanges& reduce) const {
+    fill([&](Integers index) {
+      const auto end = [&, number = index[reduce.axis]](const Array* ends) {
+        return std::clamp<int64_t>(std::llround(ends->elements[number]), 0,
+                                   in[0]->shape[reduce.axis]);
+      };
+      double total = identity(reduce.function, DType::F64).as_real();
+      for (int64_t& i = index[reduce.axis] = end(in[1]); i < end(in[2]); ++i) {
+        total = apply(reduce.function, total, at(*in[0], index));
+      }
+      return total;
+    });
+  }
+
   void operator()(const op::Matmul& /*matmul*/) const {
     const int64_t rows = out.shape.end()[-2];
     const int64_t columns = out.shape.back();

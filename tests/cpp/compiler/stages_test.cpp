@@ -36,7 +36,8 @@ class Stages : public testing::TestWithParam<NamedTarget> {
     std::vector<size_t> counts;
     const Graph chosen = passes::hoist(cpu::choose_algorithms(g, target)).graph;
     for (const cpu::Step& step : cpu::make_plan(chosen, target).steps) {
-      if (!step.kernel().stages.empty()) counts.push_back(step.kernel().line_buffers.size());
+      if (step.kernel().kernel_template() == cpu::KernelTemplate::Stages)
+        counts.push_back(step.kernel().line_buffers.size());
     }
     return counts;
   }

@@ -40,7 +40,7 @@ TEST(Signature, NamesTheInputThatIsWrong) {
   g.output(g.input({n}));
   g.require_less_equal(mod(n, 4), 2, "a rule");
   file::Archive archive = archive_of(g);
-  archive.symbols = {"rows"};
+  archive.entries[0].symbols = {"rows"};
   const Signature signature(saved(archive));
   const auto bind = [&](const Integers& a, const Integers& b, DType dtype = DType::F32) {
     return
@@ -58,7 +58,7 @@ TEST(Signature, NamesTheInputThatIsWrong) {
   EXPECT_THAT(bind({19, 3}, {9}), says("axis 0 in the range 3 to 17"));
   EXPECT_THAT(bind({4, 3}, {1}), says("no whole number makes axis 0 fit"));
   EXPECT_THAT(bind({5, 3}, {1}), says("where rows is 2 (from axis 0 of 'x0')"));
-  EXPECT_THAT(bind({7, 3}, {3}), says("do not suit a rule"));
+  EXPECT_THAT(bind({7, 3}, {3}), says(", for a rule"));
 }
 
 TEST(Signature, NeedsEachSymbolInAnInput) {

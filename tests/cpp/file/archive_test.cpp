@@ -39,6 +39,7 @@ Graph everything() {
   g.output(g.add(op::Scatter{{op::Gather::indexed, 0}, {0, 3}, {1, -1}, Max}, {x, gathered, rows}));
   g.output(g.add(op::Sort{1, 2, true, op::Sort::Order::Sorted}, {x}));
   g.output(g.add(op::Decode{Format::Int4, 8}, {codes, g.cast(codes, DType::F32)}));
+  g.output(g.add(op::ReduceRanges{Max, 1}, {x, rows, rows}));
   g.output(g.add(op::Spread{}, {codes, codes}));
   g.output(g.matmul(g.transpose(x), x));
   g.output(g.add(op::Convolution{{2}, {3}, {1}, {4}, 2}, {image, filters}));
@@ -60,27 +61,27 @@ TEST(Archive, KeepsEveryOperationAndAttribute) {
     EXPECT_THAT(flatten(archive_of(graph)).metadata["program"],
                 HasSubstr(fmt::format(R"("op":"{}")", saved_name(operation))));
   }
-  EXPECT_EQ(to_string(reloaded(archive_of(graph)).graph), to_string(graph));
+  EXPECT_EQ(to_string(reloaded(archive_of(graph)).entries[0].graph), to_string(graph));
 }
 
 TEST(Archive, KeepsAllBesideTheGraph) {
   Archive archive = archive_of(everything());
   archive.tensors.emplace("x1", floats({2}, {1, 2}));
   archive.aliases = {{"tied", "x5"}};
-  archive.settings = {false, 1000, {"fuse"}, true, true};
-  archive.structure = "[\"any\"]";
+  archive.entries[0].settings = {false, 1000, {"fuse"}, true, true};
+  archive.entries[0].structure = "[\"any\"]";
   const Archive same = reloaded(archive);
   EXPECT_EQ(joined(write_archive(same)).text(), joined(write_archive(archive)).text());
-  EXPECT_EQ(same.settings.extra_weight_memory, 1000);
-  EXPECT_TRUE(same.graph.inputs()[5].is_weight);
-  EXPECT_FALSE(same.graph.inputs()[1].is_weight) << "what is overwritten is state";
+  EXPECT_EQ(same.entries[0].settings.extra_weight_memory, 1000);
+  EXPECT_TRUE(same.entries[0].graph.inputs()[5].is_weight);
+  EXPECT_FALSE(same.entries[0].graph.inputs()[1].is_weight) << "what is overwritten is state";
 }
 
 TEST(Archive, GainsNoCheckByBeingSavedAgain) {
   Sketch g;
   g.output(g.convolve(g.input({g.symbol(2), 2, g.symbol(9)}), {.channels = 3, .taps = 3}));
   const Archive once = reloaded(archive_of(g));
-  EXPECT_EQ(reloaded(reloaded(once)).graph.checks(), once.graph.checks());
+  EXPECT_EQ(reloaded(reloaded(once)).entries[0].graph.checks(), once.entries[0].graph.checks());
 }
 
 TEST(Archive, KnowsEveryFunctionOfFormatOne) {
@@ -121,7 +122,8 @@ class Forged : public testing::Test {
   void expect_refusal(const std::string& words) {
     EXPECT_THAT([&] { read(); }, fails(ErrorKind::BadFile, words));
   }
-  Json& nodes() { return program["graph"]["nodes"]; }
+  Json& entry() { return program["entries"][0]; }
+  Json& nodes() { return entry()["graph"]["nodes"]; }
   static Json size_node(const Json& extent) {
     return {{"op", "size"}, {"value", extent}, {"operands", Json::array()}};
   }
@@ -168,7 +170,7 @@ TEST_F(Forged, NodesAreRefused) {
 TEST_F(Forged, SizesThatCouldOverflowOrDivideByZeroAreCheckedOnEachCall) {
   nodes() = {size_node(Json::parse(R"(["min", ["mul", "s0", "s0", "s0", "s0", "s0"], 3])")),
              size_node(Json::parse(R"(["floor_div", 1, ["add", "s0", -1]])"))};
-  const Graph graph = read().graph;
+  const Graph graph = read().entries[0].graph;
   const auto passes = [&](int64_t size) {
     return std::ranges::all_of(graph.checks(), [&](const auto& check) {
       return check.first.evaluate(std::array{size}) >= 0;
@@ -188,8 +190,8 @@ TEST_F(Forged, SizesThatMultiplyOutToTooMuchAreRefused) {
 
 TEST_F(Forged, ABranchHasNoValueAndOverwritesNothing) {
   nodes() = Json::array({branch(identity, 2)});
-  EXPECT_EQ(read().graph.size(), 4);
-  program["graph"]["outputs"][0]["value"] = 3;
+  EXPECT_EQ(read().entries[0].graph.size(), 4);
+  entry()["graph"]["outputs"][0]["value"] = 3;
   expect_refusal("no value but its items");
   nodes().push_back(branch(identity, 3));
   expect_refusal("value 4: branch(bool[], bool[]): a branch or a loop has no value");
@@ -242,11 +244,11 @@ TEST_F(Forged, AnEncoderMustMakeWhatIsStored) {
 }
 
 TEST_F(Forged, NamesMustFit) {
-  program["inputs"] = {"x0", "x1"};
+  entry()["inputs"] = {"x0", "x1"};
   expect_refusal("each input needs its name");
-  program["inputs"] = {"x0", "x1", "x0"};
+  entry()["inputs"] = {"x0", "x1", "x0"};
   expect_refusal("two inputs are named 'x0'");
-  program["outputs"] = Json::array();
+  entry()["outputs"] = Json::array();
   expect_refusal("each output needs its name");
 }
 

@@ -21,12 +21,13 @@ inline Array floats(const Integers& shape, std::vector<float> values) {
 /// Names the symbols s0, s1, ..., the inputs x0, x1, ... and the outputs y0, y1, ... Each weight
 /// gets bytes that make small numbers, and depend on `seed`.
 inline Archive archive_of(const Graph& graph, int seed = 0) {
-  Archive archive{.graph = graph};
-  while (archive.symbols.size() < graph.symbols().size()) {
-    archive.symbols.push_back(fmt::format("s{}", archive.symbols.size()));
+  Archive archive;
+  Entry& entry = archive.entries.emplace_back(Entry{graph});
+  while (entry.symbols.size() < graph.symbols().size()) {
+    entry.symbols.push_back(fmt::format("s{}", entry.symbols.size()));
   }
   for (const Input& input : graph.inputs()) {
-    const std::string name = archive.inputs.emplace_back(fmt::format("x{}", archive.inputs.size()));
+    const std::string name = entry.inputs.emplace_back(fmt::format("x{}", entry.inputs.size()));
     if (!input.is_weight) continue;
     const Integers shape = evaluate(graph.shape(input.value), {});
     std::vector<float> values(count_bytes(DType::F32, shape) / sizeof(float));
@@ -35,7 +36,7 @@ inline Archive archive_of(const Graph& graph, int seed = 0) {
     archive.tensors.emplace(name, floats(shape, values));
   }
   for (const Output& output : graph.outputs()) {
-    if (!output.overwrites) archive.outputs.push_back(fmt::format("y{}", archive.outputs.size()));
+    if (!output.overwrites) entry.outputs.push_back(fmt::format("y{}", entry.outputs.size()));
   }
   return archive;
 }

@@ -16,6 +16,7 @@ from ray.cluster_utils import Cluster
 import vitrify
 import vitrify.ray
 
+WRITER = Path(__file__).parents[2] / "formats/2/applications/t5.vitrify"
 EAGER = dict(np.load("eager.npz"))
 PATH = Path("scorer.vitrify").resolve()
 
@@ -79,11 +80,11 @@ def a_killed_worker_loses_and_repeats_no_row():
     assert {threads for _, _, threads, _ in batches} == {2}
 
 
-def post(body):
+def post(body, read=json.load):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with opener.open("http://127.0.0.1:8000/", body.encode()) as response:
-            return response.status, json.load(response)
+            return response.status, read(response)
     except urllib.error.HTTPError as error:
         return error.code, json.load(error)
 
@@ -119,6 +120,25 @@ def a_deployment_speaks_json():
         assert status == 400 and message in answer["error"], answer
 
 
+def a_deployment_generates():
+    stored = json.loads(WRITER.with_suffix(".json").read_text())
+    prompt, text = stored["prompt"], stored["text"]
+    handle = serve.run(vitrify.ray.deployment(WRITER))
+    assert handle.remote(prompt, max_tokens=8).result(timeout_s=120) == text
+    pieces = handle.options(stream=True).stream.remote(prompt, max_tokens=8)
+    assert "".join(piece.text for piece in pieces) == text
+
+    request = {"prompt": prompt, "max_tokens": 8}
+    assert post(json.dumps(request)) == (200, {"text": text})
+    status, pieces = post(
+        json.dumps(request | {"stream": True}), lambda x: list(map(json.loads, x))
+    )
+    assert len(pieces) > 1 and "".join(piece["text"] for piece in pieces) == text
+    for bad, message in (({}, "prompt"), (request | {"top_p": 7, "stream": True}, "top_p")):
+        status, answer = post(json.dumps(bad))
+        assert status == 400 and message in answer["error"], answer
+
+
 def the_manual_works():
     program = vitrify.load("model.vitrify")
     x = np.ones((3, *program.inputs[0].shape[1:]), np.float32)
@@ -139,6 +159,7 @@ def main():
         a_killed_worker_loses_and_repeats_no_row()
         a_deployment_answers_each_request_of_a_batch()
         a_deployment_speaks_json()
+        a_deployment_generates()
         the_manual_works()
     finally:
         ray.shutdown()

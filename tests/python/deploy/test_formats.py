@@ -27,7 +27,7 @@ PICKLES = ROOT / "tests" / "formats" / "pickles"
 def check_answers(program, path):
     inputs = load_file(path.with_suffix(".inputs.safetensors"))
     expected = load_file(path.with_suffix(".outputs.safetensors"))
-    outputs = program.run(*(inputs[port.name] for port in program.inputs))
+    outputs = program.seed(0).run(*(inputs[port.name] for port in program.inputs))
     assert {port.name for port in program.outputs} == expected.keys()
     for port, output in zip(program.outputs, outputs, strict=True):
         np.testing.assert_allclose(output, expected[port.name], rtol=1e-5, atol=1e-5, strict=True)
@@ -56,6 +56,12 @@ def test_an_old_file_keeps_its_structure_and_its_encoders():
     program.refit({"int4.weight": weight, "int4.bias": np.zeros(7, np.float32)})
     x = np.ones((2, 96), np.float32)
     np.testing.assert_allclose(program(x)[0], x @ weight.T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/formats/*/applications/*.vitrify")))
+def test_an_old_application_generates_its_text(path):
+    stored = json.loads(path.with_suffix(".json").read_text())
+    assert vitrify.load(path).generate(stored["prompt"], max_tokens=8) == stored["text"]
 
 
 def test_the_samples_hold_every_operation_that_the_format_lists():

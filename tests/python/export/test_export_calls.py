@@ -94,12 +94,16 @@ def test_weights_may_lie_in_any_order_and_be_plain_attributes():
 
 
 def test_only_the_tensors_that_are_used_must_be_of_a_supported_kind():
-    model = Call(lambda m, x: x + 1, turns=torch.ones(2) * 1j, links=torch.eye(2).to_sparse())
+    model = Call(
+        lambda m, x: x + 1,
+        turns=torch.ones(2).to(torch.float8_e5m2),
+        links=torch.eye(2).to_sparse(),
+    )
     assert_agrees(vitrify.export(model, (Input((2,)),)), model, torch.randn(2))
-    model.function = lambda m, x: (x * m.turns).real
+    model.function = lambda m, x: x * m.turns.float()
     message = refusal(model, (Input((2,)),))
     assert "cannot hold 'turns'" in message
-    assert "(x * m.turns).real" in message
+    assert "x * m.turns.float()" in message
 
 
 class Accumulator(nn.Module):

@@ -1,5 +1,6 @@
 """What `cmake --install` gives, as a project outside the tree sees it."""
 
+import json
 import re
 import shutil
 
@@ -45,6 +46,21 @@ def test_the_examples_build_and_agree_with_eager(prefix):
     assert "1 to 32" in call("build/classify", "model.vitrify", 33, status=1)
     assert "missing.vitrify" in call("build/serve", "missing.vitrify", status=1)
 
+    writer = ROOT / "tests/formats/2/applications/t5.vitrify"
+    stored = json.loads(writer.with_suffix(".json").read_text())
+    assert call("build/generate", writer, stored["prompt"], 8) == stored["text"] + "\n"
+    assert "does not generate" in call("build/generate", "model.vitrify", "Hi", 8, status=1)
+
+    table, texts = nn.EmbeddingBag(30, 4), ["cup", "tea", "mug"]
+    tokens = vitrify.Input((3, 5), dtype=torch.int64, name="tokens")
+    described = {"texts": [{"name": "text", "tokenizer": "tokenizer.json", "tokens": "tokens"}]}
+    files = vitrify.load(writer).files | {"application.json": json.dumps(described)}
+    embedder = vitrify.combine({"embed": vitrify.export(table, (tokens,))}, files=files)
+    embedder.save("embedder.vitrify")
+    vectors = table(torch.from_numpy(embedder.tokenize(texts)["tokens"])).detach()
+    printed = call("build/embed", "embedder.vitrify", *texts).split()
+    np.testing.assert_allclose(list(map(float, printed)), vectors[1:] @ vectors[0], atol=1e-5)
+
     np.save("x.npy", x.numpy())
     shutil.copy(prefix / "bin/vitrify-run", "alone")
     call("./alone", "run", "model.vitrify", "x.npy", "-o", "y.npy")
@@ -65,8 +81,10 @@ def test_the_library_exports_the_header_and_nothing_else(prefix, library):
     header = (prefix / "include/vitrify/vitrify.h").read_text()
     declared = re.findall(r"^VITRIFY_(?:API|FALLIBLE) .*?(\w+)\(", header, re.MULTILINE)
     lines = call("nm", "--dynamic", "--defined-only", library).splitlines()
-    exported = {line.split()[-1] for line in lines} - {"VITRIFY_1"}
-    assert exported == {f"{name}@@VITRIFY_1" for name in declared}
+    symbols = {line.split()[-1] for line in lines} - {"VITRIFY_1", "VITRIFY_2"}
+    versions = dict(symbol.split("@@") for symbol in symbols)
+    assert versions.keys() == set(declared)
+    assert (versions["vitrify_run"], versions["vitrify_call"]) == ("VITRIFY_1", "VITRIFY_2")
 
 
 def test_the_library_needs_neither_llvm_nor_a_cpp_library(library):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from checks import compile_fully
 from serving import build, each_kind, frozen, run_python, save_perceptron
 from torch import nn
 from torch.nn import functional
@@ -92,3 +93,19 @@ def test_another_process_gives_the_same_bits_with_a_cache_or_without(tmp_path):
     expected = vitrify.load(path)(torch.arange(4096.0).view(64, 64) / 4096).numpy().tobytes().hex()
     assert run_python(source, path, OMP_NUM_THREADS=3) == expected
     assert run_python(source, path, OMP_NUM_THREADS=1, VITRIFY_CACHE_MB=0) == expected
+
+
+@pytest.mark.parametrize("scheme", [None, "int8dq", "int4dq", "int4wo", "bfloat16"])
+def test_the_plan_for_many_cores_is_finer_and_gives_the_same_bits(scheme, monkeypatch):
+    dtype = torch.bfloat16 if scheme == "bfloat16" else torch.float32
+    model = EverySkeleton().requires_grad_(False).to(dtype)
+    inputs = torch.randn(1, 64, 16, 32, dtype=dtype), torch.randint(5, (16,))
+    results, tasks = [], []
+    for cores in (1, 64):
+        monkeypatch.setenv("VITRIFY_CORES", str(cores))
+        torch.compiler.reset()
+        compiled = compile_fully(model, quantization=None if scheme == "bfloat16" else scheme)
+        results.append(compiled(*inputs))
+        tasks.append(sum(step[1] for step in _core.time_steps(lambda f=compiled: f(*inputs))))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert tasks[1] > tasks[0]

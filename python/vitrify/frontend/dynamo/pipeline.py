@@ -14,7 +14,7 @@ from vitrify.execution.reporting import Reporter
 from vitrify.frontend.dynamo import watching
 from vitrify.frontend.dynamo.segments import compile_segment
 from vitrify.frontend.dynamo.wrapper_code import Wrapper, WrapperCode
-from vitrify.lowering import devices, nodes, roles, updates
+from vitrify.lowering import devices, nodes, rewriting, roles, updates
 from vitrify.lowering.partition import Segment, partition
 from vitrify.lowering.support import Support
 from vitrify.records import Fallback, SegmentRecord
@@ -33,6 +33,7 @@ def compile_capture(
     module, options, log = capture.module, reporter.options, reporter.log
     log.save("captured", lambda: module.print_readable(print_output=False, include_stride=True))
 
+    rewriting.rewrite(module.graph, options)
     devices.move_indices(module.graph)
     (output,) = module.graph.find_nodes(op="output")
     weight_nodes = weights.find(capture)

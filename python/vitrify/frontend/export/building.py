@@ -32,9 +32,16 @@ class PathBuilder(Builder):
     sizes: DeclaredSizes
 
     def __init__(
-        self, options: Options, support: Support, domain: Domain, among: torch.SymInt
+        self,
+        options: Options,
+        support: Support,
+        domain: Domain,
+        among: torch.SymInt,
+        measures: bool,
     ) -> None:
+        """If it `measures`, an integer that is read outside branches and loops may be a size."""
         super().__init__(options, support.expansions)
+        self._measures = measures
         self.sizes = DeclaredSizes(self.graph, domain, among)
         self.obstacles: list[Obstacle] = []
         self.assertions: dict[fx.GraphModule, list[Value]] = {}
@@ -62,10 +69,38 @@ class PathBuilder(Builder):
                 continue
             try:
                 assertions += self.add_node(node, is_region=False)
+                self._note_if_reading(node)
             except _core.Error as error:
                 self.obstacles.append(obstacles.for_refused_call(node, self._reason(node, error)))
                 lost.add(node)
         return assertions
+
+    def _note_if_reading(self, node: Node) -> None:
+        number = nodes.traced(node)
+        if not (self._measures and node in self.values and isinstance(number, torch.SymInt)):
+            return
+        if (symbol := _torch.expression(number)).is_Symbol and _torch.is_from_data(number):
+            self.sizes.readings.setdefault(symbol, self.values[node])
+            self._computed_symbols.discard(symbol)
+
+    def _lower_with_sizes(self, call: Node) -> None:
+        """An integer from data is a tensor to the operations that take one, and else a size."""
+        numbers = [
+            x
+            for x in call.all_input_nodes
+            if x in self.values and isinstance(nodes.traced(x), torch.SymInt)
+        ]
+        numbers = [
+            x for x in numbers if nodes.symbols(nodes.traced(x)) & self.sizes.readings.keys()
+        ]
+        if numbers and not nodes.symbols(nodes.traced(call)) & self.sizes.readings.keys():
+            with contextlib.suppress(_core.Error):
+                return super().add_call(call)
+        hidden = {number: self.values.pop(number) for number in numbers}
+        try:
+            super().add_call(call)
+        finally:
+            self.values |= hidden
 
     def _reason(self, node: Node, error: Exception) -> str:
         read = [x for x in node.all_input_nodes if x in self.values and not nodes.is_tensor(x)]
@@ -98,7 +133,7 @@ class PathBuilder(Builder):
 
     def add_call(self, node: Node) -> None:
         if not has_regions(node):
-            return super().add_call(node)
+            return self._lower_with_sizes(node)
         results = nodes.results(node)
         key = node.target, _frozen(fx.map_arg((node.args, node.kwargs), self._identity))
         if key not in self._with_regions:

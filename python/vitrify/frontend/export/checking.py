@@ -1,5 +1,6 @@
 """Checks a program against PyTorch, at the ends of its range and on each side of each branch."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -16,7 +17,7 @@ from vitrify._torch.askers import Asker
 from vitrify.errors import AccuracyWarning, InputError, summarise
 from vitrify.execution.comparison import relative_error
 from vitrify.execution.reporting import callers_level
-from vitrify.frontend.export import obstacles, samples, ties
+from vitrify.frontend.export import draws, obstacles, samples, ties
 from vitrify.frontend.export.obstacles import Obstacle, refusal
 from vitrify.frontend.export.paths import Key, Path, Result, steerable_branches
 from vitrify.frontend.export.ranges import Domain, Point, holds
@@ -36,6 +37,8 @@ _SLACK = 8
 _LEAST_SQNR = 6.0
 """In decibels. A quantized program whose error is half as large as its answer is of no use."""
 
+_SEED = 0
+
 _CALLS = ("", " in a second call", " in a third call, on other inputs", " in a fourth call")
 
 _REPORT = (
@@ -53,13 +56,18 @@ class Checker:
     result: Result
     updates: Sequence[Key]
     tolerance: float
+    is_random: bool
 
     @functools.cached_property
     def _points(self) -> dict[str, Point]:
         return self.domain.corners() | self.domain.probes()
 
     def _call(self, inputs: Sequence[Tensor]) -> list[Outcome]:
-        return self.source.call(inputs, self.result, self.updates)
+        with self._drawing():
+            return self.source.call(inputs, self.result, self.updates)
+
+    def _drawing(self) -> contextlib.AbstractContextManager[Any]:
+        return draws.AsInAProgram(_SEED) if self.is_random else contextlib.nullcontext()
 
     def check(self, program: Program) -> None:
         """Leaves the state of the program as it was."""
@@ -123,7 +131,8 @@ class Checker:
     def _run_forced(
         self, path: Path, sides: Sequence[bool], inputs: Sequence[Tensor]
     ) -> list[Outcome]:
-        return [next(self.source.run_path(path, inputs, self.updates, sides))]
+        with self._drawing():
+            return [next(self.source.run_path(path, inputs, self.updates, sides))]
 
     def _courses(self, depth: int) -> Iterator[tuple[int, tuple[bool, ...]]]:
         if len(self.paths) == 1 and depth == 0:
@@ -163,16 +172,13 @@ class Checker:
         raise failures[0]
 
     def _run(self, program: Program, inputs: Sequence[Tensor], calls: int) -> list[Outcome]:
-        outcomes = []
-        try:
-            for call in [inputs, *itertools.islice(samples.later_calls(inputs), calls - 1)]:
-                copies = [x.clone() for x in call]
-                outputs = program.run(*copies)
-                values: dict[Any, Any] = {**dict(enumerate(copies)), **program.state()}
-                updates = {key: torch.as_tensor(values[key]) for key in self.updates}
-                outcomes.append(Outcome(list(map(torch.as_tensor, outputs)), updates))
-        finally:
-            program.reset_state()
+        outcomes, program = [], program.session().seed(_SEED)
+        for call in [inputs, *itertools.islice(samples.later_calls(inputs), calls - 1)]:
+            copies = [x.clone() for x in call]
+            outputs = program.run(*copies)
+            values: dict[Any, Any] = {**dict(enumerate(copies)), **program.state()}
+            updates = {key: torch.as_tensor(values[key]) for key in self.updates}
+            outcomes.append(Outcome(list(map(torch.as_tensor, outputs)), updates))
         return outcomes
 
     def _difference(

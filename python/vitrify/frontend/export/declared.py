@@ -1,6 +1,5 @@
 """Reads the sizes that the user declared, with `Input` and `dynamic_shapes`."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from vitrify.errors import OptionError
 from vitrify.frontend.export.interface import Interface, children_of, is_argument
 from vitrify.frontend.export.ranges import Domain, Range
 from vitrify.runtime.inputs import Input
+from vitrify.runtime.structure import signature_of
 
 
 def read_domain(interface: Interface, function: Callable[..., Any], dynamic_shapes: Any) -> Domain:
@@ -94,7 +94,7 @@ def _leaf_specs(interface: Interface, function: Callable[..., Any], specs: Any) 
     """The entry of `dynamic_shapes` for each leaf."""
     if hasattr(specs, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
         specs = specs.dynamic_shapes(function, interface.args, dict(interface.kwargs))
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     arguments = dict(signature.bind(*interface.args, **interface.kwargs).arguments)
     for name, parameter in signature.parameters.items():
         is_nested = isinstance(specs, dict) and name in specs

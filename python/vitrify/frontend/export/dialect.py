@@ -14,12 +14,22 @@ from torch.fx import Node
 
 from vitrify import _torch
 from vitrify._torch import symbolic
-from vitrify.frontend.export import obstacles
+from vitrify.frontend.export import draws, obstacles
 from vitrify.frontend.export.obstacles import Obstacle
 from vitrify.frontend.export.paths import Key, Path
 from vitrify.frontend.export.stored import Stored
-from vitrify.lowering import control, layouts, nodes, recurrent, strides
+from vitrify.lowering import (
+    control,
+    effects,
+    layouts,
+    nodes,
+    recurrent,
+    rewriting,
+    splicing,
+    strides,
+)
 from vitrify.lowering.builder import ASSERTIONS
+from vitrify.options import Options
 
 _aten = torch.ops.aten
 
@@ -34,10 +44,16 @@ class PurePath:
     updates: Mapping[Key, Node]
     failure: Obstacle | None
     """The graph then holds what came before the failure, and gives nothing."""
+    random: Node | None
+    """The input from which it draws."""
 
 
 def purify(
-    path: Path, tracer: symbolic.Tracer, shapes: Sequence[Sequence[sympy.Expr]], stored: Stored
+    path: Path,
+    tracer: symbolic.Tracer,
+    shapes: Sequence[Sequence[sympy.Expr]],
+    stored: Stored,
+    options: Options,
 ) -> PurePath:
     names = path.stored_names
     parts = stored.parts(names)
@@ -57,7 +73,7 @@ def purify(
 
     def run(*tensors: Tensor) -> tuple[list[Tensor], dict[int, Tensor]]:
         values: dict[Any, Tensor] = dict(zip(keys, tensors, strict=True))
-        values |= {n: _torch.with_parts(n, stored.tensors[n], values) for n in stored.bases(names)}
+        values |= {n: stored.from_parts(n, values) for n in stored.bases(names)}
         values |= {n: view.of(values[view.base]) for n, view in stored.views.items() if n in names}
         interpreter = _Retracer(path.module)
         try:
@@ -68,18 +84,23 @@ def purify(
         return [*outputs, *conditions], {keys.index(key): x for key, x in assigned.items()}
 
     module, updated = tracer.trace(run, list(examples.values()), _REPLACEMENTS)
+    _assert_on_factors(module.graph)
     is_whole = path.result is not None and not failures
     _remove_dead_code(module, keeps_calls=not is_whole)
+    inputs = dict(zip(keys, module.graph.find_nodes(op="placeholder"), strict=True))
+    rewriting.rewrite(module.graph, options)
+    random = None if path.questions else draws.supply(module.graph)
     results: Any = module.graph.output_node().args[0] if is_whole else []
     outputs, conditions = len(path.outputs), len(path.outputs) + len(path.conditions)
     return PurePath(
         path,
         module,
-        dict(zip(keys, module.graph.find_nodes(op="placeholder"), strict=True)),
+        inputs,
         results[:outputs],
         results[outputs:conditions],
         dict(zip((keys[position] for position in updated), results[conditions:], strict=False)),
         next(iter(failures), None),
+        random,
     )
 
 
@@ -93,8 +114,11 @@ def _remove_dead_code(module: fx.GraphModule, keeps_calls: bool) -> None:
         if nodes.is_item(node):
             # So that paths which share a call can share all its results.
             return has_regions(nodes.producer(node))
-        is_kept = _torch.operation_name(node.target) in ASSERTIONS or (
-            keeps_calls and nodes.is_call(node)
+        # A draw that nothing reads still moves the later ones on.
+        is_kept = (
+            _torch.operation_name(node.target) in ASSERTIONS
+            or (keeps_calls and nodes.is_call(node))
+            or effects.is_random(node)
         )
         return is_kept or node.op in ("placeholder", "output")
 
@@ -142,6 +166,24 @@ def _select(x: Tensor, dim: int, index: object) -> Any:
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: object) -> Any:
     indices = _as_indices(x, dim, index)
     return NotImplemented if indices is None else _aten.index_put(x, indices, source.unsqueeze(dim))
+
+
+def _assert_on_factors(graph: fx.Graph) -> None:
+    """PyTorch orders its checks of LAPACK's `info` by a token. A program's assertions need none."""
+
+    def check(_extra: Any, _token: Any, _operation: Any, info: Tensor, name: str, **_: Any) -> Any:
+        problem = f"{name}: a matrix is singular, or not positive-definite"
+        torch.ops.aten._assert_async.msg((info == 0).all(), problem)
+        return []
+
+    for call in reversed(graph.nodes):
+        if call.args[1:2] == (_aten._linalg_check_errors.default,):
+            splicing.insert(call, check)
+            token = nodes.first_operand(call)
+            for unread in [*call.users, call]:
+                graph.erase_node(unread)
+            if token.op == "placeholder":
+                graph.erase_node(token)
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {

@@ -18,7 +18,7 @@ from vitrify._torch.askers import Asker
 from vitrify.debug import Log
 from vitrify.errors import CompilationError, OptionError, check_call
 from vitrify.execution.reporting import warn_of_idle_patterns
-from vitrify.frontend.export import checking, dialect, quantizing, samples
+from vitrify.frontend.export import checking, dialect, obstacles, quantizing, samples
 from vitrify.frontend.export.dialect import PurePath
 from vitrify.frontend.export.exported import Exported, load
 from vitrify.frontend.export.lowering import Lowered, Lowering
@@ -51,6 +51,7 @@ class _Try:
 
     domain: Domain
     clamps: bool
+    options: Options
     has_clamped: bool = False
 
 
@@ -72,6 +73,7 @@ def export(
     given: Mapping[str, Any],
 ) -> Program:
     options = parse({k: v for k, v in given.items() if k != "mode"}, given.get("mode"))
+    options = replace(options, require_full_compilation=True)
     log = Log(options.debug)
     recurrent.keep_whole()
     with torch.inference_mode(False), torch.no_grad():
@@ -88,18 +90,18 @@ def _quantizes(options: Options) -> bool:
 
 def _widest_draft(source: Source, options: Options, log: Log) -> _Draft:
     declared = source.domain
-    clamping = _Try(declared, True)
+    clamping = _Try(declared, True, options)
     try:
         traces = _trace(source, clamping)
         if empty := _sizes_that_may_be_zero(source, traces):
             with contextlib.suppress(CompilationError, _core.Error):
-                wider = _trace(source, _Try(declared.from_zero(empty), True))
+                wider = _trace(source, _Try(declared.from_zero(empty), True, options))
                 return _draft(source, wider, options, log)
         return _draft(source, traces, options, log)
     except (CompilationError, _core.Error):
         if not clamping.has_clamped:
             raise
-    return _draft(source, _trace(source, _Try(declared, False)), options, log)
+    return _draft(source, _trace(source, _Try(declared, False, options)), options, log)
 
 
 def _sizes_that_may_be_zero(source: Source, traces: _Traces) -> list[sympy.Symbol]:
@@ -140,7 +142,13 @@ def _draft(source: Source, traces: _Traces, options: Options, log: Log) -> _Draf
         exact, untuned if _quantizes(options) else options, structure_json.to_json(nesting)
     )
     checker = checking.Checker(
-        source, domain, paths, result, exact.updates, _tolerance(traces.paths, options)
+        source,
+        domain,
+        paths,
+        result,
+        exact.updates,
+        _tolerance(traces.paths, options),
+        exact.random is not None,
     )
     checker.check(program)
     checker.check_branches(lambda: pack(lowering.lower(is_steered=True), untuned), lowering.depth)
@@ -172,6 +180,10 @@ def _read(
         if dynamic_shapes is not None:
             raise OptionError("an ExportedProgram has its dynamic_shapes already")
         return Exported(model, args, kwargs or {})
+    if getattr(model, "__name__", "") == "generate" and hasattr(
+        getattr(model, "__self__", None), "generation_config"
+    ):
+        raise refusal(Obstacle("generate is a loop in Python, on data", obstacles.SHIP_WHOLE))
     if not callable(model) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(
             "export takes a module, one of its methods, a function, an ExportedProgram or the "
@@ -213,12 +225,14 @@ def _trace_at(source: Source, way: _Try, point: Point) -> _Traces:
     for sizes in found.equalities:
         tracer.equate(*(sympy.sympify(size.xreplace(symbols)) for size in sizes))
     shapes = [[size.xreplace(symbols) for size in shape] for shape in found.domain.shapes]
-    paths = [dialect.purify(path, tracer, shapes, source.stored) for path in found.paths]
+    paths = [
+        dialect.purify(path, tracer, shapes, source.stored, way.options) for path in found.paths
+    ]
 
     solution = {old: _torch.expression(tracer.size(new)) for old, new in symbols.items()}
     domain = found.domain.solved(solution)
     fixed = found.domain.fixed_sizes(solution)
-    obstacles = [*found.obstacles, *fixed, *domain.broken_requirements()]
+    all_obstacles = [*found.obstacles, *fixed, *domain.broken_requirements()]
     solved = {new: solution[old] for old, new in symbols.items()}
 
     def later() -> list[Requirement]:
@@ -228,7 +242,7 @@ def _trace_at(source: Source, way: _Try, point: Point) -> _Traces:
 
     among = tracer.size(tracer.new_symbol(2))
     return _Traces(
-        paths, domain, among, obstacles, bool(fixed), _messages(found.raised, paths), later
+        paths, domain, among, all_obstacles, bool(fixed), _messages(found.raised, paths), later
     )
 
 
@@ -248,14 +262,16 @@ def _pack(
     nesting: str = "",
 ) -> Program:
     ports: list[str] = []
-    for name in (*source.interface.leaves, "steering"):
+    for name in (*source.interface.leaves, "steering", "random"):
         # An input that had the name of a stored tensor would be that tensor.
         while name in ports or name in lowered.tensors or name in source.stored.aliases:
             name += "_"
         ports.append(name)
     archive = _core.Archive(
         lowered.graph,
-        symbols=[sizes.name for sizes in domain.ranges.values()],
+        symbols=[sizes.name for sizes in domain.ranges.values()] + list(lowered.measured),
+        measured=range(len(domain.ranges), len(domain.ranges) + len(lowered.measured)),
+        random=None if lowered.random is None else ports[lowered.random],
         inputs=[key if isinstance(key, str) else ports[key] for key in lowered.inputs],
         outputs=outputs,
         tensors={

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +45,7 @@ class Interface:
                 if name in leaves:
                     raise ValueError(f"two inputs have the name {name!r}")
                 leaves[name] = _checked(name, leaf)
-        order = [*inspect.signature(function).parameters, *kwargs]
+        order = [*structure.signature_of(function).parameters, *kwargs]
         ordered = {name: kwargs[name] for name in order if name in kwargs}
         return Interface(tuple(args), ordered, leaves, parameters, positional)
 

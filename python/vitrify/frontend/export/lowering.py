@@ -34,6 +34,10 @@ class Lowered:
     """Those that are stored."""
     updates: Sequence[Key]
     """What the outputs after the model's own overwrite."""
+    measured: Sequence[str] = ()
+    """The names of the symbols after the domain's. The last outputs give their values."""
+    random: int | None = None
+    """The key of the input that takes random words."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,8 @@ class Lowering:
         A steered graph ignores its conditions, and takes one more input from the call: a vector of
         the number of a path, and then a side for each depth.
         """
-        builder = PathBuilder(self._options, self._support, self._domain, self._among)
+        has_one_path = len(self._paths) == 1
+        builder = PathBuilder(self._options, self._support, self._domain, self._among, has_one_path)
         builder.obstacles += earlier
         positions = [key for key in self._traced if isinstance(key, int)]
         keys: list[Key] = [*positions, *(key for key in self._traced if isinstance(key, str))]
@@ -85,6 +90,14 @@ class Lowering:
         if is_steered:
             builder.steer(self._depths, self.depth)
             keys.append(len(positions))
+        random = None
+        if (words := self._paths[0].random) is not None:
+            keys.append(random := len(positions) + 1)
+            try:
+                builder.add_input(words)
+            except Unsupported:
+                problem = "the model draws a number of random numbers that depends on data"
+                raise refusal(Obstacle(problem, "Draw for the largest size, and slice.")) from None
         for path in self._paths:
             builder.add_path(path, values)
         self._require_sizes(builder)
@@ -99,6 +112,11 @@ class Lowering:
             builder.graph.add_output(output, builder.graph.row_major_strides(output))
         for value, key in zip(results[len(outputs) :], self._updates, strict=True):
             builder.graph.add_update(builder.stored(value, self._traced[key]), keys.index(key))
+        for size in builder.sizes.measured.values():
+            builder.graph.add_output(size, [])
+        measured = [f"count{number or ''}" for number in range(len(builder.sizes.measured))]
+        while {sizes.name for sizes in self._domain.ranges.values()}.intersection(measured):
+            measured = [f"{name}_" for name in measured]
 
         names = [name for path in self._paths for name in path.source.stored_names]
         tensors = self._stored.parts(names)
@@ -106,7 +124,7 @@ class Lowering:
             assert isinstance(constant, Node)
             keys.append(name := self._stored.unused_name(f"constant.{len(keys)}"))
             tensors[name] = nodes.attribute(constant)
-        return Lowered(builder.graph, keys, tensors, self._updates)
+        return Lowered(builder.graph, keys, tensors, self._updates, measured, random)
 
     def _add_inputs(self, builder: PathBuilder, keys: Sequence[Key]) -> dict[Key, Value]:
         values = {}

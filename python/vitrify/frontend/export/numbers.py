@@ -42,11 +42,15 @@ def _exact(expr: sympy.Expr) -> sympy.Expr:
 
 
 class DeclaredSizes(Sizes):
-    """Has the symbols of a domain, with their ranges, and no others."""
+    """Has the symbols of a domain, with their ranges, and those that the graph measures."""
 
     def __init__(self, graph: _core.Graph, domain: Domain, among: torch.SymInt) -> None:
         super().__init__(graph)
         self._domain, self._among = domain, among
+        self.readings: dict[sympy.Expr, Value] = {}
+        """The integers that have been read from data, which may then be sizes."""
+        self.measured: dict[sympy.Expr, Value] = {}
+        """Those that are, in the order of their symbols."""
         for symbol, sizes in domain.ranges.items():
             high = INT64_MAX if sizes.high is None else sizes.high
             self._extents[symbol] = graph.add_symbol(sizes.low, high, sizes.opt)
@@ -69,7 +73,10 @@ class DeclaredSizes(Sizes):
         return scaling.floor_of_product(size, float(factor), largest)
 
     def _add_symbol(self, expr: sympy.Expr, among: torch.SymInt) -> Extent:
-        if not expr.free_symbols <= self._domain.ranges.keys():
+        if expr in self.readings:
+            self.measured[expr] = self.readings[expr]
+            return super()._add_symbol(expr, self._among)
+        if not expr.free_symbols <= self._domain.ranges.keys() | self.readings.keys():
             raise Unsupported("a size depends on data")
         raise Unsupported(f"a program cannot compute the size {self._domain.describe(expr)}")
 

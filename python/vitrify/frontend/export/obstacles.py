@@ -24,6 +24,8 @@ KEEP_IN_A_TENSOR = (
     "index with index_select or index_copy, and loop with torch.while_loop."
 )
 
+SHIP_WHOLE = "To ship a model that generates, call vitrify.export_application(model, tokenizer)."
+
 _FOR_FAILURES = (
     (r"data-dependent (expression|symbolic)|specialized integer", KEEP_IN_A_TENSOR),
     (
@@ -32,10 +34,21 @@ _FOR_FAILURES = (
     ),
     (
         r"Cache, which a program cannot",
-        "Pass use_cache=False, or return the cache's tensors in a tuple.",
+        f"{SHIP_WHOLE} For one pass, give use_cache=False.",
     ),
     (r"which a program cannot", "Wrap the model in a module that returns only what you need."),
     (r"", "Check that the model runs on these inputs, and that torch.export.export can trace it."),
+)
+
+_FOR_PLACES = (
+    (
+        r"/doctr/models/.*postprocess",
+        "Build docTR's model with exportable=True, or call vitrify.export_application(model).",
+    ),
+    (
+        r"/diffusers/schedulers/",
+        "A scheduler counts its steps in Python. vitrify.export_application(pipe) has the loop.",
+    ),
 )
 
 
@@ -88,6 +101,7 @@ def for_refused_call(call: Node, reason: str) -> Obstacle:
 def for_failure(error: Exception, where: str = "") -> Obstacle:
     """For an exception that ended a trace."""
     summary = summarise(error)
-    hint = next(hint for pattern, hint in _FOR_FAILURES if re.search(pattern, summary))
     where = where or _innermost(traceback.extract_tb(error.__traceback__))
+    hint = next(hint for pattern, hint in _FOR_FAILURES if re.search(pattern, summary))
+    hint = next((known for pattern, known in _FOR_PLACES if re.search(pattern, where)), hint)
     return Obstacle(f"tracing failed with {summary}", hint, where)

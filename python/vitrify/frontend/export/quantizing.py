@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from vitrify import _core
 from vitrify.debug import Log
-from vitrify.errors import AccuracyWarning, InputError
+from vitrify.errors import AccuracyWarning, InputError, OptionError
 from vitrify.execution import writes
 from vitrify.execution.reporting import callers_level
 from vitrify.frontend.export.lowering import Lowered
@@ -35,6 +36,13 @@ def quantize(
     quantizer = _core.Quantizer(lowered.graph, folds, with_tables=True)
     if not (layers := quantizer.layers()):
         return lowered
+    if (lowered.measured or lowered.random is not None) and (
+        options.calibration or options.is_automatic
+    ):
+        raise OptionError(
+            "a model that draws random numbers, or has sizes that depend on data, cannot yet be "
+            "exported with calibration or autoquant; choose a scheme such as int8dq"
+        )
     kept: dict[Key, Tensor] = {
         name: tensor.detach().clone() if name in lowered.updates else tensor.detach()
         for name, tensor in lowered.tensors.items()
@@ -44,7 +52,9 @@ def quantize(
         i for i, key in enumerate(lowered.inputs) if key in kept and key not in lowered.updates
     ]
     options = replace(options, offload_weights=False)
-    quantization = Quantization(quantizer, len(domain.ranges), frozen, options)
+    quantization = Quantization(
+        quantizer, len(domain.ranges) + len(lowered.measured), frozen, options
+    )
 
     def arguments(inputs: Sequence[Tensor]) -> list[Any]:
         point = domain.point_of([x.shape for x in inputs])
@@ -54,7 +64,15 @@ def quantize(
         values = kept | {
             position: x.detach().clone().contiguous() for position, x in enumerate(inputs)
         }
-        return [*point.values(), *(values[key] for key in lowered.inputs)]
+        # Only a scheme that runs the graph would read these.
+        values |= (
+            {} if lowered.random is None else {lowered.random: torch.zeros(0, dtype=torch.int32)}
+        )
+        return [
+            *point.values(),
+            *[0] * len(lowered.measured),
+            *(values[key] for key in lowered.inputs),
+        ]
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         assert options.calibration is not None
@@ -79,7 +97,9 @@ def quantize(
             stacklevel=callers_level(),
         )
     added = {f"calibration:{number}": each for number, each in enumerate(calibrated)}
-    return Lowered(graph, [*lowered.inputs, *added], {**lowered.tensors, **added}, lowered.updates)
+    return replace(
+        lowered, graph=graph, inputs=[*lowered.inputs, *added], tensors={**lowered.tensors, **added}
+    )
 
 
 def layer_names(weight: str, stored: Stored, model: nn.Module | None) -> list[str]:

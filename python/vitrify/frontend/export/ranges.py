@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from vitrify import _torch
+from vitrify import _core, _torch
 from vitrify._torch.askers import Asker
 from vitrify.frontend.export.obstacles import Obstacle, refusal
 
@@ -313,12 +313,26 @@ class Domain:
         users = {each.allowing_one(): each for each in self.requirements if each.is_users}
         for condition, each in users.items():
             if broken := [name for name, at in corners.items() if not holds(condition, at)]:
+                words = self._in_words(condition, corners[broken[0]])
                 obstacles.append(
                     Obstacle(
                         f"the trace holds only if {self.describe(each.condition)}, which is false "
-                        f"at {broken[0]}",
+                        f"at {broken[0]}{words}",
                         "Narrow the range, or decide with torch.cond, which may test a size.",
                         each.location,
                     )
                 )
         return obstacles
+
+    def _in_words(self, condition: sympy.Expr, point: Point) -> str:
+        """What one of the sizes would have to be there."""
+        for symbol in sorted(condition.free_symbols & self.ranges.keys(), key=str):
+
+            def suits(size: int, symbol: sympy.Symbol = symbol) -> bool:
+                return holds(condition, point | {symbol: size})
+
+            size = point[symbol]
+            low, high = max(size - _LONGEST_SEARCH, 1), size + _LONGEST_SEARCH
+            if words := _core.describe_suitable(size, low, high, suits):
+                return f": {self.ranges[symbol].name} is {size}, and must be {words}"
+        return ""

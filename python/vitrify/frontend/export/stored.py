@@ -1,6 +1,6 @@
 """The tensors that a program keeps: weights, state and constants."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -77,12 +77,16 @@ class Stored:
         return name
 
     def parts(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The plain tensors of which these are made."""
+        """The plain tensors of which these are made. Complex numbers are pairs."""
         return {
-            path: part
+            path: torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
             for name in self.bases(names)
             for path, part in _torch.named_parts(name, self.tensors[name]).items()
         }
+
+    def from_parts(self, name: str, parts: Mapping[str, Tensor]) -> Tensor:
+        tensor = _torch.with_parts(name, self.tensors[name], parts)
+        return torch.view_as_complex(tensor) if self.tensors[name].is_complex() else tensor
 
 
 def _identity(tensor: Tensor) -> Hashable:

@@ -1,6 +1,7 @@
 """Turns the MODEL of a command line into something to call, with example inputs."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import json
@@ -17,6 +18,7 @@ import torch
 from vitrify.tools.cli import UsageError
 
 _TOKENS = 128
+_CLIP_TOKENS = 77
 _SOUND_SAMPLES = 16_000
 _PROMPT = "a photograph of a cup of coffee"
 _DENOISING_STEPS = 4
@@ -46,9 +48,9 @@ def load(name: str, batch: int = 1, all_inputs: bool = False) -> Example:
     torch.manual_seed(0)
     if names_function(name):
         return _from_function(name, batch)
-    if _configuration(name, "model_index.json") is not None:
+    if read_configuration(name, "model_index.json") is not None:
         return _repeated(_from_diffusers(name), batch)
-    configuration = _configuration(name, "config.json")
+    configuration = read_configuration(name, "config.json")
     if configuration is None:
         raise UsageError(
             f"{name!r} is neither a folder that holds a model nor a model that the Hugging Face "
@@ -58,6 +60,8 @@ def load(name: str, batch: int = 1, all_inputs: bool = False) -> Example:
         return _repeated(_from_transformers(name, configuration, all_inputs), batch)
     if "architecture" in configuration:
         return _repeated(_from_timm(name), batch)
+    if configuration.get("_class_name") in ("UNet2DConditionModel", "AutoencoderKL"):
+        return _repeated(_from_part_of_a_pipeline(name, configuration["_class_name"]), batch)
     raise _needs_a_function(name)
 
 
@@ -79,24 +83,38 @@ def library(name: str) -> ModuleType:
         raise UsageError(f"this model needs {name}, which cannot be imported: {error}") from error
 
 
-def _configuration(name: str, file: str) -> dict[str, Any] | None:
-    path = Path(name, file)
-    if not path.parent.is_dir():
-        hub = library("huggingface_hub")
-        try:
-            path = Path(hub.hf_hub_download(name, file))
-        except (OSError, ValueError):
-            return None
+def find_file(name: str, file: str) -> Path | None:
+    """In a folder, or else from the hub."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, file)).is_file() else None
+    hub = library("huggingface_hub")
     try:
-        return dict(json.loads(path.read_text())) if path.is_file() else None
+        return Path(hub.hf_hub_download(name, file))
+    except (OSError, ValueError):
+        return None
+
+
+def read_configuration(name: str, file: str) -> dict[str, Any] | None:
+    path = find_file(name, file)
+    try:
+        return dict(json.loads(path.read_text())) if path else None
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} does not hold a JSON object") from error
+
+
+def class_of(configuration: dict[str, Any]) -> Any:
+    """For a model of transformers."""
+    transformers = library("transformers")
+    (architecture, *_) = configuration.get("architectures") or ["AutoModel"]
+    return getattr(transformers, architecture, transformers.AutoModel)
 
 
 def _repeated(example: Example, batch: int) -> Example:
     """Repeats tensors along their first axis, and prompts."""
 
     def repeat(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: repeat(item) for key, item in value.items()}
         if isinstance(value, torch.Tensor) and value.dim() > 0:
             return torch.cat([value] * batch)
         is_prompts = isinstance(value, list) and all(isinstance(item, str) for item in value)
@@ -153,6 +171,26 @@ def _from_diffusers(name: str) -> Example:
     return Example(pipeline, (), kwargs)
 
 
+def _from_part_of_a_pipeline(name: str, kind: str) -> Example:
+    """Of a VAE it is the decoder, which is all that drawing needs."""
+    model = getattr(library("diffusers"), kind).from_pretrained(name).eval()
+    config, noise = model.config, functools.partial(torch.randn, 1, dtype=model.dtype)
+    if kind == "AutoencoderKL":
+        side = config.sample_size // 2 ** (len(config.block_out_channels) - 1)
+        return Example(model.decode, (noise(config.latent_channels, side, side),))
+    if config.class_embed_type or config.num_class_embeds or config.encoder_hid_dim:
+        raise _needs_a_function(name)
+    kwargs: dict[str, Any] = {
+        "sample": noise(config.in_channels, config.sample_size, config.sample_size),
+        "timestep": torch.full((1,), 500.0),
+        "encoder_hidden_states": noise(_CLIP_TOKENS, config.cross_attention_dim),
+    }
+    if config.addition_embed_type == "text_time":
+        width = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        kwargs["added_cond_kwargs"] = {"text_embeds": noise(width), "time_ids": noise(6)}
+    return Example(model, (), kwargs)
+
+
 def _from_timm(name: str) -> Example:
     source = "local-dir" if Path(name).is_dir() else "hf-hub"
     model = library("timm").create_model(f"{source}:{name}", pretrained=True).eval()
@@ -160,9 +198,7 @@ def _from_timm(name: str) -> Example:
 
 
 def _from_transformers(name: str, configuration: dict[str, Any], all_inputs: bool) -> Example:
-    transformers = library("transformers")
-    (architecture, *_) = configuration.get("architectures") or ["AutoModel"]
-    model = getattr(transformers, architecture, transformers.AutoModel).from_pretrained(name).eval()
+    model = class_of(configuration).from_pretrained(name).eval()
     config, accepted = model.config, inspect.signature(model.forward).parameters
     kwargs: dict[str, Any] = {model.main_input_name: _input(name, model, model.main_input_name)}
     main, alike = kwargs[model.main_input_name], [model.main_input_name]
@@ -202,9 +238,10 @@ def _input(name: str, model: Any, kind: str) -> torch.Tensor:
     config = model.config
     match kind:
         case "input_ids":
-            # Some models keep their first two positions for padding.
             text = config.get_text_config()
-            length = min(_TOKENS, getattr(text, "max_position_embeddings", _TOKENS + 2) - 2)
+            length = min(
+                _TOKENS, getattr(text, "max_position_embeddings", _TOKENS + 2) - _skipped(model)
+            )
             return torch.randint(text.vocab_size, (1, length))
         case "pixel_values":
             vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
@@ -217,3 +254,9 @@ def _input(name: str, model: Any, kind: str) -> torch.Tensor:
         case "input_values":
             return torch.randn(1, _SOUND_SAMPLES, dtype=model.dtype)
     raise _needs_a_function(name)
+
+
+def _skipped(model: Any) -> int:
+    """Some models, such as RoBERTa, keep their first positions for padding."""
+    tables = (part for name, part in model.named_modules() if name.endswith("position_embeddings"))
+    return next((x.padding_idx + 1 for x in tables if getattr(x, "padding_idx", None)), 0)

@@ -1,0 +1,1 @@
+"""Numerical methods written in ATen's plain operations, which both targets compile."""
