@@ -1,6 +1,7 @@
 #include <array>
 #include <chrono>
 #include <cstdio>
+#include <future>
 
 #include "arguments.h"
 #include "commands.h"
@@ -38,9 +39,11 @@ void execute(const GenerateCommand& command) {
     request.samples = sound.value().view();
   }
   file::Archive archive = deploy::open(command.program);
-  const apps::Application application(archive.files);
-  application.generation();
+  // Reading the tokenizer takes a third as long as compiling does.
+  auto reading =
+      std::async(std::launch::async, [files = archive.files] { return apps::Application(files); });
   deploy::Model model(std::move(archive), request.threads);
+  const apps::Application application = reading.get();
 
   // The first row is printed as it comes, and the others after it.
   std::vector<std::string> later;

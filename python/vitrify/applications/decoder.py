@@ -126,29 +126,27 @@ def as_method(function: Callable[..., Any], model: Any) -> Callable[..., Any]:
 
 
 @torch.no_grad()
-def _empty_cache(model: Any, encoded: Mapping[str, Any], capacity: int) -> list[Tensor]:
-    """A real call shows what each layer keeps."""
-    cache, token = DynamicCache(), torch.zeros(1, 1, dtype=torch.int64)
+def _filled_cache(model: Any, encoded: Mapping[str, Any], tokens: Tensor) -> list[Tensor]:
+    """A real call shows what each layer keeps, and gives values on which to check a program."""
+    cache = DynamicCache()
     try:
         if encoded:
             memory, source_mask = encoded["memory"], encoded["source_mask"]
             states = memory[0].new_zeros(*source_mask.shape, model.config.hidden_size)
             _attend_to(
-                model, states, source_mask, token, EncoderDecoderCache(cache, DynamicCache())
+                model, states, source_mask, tokens, EncoderDecoderCache(cache, DynamicCache())
             )
         else:
-            _call(model, cache, input_ids=token)
+            _call(model, cache, input_ids=tokens)
         tensors = _tensors_of(cache)
-        if not tensors or any(x.dim() != 4 or x.shape[2] != 1 for x in tensors):
+        if not tensors or any(x.dim() != 4 or x.shape[2] != tokens.shape[1] for x in tensors):
             raise ValueError("it keeps something other than a key and a value for each position")
     except Exception as error:
         raise CompilationError(
             f"a {type(model).__name__} cannot generate over a program's KV cache: "
             f"{summarise(error)}. With use_cache=False, vitrify.export gives its forward pass."
         ) from error
-    shapes = [(1, x.shape[1], capacity, x.shape[3]) for x in tensors]
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).to(model.dtype) for shape in shapes]
+    return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
 def export_decoder(
@@ -166,11 +164,12 @@ def export_decoder(
     # The check against eager goes to twice these sizes, plus one.
     length = min(_TYPICAL_LENGTH, (context - 1) // 2)
     count = min(_TYPICAL_TOKENS, length - 1)
-    cache = _empty_cache(model, encoded or {}, length + 2)
     generator = torch.Generator().manual_seed(0)
     vocabulary = model.get_output_embeddings().weight.shape[0]
+    tokens = torch.randint(vocabulary, (1, length + 2), generator=generator)
+    cache = _filled_cache(model, encoded or {}, tokens)
     arguments = {
-        "tokens": torch.randint(vocabulary, (1, count), generator=generator),
+        "tokens": tokens[:, length - count : length].clone(),
         "mask": torch.ones(1, length, dtype=torch.int64),
         "cache": cache,
     }
