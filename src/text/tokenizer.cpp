@@ -68,9 +68,8 @@ class AddedTokens {
     return text.empty() ? text : text.substr(0, first_length(text));
   }
   static std::string_view last_of(std::string_view text) {
-    size_t start = text.size();
-    while (start > 0 && (static_cast<uint8_t>(text[--start]) & 0xc0) == 0x80) {
-    }
+    size_t start = text.empty() ? 0 : text.size() - 1;
+    while (start > 0 && (static_cast<uint8_t>(text[start]) & 0xc0) == 0x80) --start;
     return text.substr(start);
   }
   static bool is(const Pattern& kind, std::string_view character) {
