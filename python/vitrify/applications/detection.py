@@ -18,6 +18,8 @@ from vitrify.errors import CompilationError
 _FAR_APART = 2**20
 """Farther than any picture is wide, in pixels."""
 
+_MANY_BOXES = 1000
+
 
 def export(model: Any, picture: Any, **options: Any) -> vitrify.Program:
     """`picture` is float32[3, height, width], from 0 to 1. The program takes that size."""
@@ -55,7 +57,10 @@ def _for_any_number_of_boxes(model: Any) -> Iterator[None]:
 def _suppress_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
     apart = boxes.double() + (classes * _FAR_APART)[:, None]
     kept: Tensor = ops.nms(apart, scores.double(), threshold)
-    return kept
+    # For many boxes torchvision sorts those that stay once more, which reorders equal scores.
+    places = kept.sort().values
+    sorted_again = places[scores[places].sort(descending=True).indices]
+    return sorted_again.where(torch.full((), boxes.shape[0]) > _MANY_BOXES, kept)
 
 
 def _decode(coder: Any, codes: Tensor, boxes: Sequence[Tensor]) -> Tensor:
