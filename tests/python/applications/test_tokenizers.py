@@ -4,7 +4,10 @@ import json
 import random
 
 import pytest
+import transformers
 from shipped import ROOT
+from tokenizers import Tokenizer
+from tokenizers.trainers import BpeTrainer
 from transformers import AutoTokenizer
 
 from vitrify import _core
@@ -29,16 +32,33 @@ def texts(special):
     yield from ("".join(draw.choices(parts, k=draw.randint(1, 12))) for _ in range(1500))
 
 
-@pytest.mark.parametrize("name", MODELS.split())
-def test_tokens_and_texts_are_the_librarys(name):
-    wrapper = AutoTokenizer.from_pretrained(name)
-    theirs = wrapper.backend_tokenizer
-    theirs.no_truncation(), theirs.no_padding()
+def assert_alike(theirs, special):
+    theirs.no_truncation()
+    theirs.no_padding()
     ours = _core.Tokenizer(theirs.to_str())
-    for text in texts(wrapper.all_special_tokens):
+    for text in texts(special):
         tokens = theirs.encode(text).ids
         assert ours.encode(text, True) == tokens, ascii(text)
         assert ours.decode(tokens) == theirs.decode(tokens), ascii(text)
+
+
+@pytest.mark.parametrize("name", MODELS.split())
+def test_tokens_and_texts_are_the_librarys(name):
+    wrapper = AutoTokenizer.from_pretrained(name)
+    assert_alike(wrapper.backend_tokenizer, wrapper.all_special_tokens)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma", "Qwen2", "CLIP"])
+def test_families_whose_files_do_not_download(family):
+    untrained = getattr(transformers, f"{family}Tokenizer")()
+    theirs = untrained.backend_tokenizer
+    special = [*untrained.all_special_tokens, *(f"<0x{byte:02X}>" for byte in range(256))]
+    suffix = {"end_of_word_suffix": "</w>"} if family == "CLIP" else {}
+    trainer = BpeTrainer(vocab_size=900, special_tokens=special, show_progress=False, **suffix)
+    theirs.train_from_iterator((ROOT / "README.md").read_text().splitlines(), trainer)
+    document = json.loads(theirs.to_str())
+    document["added_tokens"] = [x for x in document["added_tokens"] if "<0x" not in x["content"]]
+    assert_alike(Tokenizer.from_str(json.dumps(document)), untrained.all_special_tokens)
 
 
 def test_an_unknown_step_is_named():
