@@ -156,7 +156,7 @@ def _suppress(measure: Measure, boxes: Tensor, scores: Tensor, threshold: float)
     order = scores.sort(descending=True, stable=True).indices
     survives = detection.survivors(boxes.index_select(0, order), threshold)
     count, order, survives = measure(survives.sum(), order, survives)
-    return order.index_select(0, positions_of(survives, count))
+    return torch.index_select(order, 0, positions_of(survives, count))
 
 
 _RULES: dict[str, Callable[..., Any]] = {
