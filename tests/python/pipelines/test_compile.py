@@ -229,7 +229,9 @@ def test_a_calibration_that_fails_leaves_nothing_compiled():
 
 
 def test_threads_may_race_to_the_first_call():
-    model, twin = with_twin(Predictor())
+    # Under fullgraph, PyTorch 2.11 sets a switch of the whole process, which threads leave on.
+    twin = Predictor()
+    model = vitrify.compile(copy.deepcopy(twin), require_full_compilation=True)
     pages, runs = list(X.numpy()), vitrify.statistics().runs
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(torch.no_grad()(model), [pages] * 4):
