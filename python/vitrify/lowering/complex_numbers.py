@@ -5,7 +5,7 @@ Each call becomes real work between that view and its converse, which then cance
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -14,6 +14,7 @@ from torch.fx import Node
 from vitrify import _torch
 from vitrify.lowering import nodes, splicing
 from vitrify.lowering.numerics import fourier
+from vitrify.lowering.numerics.fourier import Parts, product
 
 _aten = torch.ops.aten
 TO_PAIRS, FROM_PAIRS, _CONJUGATE = (
@@ -23,9 +24,6 @@ TO_PAIRS, FROM_PAIRS, _CONJUGATE = (
 )
 VIEWS = (TO_PAIRS, FROM_PAIRS, _CONJUGATE)
 """What is left of these lies around the compiled code, and computes nothing."""
-
-Parts: TypeAlias = tuple[Any, Any]
-"""The real and the imaginary."""
 
 
 def involves(call: Node) -> bool:
@@ -47,21 +45,17 @@ def _parts(z: Any, dtype: torch.dtype) -> Parts:
     return real, -imaginary if z.is_conj() else imaginary
 
 
-def _product(a: Parts, b: Parts, times: Callable[..., Any] = lambda x, y: x * y) -> Parts:
-    return times(a[0], b[0]) - times(a[1], b[1]), times(a[0], b[1]) + times(a[1], b[0])
-
-
 def _quotient(a: Parts, b: Parts) -> Parts:
     """Scaled, so that the divisor's square neither overflows nor vanishes."""
     c, d = (x if isinstance(x, Tensor) else torch.full_like(a[0], x) for x in b)
     scale = torch.maximum(c.abs(), d.abs())
     c, d = c / scale, d / scale
-    real, imaginary = (x / (c * c + d * d) / scale for x in _product(a, (c, -d)))
+    real, imaginary = (x / (c * c + d * d) / scale for x in product(a, (c, -d)))
     return real.where(scale != 0, a[0] / scale), imaginary.where(scale != 0, a[1] / scale)
 
 
 def _add(a: Parts, b: Parts, alpha: Any = 1) -> Parts:
-    b = b if alpha == 1 else _product(b, (alpha.real, alpha.imag))
+    b = b if alpha == 1 else product(b, (alpha.real, alpha.imag))
     return a[0] + b[0], a[1] + b[1]
 
 
@@ -70,17 +64,17 @@ def _polar(length: Tensor, angle: Tensor) -> Parts:
 
 
 def _square(z: Parts, exponent: Parts) -> Any:
-    return _product(z, z) if exponent == (2, 0) else NotImplemented
+    return product(z, z) if exponent == (2, 0) else NotImplemented
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": _add,
     "sub": lambda a, b, alpha=1: _add(a, (-b[0], -b[1]), alpha),
-    "mul": _product,
+    "mul": product,
     "div": _quotient,
     "reciprocal": lambda z: _quotient((torch.ones_like(z[0]), 0), z),
-    "mm": functools.partial(_product, times=torch.mm),
-    "bmm": functools.partial(_product, times=torch.bmm),
+    "mm": functools.partial(product, times=torch.mm),
+    "bmm": functools.partial(product, times=torch.bmm),
     "conj_physical": lambda z: (z[0], -z[1]),
     "_conj_physical": lambda z: (z[0], -z[1]),
     "exp": lambda z: _polar(z[0].exp(), z[1]),
@@ -180,10 +174,6 @@ def _is_complex(value: Any) -> bool:
     return value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex)
 
 
-class _Unknown(Exception):
-    """The call stays as it is."""
-
-
 def rewrite(call: Node) -> None:
     name, result = _torch.operation_name(call.target).split(".")[:2], nodes.traced(call)
     values = [result, *map(nodes.traced, call.all_input_nodes)]
@@ -196,14 +186,14 @@ def rewrite(call: Node) -> None:
 
     def compute(_: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
         if (found := _compute(call, *args, **kwargs)) is NotImplemented:
-            raise _Unknown
+            raise splicing.Declined
         if not result.is_complex():
             return [found.to(result.dtype)]
         return [torch.stack([x.to(result.dtype.to_real()).expand(result.shape) for x in found], -1)]
 
     try:
         (found,) = splicing.insert(call, compute) if not result.is_conj() else (None,)
-    except _Unknown:
+    except splicing.Declined:
         return
     if found is not None and result.is_complex():
         pairs = splicing.laid_out_as(call, found, torch.view_as_real(result))

@@ -176,10 +176,6 @@ class _Counted(Exception):
     """Ends the first of a rule's two traces."""
 
 
-class _Unknown(Exception):
-    """The call stays as it is."""
-
-
 def applies_to(call: Node) -> bool:
     name = _torch.operation_name(call.target)
     if name == "aten.index.Tensor":
@@ -202,13 +198,13 @@ def rewrite(call: Node) -> None:
             rule(stop, *args, **kwargs)
         except _Counted as counted:
             return counted.args
-        raise _Unknown
+        raise splicing.Declined
 
     def fill(measured: Sequence[Any], *args: Any, **kwargs: Any) -> Sequence[Tensor]:
         results = rule(lambda *_, axis=0: measured, *args, **kwargs)
         return [results] if isinstance(results, Tensor) else list(results)
 
-    with contextlib.suppress(_Unknown):
+    with contextlib.suppress(splicing.Declined):
         counter, *kept = splicing.insert(call, count)
         size = nodes.results(call)[0][0].shape[axes[0]]
         number = _read(call, counter, size)

@@ -17,6 +17,10 @@ _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack")
 """What reports and the names of layers take from a node."""
 
 
+class Declined(Exception):
+    """Raised by a function that `insert` traces. The graph then stays as it is."""
+
+
 def insert(
     call: Node, function: Callable[..., Sequence[Any]], extra: Sequence[Node] = ()
 ) -> list[Any]:

@@ -117,10 +117,6 @@ def _name_of(operation: Any) -> str:
     return _torch.operation_name(operation).split(".")[1].removesuffix("_")
 
 
-class _Unknown(Exception):
-    """The call stays as it is, and is then an obstacle."""
-
-
 def _replace(call: Node, words: Node, start: Any) -> Any:
     """Has a draw read `words` from `start` on. Gives where the next starts."""
     operation: Any = call.target
@@ -135,7 +131,7 @@ def _replace(call: Node, words: Node, start: Any) -> Any:
         if (
             found := _draw(take, _name_of(operation), given, result.shape, result.dtype)
         ) is NotImplemented:
-            raise _Unknown
+            raise splicing.Declined
         return [found.to(result.dtype)]
 
     splicing.replace_with_copies(call, splicing.insert(call, compute, [words]))
@@ -161,7 +157,7 @@ def supply(graph: fx.Graph) -> Node | None:
     words.meta["val"] = nodes.traced(calls[0]).new_empty(1, dtype=torch.int32)
     count = 0
     for call in calls:
-        with contextlib.suppress(_Unknown):
+        with contextlib.suppress(splicing.Declined):
             count = _replace(call, words, count)
     words.meta["val"] = nodes.traced(words).new_empty(count)
     return words

@@ -5,6 +5,7 @@ One that has none, or whose length varies, is a convolution of a length that has
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -14,7 +15,8 @@ from torch.nn import functional
 
 from vitrify.lowering.sizes import typical
 
-Parts: TypeAlias = tuple[Tensor, Tensor]
+Parts: TypeAlias = tuple[Any, Any]
+"""The real and the imaginary."""
 
 _LONGEST_DIRECT = 128
 """Up to here a product at the processor's peak beats two more passes through memory."""
@@ -36,7 +38,8 @@ def _twiddles(rows: Any, columns: Any, count: Any, like: Tensor) -> Parts:
     return _roots(down[:, None] * across, count, like.dtype)
 
 
-def _times(a: Parts, b: Parts, times: Callable[..., Tensor] = torch.mul) -> Parts:
+def product(a: Parts, b: Parts, times: Callable[..., Any] = operator.mul) -> Parts:
+    """Of two complex numbers, or with another `times` of two matrices."""
     return times(a[0], b[0]) - times(a[1], b[1]), times(a[0], b[1]) + times(a[1], b[0])
 
 
@@ -46,12 +49,12 @@ def _each(x: Parts, function: Callable[[Tensor], Tensor]) -> Parts:
 
 def _direct(x: Parts) -> Parts:
     count = x[0].shape[-1]
-    return _times(x, _twiddles(count, count, count, x[0]), torch.matmul)
+    return product(x, _twiddles(count, count, count, x[0]), torch.matmul)
 
 
 def _split(x: Parts, outer: int, inner: Any) -> Parts:
     x = _forward(_each(x, lambda part: part.unflatten(-1, (outer, inner)).mT))
-    x = _times(x, _twiddles(inner, outer, inner * outer, x[0]))
+    x = product(x, _twiddles(inner, outer, inner * outer, x[0]))
     x = (_forward if isinstance(inner, int) else _direct)(_each(x, lambda part: part.mT))
     return _each(x, lambda part: part.mT.flatten(-2))
 
@@ -65,10 +68,10 @@ def _convolve(x: Parts) -> Parts:
     places = torch.arange(outer * inner, device=x[0].device)
     chirp = _roots(places.minimum(outer * inner - places).square(), 2 * count, x[0].dtype)
     head = _roots(torch.arange(count, device=x[0].device).square(), 2 * count, x[0].dtype)
-    padded = _each(_times(x, head), lambda part: functional.pad(part, (0, outer * inner - count)))
-    spectrum = _times(_split(padded, outer, inner), _split((chirp[0], -chirp[1]), outer, inner))
+    padded = _each(product(x, head), lambda part: functional.pad(part, (0, outer * inner - count)))
+    spectrum = product(_split(padded, outer, inner), _split((chirp[0], -chirp[1]), outer, inner))
     imaginary, real = _split((spectrum[1], spectrum[0]), outer, inner)
-    return _times(
+    return product(
         _each((real, imaginary), lambda part: part.narrow(-1, 0, count) / (outer * inner)), head
     )
 
@@ -118,7 +121,8 @@ def _complex_to_real(x: Parts, axes: Sequence[int], normalization: int, count: A
     mirrored = places.minimum(count - places)
     signs = (count - 2 * places).sign().view(-1, *[1] * (real.dim() - 1 - last % real.dim()))
     whole = real.index_select(last, mirrored), imaginary.index_select(last, mirrored) * signs
-    return _along(whole, last, False, normalization)[0]
+    signal: Tensor = _along(whole, last, False, normalization)[0]
+    return signal
 
 
 TRANSFORMS: dict[str, Callable[..., Any]] = {
