@@ -42,7 +42,8 @@ enum {
   VITRIFY_INDEX_OUT_OF_RANGE = 5, /* An index that the program read from a tensor. */
   VITRIFY_DIVISION_BY_ZERO = 6,   /* Of integers. */
   VITRIFY_UNSUPPORTED = 7,        /* The request is valid, but this release cannot serve it. */
-  VITRIFY_INTERNAL_ERROR = 8      /* A fault in Vitrify. */
+  VITRIFY_INTERNAL_ERROR = 8,     /* A fault in Vitrify. */
+  VITRIFY_DEVICE_ERROR = 9        /* The GPU or its driver is missing, too old, or has failed. */
 };
 
 typedef struct vitrify_error vitrify_error;
@@ -76,7 +77,8 @@ VITRIFY_API const char* vitrify_dtype_name(vitrify_dtype dtype);
 VITRIFY_API size_t vitrify_dtype_size(vitrify_dtype dtype);
 
 /* A tensor in the caller's memory. It is copied unless it is row-major and aligned for its
- * elements. This structure will never change. */
+ * elements. A program on a GPU also takes that GPU's memory, which it copies unless it is row-major
+ * and aligned to 16 bytes. This structure will never change. */
 typedef struct vitrify_tensor {
   void* data; /* The element whose indices are all 0. It may be NULL if there is none. */
   vitrify_dtype dtype;
@@ -94,15 +96,20 @@ typedef struct vitrify_options {
   /* The most threads that compute, the caller's included. By default loading uses as many as the
    * process may, and later calls as many as loading was given. */
   int32_t threads;
+  /* Where loading puts the program: "cpu", which is the default, "cuda", or such as "cuda:1". */
+  const char* device;
+  /* The cudaStream_t or CUstream of a call on a GPU, in that GPU's primary context. If all its
+   * tensors are the GPU's and the program has no state, vitrify_run only queues the work there. */
+  void* stream;
 } vitrify_options;
 
-#define VITRIFY_OPTIONS_INIT {sizeof(vitrify_options), 0}
+#define VITRIFY_OPTIONS_INIT {sizeof(vitrify_options), 0, NULL, NULL}
 
 /* Programs -------------------------------------------------------------------------------------*/
 
 typedef struct vitrify_program vitrify_program;
 
-/* Verifies a file, generates code for this processor or takes it from the cache, and prepares the
+/* Verifies a file, generates code for the device or takes it from the cache, and prepares the
  * weights. What becomes of the file afterwards does not affect the program. On an error
  * `*program` is NULL. */
 VITRIFY_FALLIBLE vitrify_error* vitrify_load(const char* path, const vitrify_options* options,
@@ -195,8 +202,8 @@ VITRIFY_API const vitrify_tensor* vitrify_tensors_data(const vitrify_tensors* te
 /* Does nothing to NULL. */
 VITRIFY_API void vitrify_tensors_free(vitrify_tensors* tensors);
 
-/* As vitrify_run, but it allocates the outputs. Only this serves a program whose outputs have
- * shapes that depend on data. */
+/* As vitrify_run, but it allocates the outputs, on the host. Only this serves a program whose
+ * outputs have shapes that depend on data. */
 VITRIFY_FALLIBLE vitrify_error* vitrify_call(vitrify_program* program, const vitrify_tensor* inputs,
                                              size_t input_count, const vitrify_options* options,
                                              vitrify_tensors** outputs);

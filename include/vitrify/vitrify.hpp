@@ -157,6 +157,8 @@ struct Port {
 /// As `vitrify_options`.
 struct Options {
   int threads = 0;
+  std::string device = "cpu";
+  void* stream = nullptr;
 };
 
 /// A loaded program. Any number of threads may use it at once. Failures throw `Error`.
@@ -282,6 +284,8 @@ class Program {
   static vitrify_options convert(const Options& options) {
     vitrify_options converted = VITRIFY_OPTIONS_INIT;
     converted.threads = options.threads;
+    converted.device = options.device.c_str();
+    converted.stream = options.stream;
     return converted;
   }
 

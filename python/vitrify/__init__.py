@@ -107,9 +107,13 @@ def export(
     checks the program against eager, and leaves the model as it was. Raises `CompilationError`,
     which lists every obstacle.
     """
-    from vitrify.frontend.export import driver
+    from vitrify.frontend.export import driver, visiting
 
-    return driver.export(model, args, kwargs, dynamic_shapes, options)
+    return visiting.export_from_anywhere(
+        lambda own: driver.export(model, args, kwargs, dynamic_shapes, own),
+        (model, args, kwargs),
+        options,
+    )
 
 
 def export_application(model: Any, beside: Any = None, /, **options: Any) -> Program:
@@ -122,8 +126,11 @@ def export_application(model: Any, beside: Any = None, /, **options: Any) -> Pro
     It takes the options of `export`, and a pipeline also those of its call, such as `height`.
     """
     from vitrify import applications
+    from vitrify.frontend.export import visiting
 
-    return applications.export(model, beside, options)
+    return visiting.export_from_anywhere(
+        lambda own: applications.export(model, beside, own), (model, beside), options
+    )
 
 
 def explain(

@@ -154,6 +154,8 @@ class CudaTarget:
 
     multiprocessors: int
     shared_bytes: int
+    capability: int
+    driver: int
 
     def __init__(
         self,
@@ -162,19 +164,41 @@ class CudaTarget:
         tf32_matmul: bool = False,
         tf32_convolution: bool = True,
         ordinal: int | None = None,
+        capability: int = 80,
+        driver: int = 12000,
     ) -> None: ...
+
+class Contest:
+    """As src/cuda/select/contests.h describes it."""
+
+    name: str
+    ours: Graph
+    theirs: Graph
+    is_charged: bool
+    count: int
+
+class PinnedMemory:
+    """Memory of the host's, which any card can reach at the same address."""
+
+    address: int
+
+    def __init__(self, ordinal: int, size: int) -> None: ...
+
+def input_layouts(graph: Graph, /) -> list[tuple[DType, tuple[int, ...], tuple[int, ...]]]:
+    """The dtype, the shape and the strides of each, at the typical sizes."""
 
 class CardFacts:
     name: str
-    capability: int
     target: CudaTarget
+    hertz: float
+    bytes_per_second: float
     obstacle: str
     """Why Vitrify cannot use it, or nothing."""
 
 class CudaRunner:
     """Calls a graph on PyTorch's tensors, on one GPU. The inputs at `on_host` are on the CPU.
 
-    `host` is a `execution.cuda.Host`. `specialize(precision, leads)` gives the code for what
+    `host` is an `execution.gpu.host.Host`. `specialize(precision, leads)` gives the code for what
     `host.precision()` says, and for weights that lie as `with_unaligned_inputs` has it.
     """
 
@@ -257,7 +281,9 @@ Choice: TypeAlias = tuple[str | None, bool, bool]
 class Quantizer:
     """A graph and its layers. src/passes/quantize.h describes the graphs that it makes."""
 
-    def __init__(self, graph: Graph, fold_scales: bool, with_tables: bool = False) -> None: ...
+    def __init__(
+        self, graph: Graph, fold_scales: bool, with_tables: bool = False, for_gpu: bool = False
+    ) -> None: ...
     def layers(self) -> list[Layer]: ...
     def origin(self, layer: Layer, /) -> int:
         """The node of the given graph that is the layer, or the branch or loop around it."""
@@ -265,6 +291,8 @@ class Quantizer:
     def observe(self, with_activations: bool, /) -> Graph: ...
     def describe_rounding(self, layer: int, scheme: str, /) -> Graph: ...
     def check_pruning(self) -> Graph: ...
+    def variants(self, family: int, choices: Sequence[Choice], /) -> list[Graph]:
+        """A family of layers alone, under each choice."""
     def time(
         self, family: int, choices: Sequence[Choice], threads: int, allow_bfloat16: bool, /
     ) -> list[float]:
@@ -286,6 +314,7 @@ def compile(
     observer: Callable[[str, str], None] | None,
     card: CudaTarget | None = None,
     identity: str | None = None,
+    referee: Callable[[list[Contest]], list[bool]] | None = None,
 ) -> Compiled:
     """Generates code for this processor, or for `card`. src/compiler/compile.h has the options."""
 
@@ -334,6 +363,9 @@ class BadFile(Error, ValueError): ...
 class View:
     """A tensor in somebody else's memory, which `owner` keeps alive. Strides are in bytes."""
 
+    shape: list[int]
+    strides: list[int]
+
     def __init__(
         self,
         dtype: DType,
@@ -351,8 +383,22 @@ class Array:
     @property
     def shape(self) -> list[int]: ...
     def tobytes(self) -> bytes: ...
+    def view(self) -> View: ...
     def copy_to(self, to: View) -> None:
         """`to` has its dtype and shape."""
+
+class Borrowed:
+    """Another library's tensor, from its DLPack capsule."""
+
+    def __init__(self, capsule: object) -> None: ...
+    @staticmethod
+    def for_writing(capsule: object) -> Borrowed:
+        """Raises `TypeError` if it is read-only."""
+    def view(self) -> View | None:
+        """It lasts as long as this does. None if no program takes its dtype."""
+
+def to_capsule(array: Array, ordinal: int | None) -> object: ...
+def allocate_on_host(dtype: DType, shape: Sequence[int], /) -> Array: ...
 
 class Port:
     @property
@@ -413,7 +459,14 @@ def describe_suitable(given: int, low: int, high: int, suits: Callable[[int], bo
 class Model:
     """An archive, compiled. Where `threads` is 0, it uses as many as the process may."""
 
-    def __init__(self, archive: Archive, threads: int) -> None: ...
+    def __init__(
+        self, archive: Archive, threads: int, device: str = "cpu", is_lazy: bool = False
+    ) -> None: ...
+    @property
+    def device(self) -> str: ...
+    def allocate(self, dtype: DType, shape: Sequence[int], /) -> Array:
+        """On its device."""
+
     def session(self) -> Model: ...
     @property
     def entries(self) -> list[str]: ...
@@ -434,9 +487,24 @@ class Model:
         """None if they depend on data."""
 
     def run(
-        self, entry: int, inputs: Sequence[View], outputs: Sequence[View], threads: int
+        self,
+        entry: int,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        threads: int,
+        stream: int,
+        waits: bool,
+        /,
     ) -> None: ...
-    def call(self, entry: int, inputs: Sequence[View], threads: int) -> list[Array]: ...
+    def call(
+        self,
+        entry: int,
+        inputs: Sequence[View],
+        threads: int,
+        stream: int,
+        keeps_outputs_there: bool,
+        /,
+    ) -> list[Array]: ...
     def seed(self, seed: int) -> None: ...
     def refittable(self) -> dict[str, tuple[DType, list[int]]]: ...
     def refit(self, tensors: Mapping[str, View], threads: int) -> None: ...

@@ -17,6 +17,8 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 
 GPU_COMPILERS = ("inductor", "vitrify")
 
+GPU_KERNELS = ("fastest", "vitrify", "pytorch")
+
 _SYNONYMS = {"truncate_long_and_double": "truncate_double"}
 
 
@@ -140,6 +142,7 @@ def _debug_from_environment() -> bool | Path:
 @dataclasses.dataclass(frozen=True)
 class Options:
     gpu: str = "inductor"
+    gpu_kernels: str = "fastest"
     mode: str | None = None
     freeze: bool = True
     offload_weights: bool | Path = False
@@ -182,6 +185,7 @@ class Options:
 
 _READERS: dict[str, Callable[[str, object], object]] = {
     "gpu": _one_of("compiler for GPUs", GPU_COMPILERS),
+    "gpu_kernels": _one_of("choice of kernels", GPU_KERNELS),
     "mode": _one_of("mode", MODES),
     "freeze": _flag,
     "offload_weights": _flag_or_folder,

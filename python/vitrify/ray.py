@@ -1,6 +1,7 @@
 """Runs a program on a Ray cluster, as a stage of Ray Data or a deployment of Ray Serve.
 
 Each worker generates code for its own processor, and uses as many threads as Ray gave it cores.
+One that Ray gave a GPU, or part of one, runs the program there.
 """
 
 import asyncio
@@ -40,7 +41,7 @@ def map_batches(
 ) -> Any:
     """A dataset in which the columns named as the program's inputs give way to its outputs.
 
-    A path must be one that every worker can read. `options`, such as `num_cpus` and `compute`, are
+    A path must be one that every worker can read. `options`, such as `num_gpus` and `compute`, are
     those of `Dataset.map_batches`.
     """
     # The object store holds one copy for each node, where Ray's plan would hold one for each actor.
@@ -81,11 +82,14 @@ class _Source:
     """A path, the file's bytes, or a reference to them."""
 
     def load(self) -> Program:
-        threads = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+        resources = ray.get_runtime_context().get_assigned_resources()
+        threads = max(1, int(resources.get("CPU", 1)))
+        # Ray hides all GPUs but the worker's own.
+        device = "cuda:0" if resources.get("GPU") else "cpu"
         if isinstance(self.content, str):
-            return load(self.content, threads=threads)
+            return load(self.content, threads=threads, device=device)
         data = self.content if isinstance(self.content, bytes) else ray.get(self.content)
-        return from_bytes(data, threads)
+        return from_bytes(data, threads, device=device)
 
 
 def _batcher_of(program: Program) -> batching.Batcher:

@@ -36,6 +36,23 @@ class LayerRecord:
     """Why it did not get what was asked, or the times from which `autoquant` chose."""
 
 
+@dataclass(frozen=True)
+class RaceRecord:
+    """Whose kernel computes one kind of heavy operation on a GPU."""
+
+    operation: str
+    winner: str
+    """Either "vitrify" or "pytorch"."""
+    seconds: float | None = None
+    pytorch_seconds: float | None = None
+    """With the epilogue that its kernel cannot take in."""
+    note: str = ""
+    """Why the times did not decide."""
+    disagrees: bool = False
+    count: int = 1
+    """How often the segment has the operation."""
+
+
 @dataclass
 class SegmentRecord:
     """One compiled part of a graph."""
@@ -48,6 +65,7 @@ class SegmentRecord:
     sqnr: float | None = None
     """What `autoquant` measured on the segment's outputs, in decibels."""
     device: str = "cpu"
+    races: Sequence[RaceRecord] = ()
 
 
 @dataclass

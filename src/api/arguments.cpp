@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
+#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -83,11 +85,17 @@ void check_size(const void* structure, uint32_t size, size_t known, std::string_
   }
 }
 
-int threads_of(const vitrify_options* options, int otherwise) {
-  if (options == nullptr) return otherwise;
-  check_size(options, options->size, sizeof(vitrify_options), "OPTIONS");
-  require(options->threads >= 0, "the options ask for {} threads", options->threads);
-  return options->threads > 0 ? options->threads : otherwise;
+vitrify_options read_options(const vitrify_options* options, int threads) {
+  vitrify_options own = VITRIFY_OPTIONS_INIT;
+  if (options != nullptr) {
+    const size_t known =
+        options->size == offsetof(vitrify_options, device) ? options->size : sizeof own;
+    check_size(options, options->size, known, "OPTIONS");
+    std::memcpy(&own, options, known);
+  }
+  require(own.threads >= 0, "the options ask for {} threads", own.threads);
+  if (own.threads == 0) own.threads = threads;
+  return own;
 }
 
 }  // namespace vitrify::api

@@ -20,8 +20,9 @@ file::View view_of(const vitrify_tensor& tensor, std::string_view role, std::str
 std::vector<file::View> views_of(const vitrify_tensor* tensors, size_t count, std::string_view role,
                                  std::span<const deploy::Port> ports);
 
-/// The number of threads that `options` asks for, or else `otherwise`.
-int threads_of(const vitrify_options* options, int otherwise);
+/// With the members that the caller's release lacked at their defaults, and with `threads` in place
+/// of a count of 0.
+vitrify_options read_options(const vitrify_options* options, int threads = 0);
 
 template <typename T>
 T* non_null(T* pointer, const char* name) {

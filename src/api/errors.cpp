@@ -23,7 +23,7 @@ vitrify_code code_of(ErrorKind kind) {
     case ErrorKind::IndexRange: return VITRIFY_INDEX_OUT_OF_RANGE;
     case ErrorKind::DivisionByZero: return VITRIFY_DIVISION_BY_ZERO;
     case ErrorKind::BadFile: return VITRIFY_BAD_FILE;
-    case ErrorKind::Device:
+    case ErrorKind::Device: return VITRIFY_DEVICE_ERROR;
     case ErrorKind::System: return VITRIFY_SYSTEM_ERROR;
     case ErrorKind::Interrupted:  // Nothing in this interface asks for it.
     case ErrorKind::Internal: break;

@@ -11,9 +11,13 @@ using api::non_null;
 
 namespace {
 
-vitrify_program* load(file::Archive archive, int threads) {
-  return new vitrify_program{std::make_shared<const apps::Application>(archive.files),
-                             std::make_shared<deploy::Model>(std::move(archive), threads), threads};
+vitrify_program* load(file::Archive archive, const vitrify_options& options) {
+  const int threads = options.threads;
+  return new vitrify_program{
+      std::make_shared<const apps::Application>(archive.files),
+      std::make_shared<deploy::Model>(std::move(archive), threads,
+                                      options.device ? options.device : "cpu"),
+      threads};
 }
 
 }  // namespace
@@ -24,8 +28,8 @@ vitrify_error* vitrify_load(const char* path, const vitrify_options* options,
                             vitrify_program** program) {
   return guard([&] {
     *non_null(program, "program") = nullptr;
-    const int threads = api::threads_of(options, 0);
-    *program = load(deploy::open(non_null(path, "path")), threads);
+    const vitrify_options own = api::read_options(options);
+    *program = load(deploy::open(non_null(path, "path")), own);
   });
 }
 
@@ -33,9 +37,9 @@ vitrify_error* vitrify_load_bytes(const void* data, size_t size, const vitrify_o
                                   vitrify_program** program) {
   return guard([&] {
     *non_null(program, "program") = nullptr;
-    const int threads = api::threads_of(options, 0);
+    const vitrify_options own = api::read_options(options);
     const char* text = size > 0 ? static_cast<const char*>(non_null(data, "data")) : "";
-    *program = load(file::read_archive(file::Bytes::copy({text, size})), threads);
+    *program = load(file::read_archive(file::Bytes::copy({text, size})), own);
   });
 }
 
@@ -95,7 +99,7 @@ vitrify_error* vitrify_refit(vitrify_program* program, const char* const* names,
       file::View view = api::view_of(non_null(tensors, "tensors")[i], "weight", name);
       require(views.emplace(name, std::move(view)).second, "the weight '{}' is given twice", name);
     }
-    model.refit(views, api::threads_of(options, program->threads));
+    model.refit(views, program->call_options(options).threads);
   });
 }
 

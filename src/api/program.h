@@ -43,7 +43,8 @@ class Ports {
 struct vitrify_program {
   const vitrify::deploy::Signature& signature() const { return model->signature(entry); }
   vitrify::deploy::CallOptions call_options(const vitrify_options* options) const {
-    return {entry, vitrify::api::threads_of(options, threads)};
+    const vitrify_options own = vitrify::api::read_options(options, threads);
+    return {.entry = entry, .threads = own.threads, .stream = own.stream};
   }
 
   std::shared_ptr<const vitrify::apps::Application> application;

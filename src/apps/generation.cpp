@@ -138,7 +138,7 @@ void Generation::encode(const Request& request) {
     tensors_["mask"] = as_matrix(batch.mask, std::ssize(rows_));
   }
   const size_t entry = model_.find_entry("encode");
-  for (size_t i = 0; file::Array & output : call(entry)) {
+  for (size_t i = 0; file::Array & output : call({.entry = entry, .keeps_outputs_there = true})) {
     tensors_[model_.signature(entry).outputs()[i++].name] = std::move(output);
   }
 }
@@ -156,7 +156,7 @@ void Generation::allocate_cache(int64_t length) {
       if (port.dimensions[axis] == "capacity")
         shape[axis] = std::max(length + max_tokens_, port.min_shape[axis]);
     }
-    tensors_[port.name] = deploy::allocate(port.type.dtype, shape);
+    tensors_[port.name] = model_.site().allocate(port.type.dtype, shape);
   }
 }
 
@@ -185,7 +185,9 @@ void Generation::append(const std::vector<int64_t>& column) {
   for (size_t row = 0; row < rows_.size(); ++row) rows_[row].tokens.push_back(column[row]);
 }
 
-std::vector<file::Array> Generation::call(size_t entry, std::vector<runtime::StepTime>* times) {
+std::vector<file::Array> Generation::call(deploy::CallOptions options) {
+  const size_t entry = options.entry;
+  options.threads = threads_;
   std::vector<file::View> inputs;
   for (const deploy::Port& port : model_.signature(entry).inputs()) {
     const auto found = tensors_.find(port.name);
@@ -193,7 +195,7 @@ std::vector<file::Array> Generation::call(size_t entry, std::vector<runtime::Ste
             model_.entries()[entry].name);
     inputs.push_back(found->second.view());
   }
-  return model_.call(inputs, {entry, threads_, times});
+  return model_.call(inputs, options);
 }
 
 file::Array Generation::read_on(std::vector<runtime::StepTime>* times) {
@@ -207,7 +209,7 @@ file::Array Generation::read_on(std::vector<runtime::StepTime>* times) {
     std::string_view entry = "prompt";
     if (end - positions_read_ == 1 && has_entry(model_, "step")) entry = "step";
     if (entry == "step" && rows == 1 && has_entry(model_, "single_step")) entry = "single_step";
-    outputs = call(model_.find_entry(entry), times);
+    outputs = call({.entry = model_.find_entry(entry), .times = times});
     positions_read_ = end;
   }
   require(outputs.size() == 1 && outputs[0].dtype == DType::F32 && outputs[0].shape.size() == 2 &&

@@ -61,7 +61,7 @@ class Generation {
   void start_decoder(const std::optional<std::string>& language);
   /// Has the decoder read the positions that it has not, and gives the scores of the next.
   file::Array read_on(std::vector<runtime::StepTime>* times = nullptr);
-  std::vector<file::Array> call(size_t entry, std::vector<runtime::StepTime>* times = nullptr);
+  std::vector<file::Array> call(deploy::CallOptions options);
   void append(const std::vector<int64_t>& column);
   Piece finish_token(int64_t number, int64_t token);
 

@@ -15,6 +15,7 @@ void bind_runner(nb::module_& module);
 void bind_cuda(nb::module_& module);
 void bind_storage(nb::module_& module);
 void bind_snapshot(nb::module_& module);
+void bind_dlpack(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_application(nb::module_& module);
 void bind_reports(nb::module_& module);

@@ -39,6 +39,7 @@ class TensorInterface {
     /// Of its contents, if it is known that any write would show in the snapshot.
     uint64_t generation = 0;
     bool is_merged = false;
+    bool is_placed = false;  ///< Whether offloading has seen it.
   };
 
   struct BoundWeights {

@@ -34,7 +34,8 @@ void bind_compiler(nb::module_& module) {
       [](const Graph& graph, bool freeze, std::optional<int64_t> extra_weight_memory,
          std::vector<std::string> disabled_passes, int tuning_threads, bool allow_bfloat16,
          bool quantize_attention, decltype(CompileOptions::observer) observer,
-         const std::optional<cuda::Target>& card, const std::optional<std::string>& identity) {
+         const std::optional<cuda::Target>& card, const std::optional<std::string>& identity,
+         cuda::Referee referee) {
         const cpu::Target target = cpu::host_target();
         const std::string caches =
             fmt::format(" {} {} {}", target.l1_bytes, target.l2_bytes, target.least_tasks());
@@ -46,7 +47,8 @@ void bind_compiler(nb::module_& module) {
             .tuning_threads = tuning_threads,
             .allow_bfloat16 = allow_bfloat16,
             .quantize_attention = quantize_attention,
-            .identity = identity ? std::optional(digest(*identity + caches)) : std::nullopt};
+            .identity = identity ? std::optional(digest(*identity + caches)) : std::nullopt,
+            .referee = std::move(referee)};
         // The observer takes the lock again for as long as it runs.
         const nb::gil_scoped_release unlocked;
         return card ? compile(graph, *card, options) : compile(graph, target, options);
@@ -54,7 +56,7 @@ void bind_compiler(nb::module_& module) {
       nb::arg("graph"), nb::arg("freeze"), nb::arg("extra_weight_memory").none(),
       nb::arg("disabled_passes"), nb::arg("tuning_threads"), nb::arg("allow_bfloat16"),
       nb::arg("quantize_attention"), nb::arg("observer").none(), nb::arg("card") = nb::none(),
-      nb::arg("identity") = nb::none());
+      nb::arg("identity") = nb::none(), nb::arg("referee") = nb::none());
 
   module.def("optional_passes", [] {
     const auto names = optional_passes();

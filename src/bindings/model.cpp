@@ -48,11 +48,14 @@ void bind_tensors(nb::module_& module) {
              nb::handle /*owner*/) {
             new (self) View{dtype, std::move(shape), std::move(strides), pointer(address)};
           },
-          nb::keep_alive<1, 6>());
+          nb::keep_alive<1, 6>())
+      .def_ro("shape", &View::shape)
+      .def_ro("strides", &View::strides);
 
   nb::class_<Array>(module, "Array")
       .def_ro("dtype", &Array::dtype)
       .def_ro("shape", &Array::shape)
+      .def("view", &Array::view, nb::keep_alive<0, 1>())
       .def("copy_to",
            [](const Array& array, const View& to) { file::copy_elements(array.view(), to); })
       .def("tobytes", [](const Array& array) { return to_bytes({&array.bytes, 1}); });
@@ -134,6 +137,7 @@ void bind_archive(nb::module_& module) {
 
 void bind_model(nb::module_& module) {
   bind_tensors(module);
+  bind_dlpack(module);
   bind_archive(module);
   module.def("describe_suitable", [](int64_t given, int64_t low, int64_t high,
                                      const std::function<bool(int64_t)>& suits) {
@@ -143,7 +147,15 @@ void bind_model(nb::module_& module) {
   using Ref = const Model&;
   using Views = const std::vector<View>&;
   nb::class_<Model>(module, "Model")
-      .def(nb::init<Archive, int>(), Unlocked())
+      .def(nb::init<Archive, int, std::string_view, bool>(), Unlocked(), nb::arg("archive"),
+           nb::arg("threads"), nb::arg("device") = "cpu", nb::arg("is_lazy") = false)
+      .def_prop_ro("device", [](Ref self) { return self.site().name(); })
+      .def(
+          "allocate",
+          [](Ref self, DType dtype, const Integers& shape) {
+            return self.site().allocate(dtype, shape);
+          },
+          Unlocked())
       .def("session", &Model::session, Unlocked())
       .def_prop_ro("entries",
                    [](Ref self) {
@@ -184,14 +196,20 @@ void bind_model(nb::module_& module) {
            })
       .def(
           "run",
-          [](Model& self, size_t entry, Views inputs, Views outputs, int threads) {
-            self.run(inputs, outputs, {entry, threads});
+          [](Model& self, size_t entry, Views inputs, Views outputs, int threads, uintptr_t stream,
+             bool waits) {
+            const deploy::CallOptions options{
+                .entry = entry, .threads = threads, .stream = pointer(stream)};
+            self.run(inputs, outputs, options);
+            if (waits) self.site().open(options, 0)->wait();
           },
           Unlocked())
       .def(
           "call",
-          [](Model& self, size_t entry, Views inputs, int threads) {
-            return self.call(inputs, {entry, threads});
+          [](Model& self, size_t entry, Views inputs, int threads, uintptr_t stream,
+             bool keeps_outputs_there) {
+            return self.call(inputs,
+                             {entry, threads, nullptr, pointer(stream), keeps_outputs_there});
           },
           Unlocked())
       .def("seed", &Model::seed, Unlocked())

@@ -20,47 +20,59 @@ using passes::Layer;
 using passes::Scheme;
 using NamedChoice = std::tuple<std::optional<std::string>, bool, bool>;
 
-passes::Choice to_choice(const NamedChoice& named) {
+/// A GPU's integer products are so quick that scaling each group's sums would take half as long
+/// again.
+passes::Choice to_choice(const NamedChoice& named, bool is_for_gpu) {
   const auto& [scheme, sparse, is_adjusted] = named;
-  return {scheme ? &passes::scheme_named(*scheme) : nullptr, sparse, is_adjusted};
+  return {scheme ? &passes::scheme_named(*scheme) : nullptr, sparse, is_adjusted, is_for_gpu};
 }
 
 /// Batch norms are folded first, since encoded weights take no factors.
-Graph ready_to_quantize(const Graph& source, bool fold) {
+Graph ready_to_quantize(const Graph& source, bool fold, bool into_halves) {
   const Graph graph = passes::simplify(source);
   const auto convolves = [&](Value value) { return graph[value].is<op::Convolution>(); };
-  return fold && std::ranges::any_of(graph.values(), convolves) ? passes::fold_scales(graph)
-                                                                : graph;
+  return fold && std::ranges::any_of(graph.values(), convolves)
+             ? passes::fold_scales(graph, into_halves)
+             : graph;
 }
 
 struct Quantizer {
-  Quantizer(const Graph& source, bool fold, bool with_tables)
-      : graph(ready_to_quantize(source, fold)), layers(passes::find_layers(graph, with_tables)) {}
+  Quantizer(const Graph& source, bool fold, bool with_tables, bool for_gpu)
+      : graph(ready_to_quantize(source, fold, for_gpu)),
+        layers(passes::find_layers(graph, with_tables)),
+        is_for_gpu(for_gpu) {}
 
   Graph quantize(const std::vector<NamedChoice>& named) const {
     std::vector<passes::Choice> choices;
-    for (const NamedChoice& each : named) choices.push_back(to_choice(each));
+    for (const NamedChoice& each : named) choices.push_back(to_choice(each, is_for_gpu));
     return passes::quantize(graph, layers, choices);
+  }
+
+  /// The layers of a family alone, under each choice.
+  std::vector<Graph> variants(int family, const std::vector<NamedChoice>& named) const {
+    const Graph alone = passes::isolate_family(layers, family);
+    const passes::Layers members = passes::find_layers(alone);
+    std::vector<Graph> graphs;
+    for (const NamedChoice& each : named) {
+      graphs.push_back(passes::quantize(
+          alone, members, std::vector(members.all.size(), to_choice(each, is_for_gpu))));
+    }
+    return graphs;
   }
 
   std::vector<double> time(int family, const std::vector<NamedChoice>& named, int threads,
                            bool allow_bfloat16) const {
     const cpu::Target target = cpu::host_target();
-    const Graph alone = passes::isolate_family(layers, family);
-    const passes::Layers members = passes::find_layers(alone);
-    std::vector<Graph> graphs;
-    for (const NamedChoice& each : named) {
-      graphs.push_back(
-          passes::quantize(alone, members, std::vector(members.all.size(), to_choice(each))));
-      if (allow_bfloat16 && target.fastest(DType::BF16)) {
-        graphs.back() = passes::round_to_bfloat16(graphs.back());
-      }
+    std::vector<Graph> graphs = variants(family, named);
+    if (allow_bfloat16 && target.fastest(DType::BF16)) {
+      for (Graph& each : graphs) each = passes::round_to_bfloat16(each);
     }
     return Tuner(target, threads).time_graphs(graphs);
   }
 
   Graph graph;
   passes::Layers layers;
+  bool is_for_gpu;
 };
 
 }  // namespace
@@ -92,8 +104,8 @@ void bind_quantization(nb::module_& module) {
 
   using Ref = const Quantizer&;
   nb::class_<Quantizer>(module, "Quantizer")
-      .def(nb::init<const Graph&, bool, bool>(), nb::arg("graph"), nb::arg("fold_scales"),
-           nb::arg("with_tables") = false)
+      .def(nb::init<const Graph&, bool, bool, bool>(), nb::arg("graph"), nb::arg("fold_scales"),
+           nb::arg("with_tables") = false, nb::arg("for_gpu") = false)
       .def("layers", [](Ref self) { return self.layers.all; })
       .def("origin",
            [](Ref self, const Layer& layer) {
@@ -110,6 +122,7 @@ void bind_quantization(nb::module_& module) {
                                               passes::scheme_named(scheme));
            })
       .def("check_pruning", [](Ref self) { return passes::check_pruning(self.graph, self.layers); })
+      .def("variants", &Quantizer::variants)
       .def("time", &Quantizer::time, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -63,7 +63,8 @@ void start_llvm() {
 }
 
 std::string describe(const Machine& target) {
-  return fmt::format("{} {} {}", target.name, target.llvm_cpu, target.llvm_features);
+  return fmt::format("{} {} {}{}", target.name, target.llvm_cpu, target.llvm_features,
+                     target.directives);
 }
 
 std::unique_ptr<llvm::TargetMachine> make_machine(const Machine& target) {
@@ -108,7 +109,9 @@ std::string generate(llvm::Module& module, const Machine& target, llvm::CodeGenF
     expect(!refused, "LLVM's back end writes objects and assembly");
     passes.run(module);
   }
-  return std::string(output);
+  std::string text(output);
+  if (!target.directives.empty()) text.replace(0, text.find(".address_size"), target.directives);
+  return text;
 }
 
 }  // namespace

@@ -28,6 +28,9 @@ struct Machine {
   /// Of indices, sizes and the counters of loops.
   DType index_dtype = DType::I64;
   bool is_host = false;  ///< Whether this processor can run it.
+  /// If given, these replace the directives with which PTX starts. Inline instructions may then be
+  /// newer than any that this LLVM knows.
+  std::string_view directives;
 };
 
 /// One kernel as LLVM IR. Modules share nothing, so different threads may work on different ones.

@@ -80,13 +80,13 @@ struct ForCuda {
   static constexpr bool folds_into_halves = true;
 
   void select(const Graph& graph, const Advance& advance) const {
-    advance("algorithms", choose_algorithms(graph, target));
+    advance("algorithms", choose_algorithms(graph, target, options.referee));
   }
   static void tune(const Graph& /*graph*/, cuda::Plan& /*plan*/) {}
   static int timed() { return 0; }
   /// All of the target that could change the value of a prepared weight.
   std::string arithmetic() const {
-    return fmt::format("{} {}", target.tf32_matmul, target.tf32_convolution);
+    return fmt::format("{} {} {}", target.tf32_matmul, target.tf32_convolution, target.capability);
   }
 
   const cuda::Target& target;

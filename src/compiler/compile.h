@@ -12,6 +12,7 @@
 #include "compiler/description.h"
 #include "cpu/isa.h"
 #include "cuda/arch.h"
+#include "cuda/select/contests.h"
 #include "graph/graph.h"
 #include "runtime/program.h"
 
@@ -37,6 +38,8 @@ struct CompileOptions {
   /// Stands for the graph, the target, these options and this build. If it is set, a later process
   /// finds the kernels by it.
   std::optional<Digest> identity;
+  /// If set, it chooses between a GPU's kernels and PyTorch's, which the device must then have.
+  cuda::Referee referee;
 };
 
 struct CompileReport {

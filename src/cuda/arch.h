@@ -12,11 +12,11 @@ inline constexpr int warp_size = 32;
 /// The widest access to memory, and the unit in which tiles are copied. Every buffer starts at a
 /// multiple of it.
 inline constexpr int chunk_bytes = 16;
-/// Ampere's, which brought `cp.async` and bfloat16. All code is PTX for it, which the driver
-/// compiles for any later card.
+/// Ampere's, which brought `cp.async` and bfloat16. A kernel is PTX for it, which the driver
+/// compiles for any later card, unless its matrix instruction needs more.
 inline constexpr int least_capability = 80;
-/// CUDA 11.0, the first that reads that PTX.
-inline constexpr int least_driver = 11000;
+/// CUDA 12.0, the oldest that any supported PyTorch runs on.
+inline constexpr int least_driver = 12000;
 
 inline int chunk_length(DType dtype) { return chunk_bytes / size_in_bytes(dtype); }
 
@@ -29,16 +29,41 @@ struct Target {
   bool tf32_convolution = true;
   /// The device on which the code is loaded. With none, it is only generated.
   std::optional<int> ordinal;
+  int capability = least_capability;  ///< Such as 90 for 9.0.
+  int driver = least_driver;          ///< The newest CUDA that it supports: 13020 is 13.2.
 };
 
-/// A tensor core's product of 16 rows by 8 columns, two chunks deep, summed in float32.
+/// What the tensor cores multiply. Unsigned bytes meet signed ones.
+enum class Element : uint8_t { F16, BF16, TF32, S8, U8, E4M3 };
+
+/// As PTX spells it.
+std::string_view name(Element element);
+/// That of a 16-bit float, or of float32 if it may be rounded.
+std::optional<Element> element_of(DType dtype, bool allow_tf32 = false);
+
+/// A row of the table in arch.cpp. Each warp multiplies 16 rows that are two chunks deep, and sums
+/// in 32 bits.
 struct MatrixInstruction {
-  DType operand;
-  std::string_view type;   ///< As PTX spells it.
-  std::string_view shape;  ///< Likewise.
+  enum class Kind : uint8_t {
+    Warp,       ///< `mma`, by 8 columns, from registers.
+    Sparse,     ///< `mma.sp`: the same, with rows that keep two of every four elements.
+    WarpGroup,  ///< `wgmma`: four warps at once, by many columns that are in shared memory.
+  };
+
+  Kind kind;
+  Element element;
+  /// Its multiply-adds in a cycle, over those of `mma` on an A100 for elements of that size.
+  int speed = 1;
+  int least_capability = cuda::least_capability;
+  int most_capability = INT32_MAX;
+  int least_driver = cuda::least_driver;
+  std::string_view directives;  ///< With which a kernel that has it starts, if not the usual.
+
+  std::string_view mnemonic() const;
 };
 
-/// That for `operand`, or null if plain multiply-adds must do.
-const MatrixInstruction* matrix_instruction(DType operand, bool allow_tf32);
+/// Null if the card or its driver lacks it.
+const MatrixInstruction* find_instruction(const Target& target, MatrixInstruction::Kind kind,
+                                          Element element);
 
 }  // namespace vitrify::cuda

@@ -7,12 +7,12 @@
 #include "compiler/compile.h"
 #include "cpu/device/device.h"
 #include "cpu/device/memory.h"
-#include "deploy/bit_planes.h"
 #include "graph/analysis.h"
 #include "graph/print.h"
 #include "graph/regions.h"
 #include "graph/rewrite.h"
 #include "graph/views.h"
+#include "passes/bit_planes.h"
 #include "passes/regions.h"
 
 namespace vitrify::deploy {
@@ -80,7 +80,7 @@ Graph with_packed_result(const Graph& transform, int bits) {
     inputs[input.value] = packed.add_input(transform[input.value].type, input.strides);
   }
   const Value codes = copy_nodes(packed, transform, output_values(transform), inputs).front();
-  packed.add_output(pack_planes(packed, codes, bits), {1});
+  packed.add_output(passes::pack_planes(packed, codes, bits), {1});
   return packed;
 }
 
@@ -120,7 +120,7 @@ void split_off_encoders(file::Archive& archive) {
     const Graph encoder = is_packed ? with_packed_result(transform.graph, bits) : transform.graph;
     const Type& type = encoder[encoder.outputs().front().value].type;
     const Value stored = graph.add_input(type, row_major_strides(type.shape), /*is_weight=*/true);
-    inputs[old] = is_packed ? unpack_planes(graph, stored, bits, rest.shape(old)) : stored;
+    inputs[old] = is_packed ? passes::unpack_planes(graph, stored, bits, rest.shape(old)) : stored;
 
     file::Encoder::Use use;
     for (const int source : transform.sources) use.sources.push_back(entry.inputs[source]);

@@ -6,7 +6,6 @@
 #include <mutex>
 
 #include "base/interruption.h"
-#include "cpu/device/device.h"
 #include "cpu/device/memory.h"
 
 namespace vitrify::deploy {
@@ -38,11 +37,10 @@ void add(CompileReport& total, const CompileReport& part) {
   total.arena_bytes = std::max(total.arena_bytes, part.arena_bytes);
 }
 
-std::shared_ptr<const Code> compile(const file::Entry& entry, int threads) {
+std::shared_ptr<const Code> compile(const file::Entry& entry, const Site& site, int threads) {
   Code code{.segments = cut_into_segments(entry), .slots = entry.inputs.size()};
   for (const Segment& segment : code.segments) {
-    const Compiled compiled =
-        compile(segment.graph, cpu::host_target(), options_for(entry.settings, threads));
+    const Compiled compiled = site.compile(segment.graph, options_for(entry.settings, threads));
     code.programs.push_back(compiled.program);
     add(code.report, compiled.report);
     for (const int slot : segment.outputs) code.slots = std::max<size_t>(code.slots, slot + 1);
@@ -52,12 +50,17 @@ std::shared_ptr<const Code> compile(const file::Entry& entry, int threads) {
 
 }  // namespace
 
-Loaded::Loaded(file::Archive archive)
-    : archive_(std::move(archive)), state_names_(file::state_names(archive_)) {
+Loaded::Loaded(file::Archive archive, std::shared_ptr<Site> site)
+    : site_(std::move(site)),
+      archive_(std::move(archive)),
+      state_names_(file::state_names(archive_)) {
   while (signatures_.size() < archive_.entries.size())
     signatures_.emplace_back(archive_, signatures_.size());
-  weights_ = std::make_shared<const Weights>(Weights{
-      std::exchange(archive_.tensors, {}), {}, std::vector<Weights::Bound>(signatures_.size())});
+  weights_ =
+      std::make_shared<const Weights>(Weights{std::exchange(archive_.tensors, {}),
+                                              {},
+                                              {},
+                                              std::vector<Weights::Bound>(signatures_.size())});
 }
 
 std::shared_ptr<const Weights> Loaded::weights() const {
@@ -75,7 +78,7 @@ std::shared_ptr<const Weights> Loaded::weights_with(size_t entry, int threads) {
   const std::scoped_lock lock(changing_);
   Weights next = *weights();
   if (next.entries[entry].code) return weights();
-  next.entries[entry].code = compile(archive_.entries[entry], threads);
+  next.entries[entry].code = compile(archive_.entries[entry], *site_, threads);
   store(bind(std::move(next), threads));
 #ifdef __GLIBC__
   malloc_trim(0);  // The allocator would keep what compiling has freed.
@@ -93,12 +96,23 @@ void Loaded::replace(const std::function<Arrays(const Arrays& old)>& change, con
   std::erase_if(next.prepared, [&](const auto& each) {
     return std::ranges::any_of(each.first.second, is_changed);
   });
+  std::erase_if(next.resident, [&](const auto& each) { return is_changed(each.first); });
   const std::shared_ptr<const Weights> bound = bind(std::move(next), threads);
   publish(changed, [&] { store(bound); });
 }
 
+const void* Loaded::make_reachable(const file::Array& tensor, runtime::Device& device,
+                                   std::shared_ptr<const runtime::Memory>& copy) const {
+  if (!site_->ordinal()) return tensor.bytes.data();
+  if (!copy) {
+    copy = device.allocate(tensor.bytes.size());
+    device.copy(copy->data(), tensor.bytes.data(), tensor.bytes.size());
+  }
+  return copy->data();
+}
+
 std::shared_ptr<const Weights> Loaded::bind(Weights next, int threads) const {
-  cpu::Device device(threads);
+  const std::unique_ptr<runtime::Device> device = site_->open_for_upkeep(threads);
   bool has_prepared = false;
   for (size_t entry = 0; entry < next.entries.size(); ++entry) {
     Weights::Bound& bound = next.entries[entry];
@@ -107,7 +121,15 @@ std::shared_ptr<const Weights> Loaded::bind(Weights next, int threads) const {
     bound.slots.assign(bound.code->slots, nullptr);
     for (size_t slot = 0; slot < names.size(); ++slot) {
       const auto stored = next.tensors.find(names[slot]);
-      if (stored != next.tensors.end()) bound.slots[slot] = stored->second.bytes.data();
+      const auto reads = [&](const auto& program) {
+        return program->main().uses_input(static_cast<int>(slot));
+      };
+      // What is only prepared never stays on a GPU.
+      if (stored == next.tensors.end() ||
+          (site_->ordinal() && (state_names_.contains(names[slot]) ||
+                                std::ranges::none_of(bound.code->programs, reads))))
+        continue;
+      bound.slots[slot] = make_reachable(stored->second, *device, next.resident[names[slot]]);
     }
     bound.prepared.clear();
     for (const auto& program : bound.code->programs) {
@@ -119,14 +141,22 @@ std::shared_ptr<const Weights> Loaded::bind(Weights next, int threads) const {
         auto& memory = next.prepared[{each.transform, sources}];
         if (!memory) {
           allow_interruption();
-          memory = each.make(device, bound.slots);
+          std::vector<const void*> slots = bound.slots;
+          std::vector<std::shared_ptr<const runtime::Memory>> visitors;
+          for (const int source : each.sources) {
+            if (slots[source] != nullptr) continue;
+            slots[source] =
+                make_reachable(next.tensors.at(names[source]), *device, visitors.emplace_back());
+          }
+          memory = each.make(*device, slots);
           has_prepared = true;
         }
         addresses.push_back(memory->data());
       }
     }
   }
-  if (has_prepared) {
+  device->wait();
+  if (has_prepared || site_->ordinal()) {
     // Preparing a large weight can take far more than any call will, and few sources are read
     // again.
     cpu::free_working_memory();

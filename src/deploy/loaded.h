@@ -9,6 +9,7 @@
 #include "deploy/encoding.h"
 #include "deploy/segments.h"
 #include "deploy/signature.h"
+#include "deploy/site.h"
 
 /// What all the sessions of a model share: its code and its weights.
 namespace vitrify::deploy {
@@ -34,13 +35,16 @@ struct Weights {
   /// By the transform and its sources, so that entries share them.
   std::map<std::pair<Digest, std::vector<std::string>>, std::shared_ptr<const runtime::Memory>>
       prepared;
+  /// On a GPU, its copies of the tensors that calls read as they are.
+  std::map<std::string, std::shared_ptr<const runtime::Memory>> resident;
   std::vector<Bound> entries;
 };
 
 class Loaded {
  public:
-  explicit Loaded(file::Archive archive);
+  Loaded(file::Archive archive, std::shared_ptr<Site> site);
 
+  Site& site() const { return *site_; }
   /// Its tensors are in the weights.
   const file::Archive& archive() const { return archive_; }
   const Signature& signature(size_t entry) const { return signatures_.at(entry); }
@@ -59,8 +63,12 @@ class Loaded {
  private:
   /// Prepares what the compiled entries lack, and finds their addresses.
   std::shared_ptr<const Weights> bind(Weights next, int threads) const;
+  /// Where kernels find a tensor. `copy` holds that memory, if it is not the host's.
+  const void* make_reachable(const file::Array& tensor, runtime::Device& device,
+                             std::shared_ptr<const runtime::Memory>& copy) const;
   void store(std::shared_ptr<const Weights> next);
 
+  std::shared_ptr<Site> site_;
   file::Archive archive_;
   std::vector<Signature> signatures_;
   std::set<std::string> state_names_;

@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "cpu/device/device.h"
 #include "cpu/device/memory.h"
 #include "cpu/device/parallel.h"
 #include "deploy/loaded.h"
@@ -30,14 +29,13 @@ void require_memory(const file::View& view, std::string_view kind, const std::st
           "the {} '{}' has elements but no memory", kind, name);
 }
 
-Staging stage_inputs(const Signature& signature, std::span<const file::View> inputs) {
-  Staging staging;
+void stage_inputs(Staging& staging, const Signature& signature,
+                  std::span<const file::View> inputs) {
   for (size_t i = 0; const Port& port : signature.inputs()) {
     require_memory(inputs[i], "input", port.name);
     staging.add(inputs[i++], port.is_written ? Staging::Use::Update : Staging::Use::Read);
   }
   require_apart(signature, inputs);
-  return staging;
 }
 
 /// The lock on a model's state, and a guard, so that no forked child sees half of an update.
@@ -48,10 +46,17 @@ struct StateUpdate {
   ForkGuard guard;
 };
 
-/// Runs an entry's segments. A result whose slot has no address gets an array.
+file::Array as_array(const std::shared_ptr<runtime::Memory>& memory, DType dtype,
+                     const Integers& shape) {
+  return {
+      dtype, shape,
+      file::Bytes(memory, {memory->data(), static_cast<size_t>(file::count_bytes(dtype, shape))})};
+}
+
+/// Runs an entry's segments. A result whose slot has no address gets an array, on the device.
 std::map<int, file::Array> run_segments(const file::Entry& entry, const Weights::Bound& bound,
                                         std::vector<const void*> slots, Integers sizes,
-                                        cpu::Device& device) {
+                                        runtime::Device& device) {
   std::map<int, file::Array> arrays;
   for (size_t number = 0; number < bound.code->segments.size(); ++number) {
     const Segment& segment = bound.code->segments[number];
@@ -64,14 +69,18 @@ std::map<int, file::Array> run_segments(const file::Entry& entry, const Weights:
       const int slot = segment.outputs[outputs.size()];
       if (!output.overwrites && slots[slot] == nullptr) {
         const auto& [dtype, shape] = segment.graph[output.value].type;
-        slots[slot] = (arrays[slot] = allocate(dtype, file::evaluate(shape, sizes))).bytes.data();
+        const Integers own = file::evaluate(shape, sizes);
+        arrays[slot] = as_array(device.allocate(file::count_bytes(dtype, own)), dtype, own);
+        slots[slot] = arrays[slot].bytes.data();
       }
       // NOLINTNEXTLINE(*-const-cast): it is the caller's output, or was just allocated
       outputs.push_back(output.overwrites ? nullptr : const_cast<void*>(slots[slot]));
     }
     bound.code->programs[number]->main().run(device, sizes, inputs, outputs);
     for (const auto& [symbol, slot] : segment.measures) {
-      const int64_t size = sizes[symbol] = *static_cast<const int64_t*>(slots[slot]);
+      device.copy(&sizes[symbol], slots[slot], sizeof(int64_t));
+      device.wait();
+      const int64_t size = sizes[symbol];
       const Range range = entry.graph.symbols()[symbol].range;
       require(size >= range.low && size <= range.high,
               "the data make the size '{}' {}, which the model does not take",
@@ -91,10 +100,11 @@ struct Model::State {
     std::optional<size_t> random;
   };
 
-  explicit State(const Loaded& loaded) {
+  explicit State(const Loaded& loaded) : site(loaded.site()) {
     const std::shared_ptr<const Weights> weights = loaded.weights();
     for (const std::string& name : loaded.state_names()) {
-      blocks.emplace(name, std::make_unique<cpu::Block>(weights->tensors.at(name).bytes.size()));
+      blocks.emplace(name,
+                     site.open_for_upkeep(1)->allocate(weights->tensors.at(name).bytes.size()));
     }
     load(weights->tensors);
     for (const file::Entry& entry : loaded.archive().entries) {
@@ -113,19 +123,25 @@ struct Model::State {
   }
 
   void load(const Arrays& tensors) const {
+    if (blocks.empty()) return;
+    const auto device = site.open_for_upkeep(1);
     for (const auto& [name, block] : blocks) {
       if (!tensors.contains(name)) continue;
       const file::Bytes& bytes = tensors.at(name).bytes;
-      std::copy_n(bytes.data(), bytes.size(), block->data());
+      device->copy(block->data(), bytes.data(), bytes.size());
     }
+    device->wait();
   }
 
   Arrays copy(const Weights& current) const {
     Arrays copies;
+    const auto device = site.open_for_upkeep(1);
     for (const auto& [name, block] : blocks) {
       const file::Array& first = current.tensors.at(name);
-      copies.emplace(name, file::Array::copy({first.dtype, first.shape, {}, block->data()}));
+      device->copy((copies[name] = allocate(first.dtype, first.shape)).view().data, block->data(),
+                   first.bytes.size());
     }
+    device->wait();
     return copies;
   }
 
@@ -137,7 +153,8 @@ struct Model::State {
     return words;
   }
 
-  std::map<std::string, std::unique_ptr<cpu::Block>> blocks;
+  Site& site;
+  std::map<std::string, std::shared_ptr<runtime::Memory>> blocks;
   std::vector<Feeds> feeds;  ///< By entry.
   std::optional<std::mt19937> generator;
   AbandonableMutex mutex;
@@ -153,14 +170,12 @@ file::Archive open(const std::filesystem::path& path) {
 }
 
 file::Array allocate(DType dtype, const Integers& shape) {
-  const auto bytes = static_cast<size_t>(file::count_bytes(dtype, shape));
-  const auto block = std::make_shared<cpu::Block>(bytes);
-  return {dtype, shape, file::Bytes(block, {block->data(), bytes})};
+  return as_array(std::make_shared<cpu::Block>(file::count_bytes(dtype, shape)), dtype, shape);
 }
 
-Model::Model(file::Archive archive, int threads)
-    : Model(std::make_shared<Loaded>(std::move(archive))) {
-  loaded_->weights_with(0, or_available(threads));
+Model::Model(file::Archive archive, int threads, std::string_view device, bool is_lazy)
+    : Model(std::make_shared<Loaded>(std::move(archive), Site::named(device))) {
+  if (!is_lazy) loaded_->weights_with(0, or_available(threads));
 }
 
 Model::Model(std::shared_ptr<Loaded> loaded)
@@ -169,6 +184,8 @@ Model::Model(std::shared_ptr<Loaded> loaded)
 Model::~Model() = default;
 
 std::unique_ptr<Model> Model::session() const { return std::unique_ptr<Model>(new Model(loaded_)); }
+
+Site& Model::site() const { return loaded_->site(); }
 
 const std::vector<file::Entry>& Model::entries() const { return loaded_->archive().entries; }
 
@@ -190,13 +207,20 @@ int64_t Model::prepared_bytes() const {
   return bytes;
 }
 
+std::unique_ptr<runtime::Device> Model::open_device(CallOptions options) const {
+  options.threads = or_available(options.threads);
+  return site().open(options, reinterpret_cast<uint64_t>(state_.get()));
+}
+
 void Model::run(std::span<const file::View> inputs, std::span<const file::View> outputs,
                 const CallOptions& options) {
   const Signature& ports = signature(options.entry);
   const Integers sizes = ports.bind(inputs);
   require(outputs.size() == ports.outputs().size(), "the program has {} outputs, not {}",
           ports.outputs().size(), outputs.size());
-  Staging staging = stage_inputs(ports, inputs);
+  const std::unique_ptr<runtime::Device> device = open_device(options);
+  Staging staging(site(), *device);
+  stage_inputs(staging, ports, inputs);
   for (size_t i = 0; const Port& port : ports.outputs()) {
     const Integers shape = ports.output_shape(i, sizes);
     const file::View& output = outputs[i++];
@@ -207,7 +231,7 @@ void Model::run(std::span<const file::View> inputs, std::span<const file::View> 
     require_memory(output, "output", port.name);
     staging.add(output, Staging::Use::Write);
   }
-  execute(sizes, staging.enter(), options);
+  execute(sizes, staging.enter(), options, *device);
   staging.leave();
 }
 
@@ -215,16 +239,27 @@ std::vector<file::Array> Model::call(std::span<const file::View> inputs,
                                      const CallOptions& options) {
   const Signature& ports = signature(options.entry);
   const Integers sizes = ports.bind(inputs);
-  Staging staging = stage_inputs(ports, inputs);
+  const std::unique_ptr<runtime::Device> device = open_device(options);
+  Staging staging(site(), *device);
+  stage_inputs(staging, ports, inputs);
   std::vector<void*> addresses = staging.enter();
   addresses.resize(inputs.size() + ports.outputs().size());
-  std::vector<file::Array> outputs = execute(sizes, addresses, options);
+  std::vector<file::Array> outputs = execute(sizes, addresses, options, *device);
   staging.leave();
+  if (!site().ordinal()) return outputs;
+  // The call's own memory belongs to its stream.
+  for (file::Array& output : outputs) {
+    file::Array kept = options.keeps_outputs_there ? site().allocate(output.dtype, output.shape)
+                                                   : allocate(output.dtype, output.shape);
+    device->copy(kept.view().data, output.bytes.data(), output.bytes.size());
+    output = std::move(kept);
+  }
+  device->wait();
   return outputs;
 }
 
 std::vector<file::Array> Model::execute(Integers sizes, std::span<void* const> addresses,
-                                        const CallOptions& options) {
+                                        const CallOptions& options, runtime::Device& device) {
   const int threads = or_available(options.threads);
   const file::Entry& entry = entries()[options.entry];
   const State::Feeds& feeds = state_->feeds[options.entry];
@@ -233,6 +268,13 @@ std::vector<file::Array> Model::execute(Integers sizes, std::span<void* const> a
   if (feeds.random) {
     words = state_->draw(
         file::evaluate(entry.graph.shape(entry.graph.inputs()[*feeds.random].value), sizes));
+  }
+  if (feeds.random && site().ordinal()) {
+    // The driver has read memory that is not pinned by the time that it returns.
+    const file::Array there =
+        as_array(device.allocate(words.bytes.size()), words.dtype, words.shape);
+    device.copy(there.view().data, words.bytes.data(), words.bytes.size());
+    words = there;
   }
   std::optional<StateUpdate> update;
   if (!feeds.state.empty()) {
@@ -249,12 +291,13 @@ std::vector<file::Array> Model::execute(Integers sizes, std::span<void* const> a
   const auto first = static_cast<int>(entry.inputs.size());
   std::ranges::copy(addresses.subspan(feeds.given.size()), slots.begin() + first);
 
-  cpu::Device device(threads, options.times);
   std::vector<file::Array> outputs;
   for (auto& [slot, array] :
        run_segments(entry, bound, std::move(slots), std::move(sizes), device)) {
     if (slot < first + std::ssize(entry.outputs)) outputs.push_back(std::move(array));
   }
+  // The next call's turn at the state may be on another stream.
+  if (update) device.wait();
   return outputs;
 }
 
@@ -299,6 +342,7 @@ void Model::refit(const NamedViews& tensors, int threads) {
             "the weight '{}' is {}, but must be {}", name, file::describe(view.dtype, view.shape),
             to_string(types.at(name)));
     require_memory(view, "weight", name);
+    require(!site().is_on_card(view.data), "the weight '{}' must be in the host's memory", name);
     const file::Array array = file::Array::borrow(view);
     const std::string& first = aliases.contains(name) ? aliases.at(name) : name;
     const file::Bytes& kept = given.emplace(first, array).first->second.bytes;

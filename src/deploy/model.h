@@ -9,7 +9,7 @@
 
 #include "compiler/compile.h"
 #include "deploy/signature.h"
-#include "runtime/device.h"
+#include "deploy/site.h"
 
 namespace vitrify::deploy {
 
@@ -21,22 +21,17 @@ file::Archive open(const std::filesystem::path& path);
 /// A row-major tensor that is not initialised. Unlike other arrays, it may be written.
 file::Array allocate(DType dtype, const Integers& shape);
 
-struct CallOptions {
-  size_t entry = 0;
-  int threads = 0;
-  std::vector<runtime::StepTime>* times = nullptr;  ///< Gets those of the last segment's steps.
-};
-
 class Loaded;
 
-/// A saved program with machine code for this processor, its weights prepared, and a state. Any
-/// number of threads may use it at once; calls that use the state take turns.
+/// A saved program with machine code for this processor or a GPU, its weights prepared, and a
+/// state. Any number of threads may use it at once; calls that use the state take turns.
 ///
 /// Wherever `threads` is 0, it means as many as the process may use.
 class Model {
  public:
-  /// Compiles the first entry. Each other is compiled when it is first called.
-  explicit Model(file::Archive archive, int threads = 0);
+  /// Compiles the first entry, unless it `is_lazy`. Each other is compiled when it is first called.
+  explicit Model(file::Archive archive, int threads = 0, std::string_view device = "cpu",
+                 bool is_lazy = false);
   ~Model();
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
@@ -45,6 +40,7 @@ class Model {
   /// state starts as `reset_state` leaves it.
   std::unique_ptr<Model> session() const;
 
+  Site& site() const;
   const std::vector<file::Entry>& entries() const;
   /// Throws if there is none of this name.
   size_t find_entry(std::string_view name) const;
@@ -58,6 +54,9 @@ class Model {
   /// for these inputs, and overlaps nothing else. An input that is written may overlap no other.
   /// A call that is refused changes nothing. One that meets a bad index or divisor may have updated
   /// the state.
+  ///
+  /// On a GPU, each tensor may be the card's or the host's. If all are the card's and there is no
+  /// state, the work is only queued.
   void run(std::span<const file::View> inputs, std::span<const file::View> outputs,
            const CallOptions& options = {});
   /// The same, with outputs that it allocates, and whose shapes may therefore depend on data.
@@ -86,7 +85,8 @@ class Model {
   explicit Model(std::shared_ptr<Loaded> loaded);
   /// An output with no address is allocated, and returned.
   std::vector<file::Array> execute(Integers sizes, std::span<void* const> addresses,
-                                   const CallOptions& options);
+                                   const CallOptions& options, runtime::Device& device);
+  std::unique_ptr<runtime::Device> open_device(CallOptions options) const;
 
   std::shared_ptr<Loaded> loaded_;
   std::unique_ptr<State> state_;

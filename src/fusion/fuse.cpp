@@ -27,19 +27,14 @@ constexpr int64_t small_domain = 1 << 15;
 /// A broadcast that repeats its operand this often makes a copy of that operand negligible.
 constexpr int64_t wide_broadcast = 16;
 
-/// Whether `reduce` is the sum for which the product in `producer` was cut into groups, and nothing
-/// else needs the groups' own results, which a tile cannot store.
-bool sums_groups(const Graph& graph, const PerValue<Uses>& uses, const Group& producer,
-                 const op::Reduce& reduce) {
+bool can_reduce(const Graph& graph, const PerValue<Uses>& uses, const Group& producer,
+                const op::Reduce& reduce) {
+  if (producer.kind != Group::Kind::Product || !producer.reduced.empty()) return false;
   const auto is_shared = [&](Value member) { return uses[member].count() > 1; };
-  if (producer.kind != Group::Kind::Product || !producer.reduced.empty() ||
-      std::ranges::any_of(producer.members, is_shared)) {
-    return false;
-  }
   const Value product = producer.members.front();
   const Product* own = as_product(graph[product]);
-  return own != nullptr && own->sums_groups() && reduce.function == ElementOp::Add &&
-         reduce.axes == Axes{graph.rank(product) - 3};
+  return own != nullptr && own->can_reduce(reduce, graph.rank(product),
+                                           std::ranges::any_of(producer.members, is_shared));
 }
 
 size_t count_matrices(const Node& node) {
@@ -191,7 +186,7 @@ void Fuser::visit_reduce(Value value, const op::Reduce& reduce) {
                        graph_.estimate(product(domain)) > small_domain;
   Search search =
       find_producer(operand, [&](const Group& producer, const Alignment& at) -> const char* {
-        if (producer.kind != Group::Kind::Loops && !sums_groups(graph_, uses_, producer, reduce)) {
+        if (producer.kind != Group::Kind::Loops && !can_reduce(graph_, uses_, producer, reduce)) {
           return "an epilogue cannot reduce";
         }
         if (producer.domain != domain || at.index != generic_index(domain) ||
@@ -218,8 +213,15 @@ void Fuser::visit_product(Value value) {
     const Value operand = node.operands[i];
     const Type& type = graph_[operand].type;
     std::optional<Placement> placement = locate(graph_, result_, operand);
-    if (!placement || !(own != nullptr ? own->can_read(i, type, placement->offset)
-                                       : has_independent_rows(type, placement->offset))) {
+    const auto is_readable = [&] {
+      if (own == nullptr) return has_independent_rows(type, placement->offset);
+      const Buffer& buffer = result_.buffers[placement->buffer];
+      const bool is_stable =
+          buffer.kind == Buffer::Kind::Arena ||
+          (buffer.kind == Buffer::Kind::Input && graph_.inputs()[buffer.position].is_weight);
+      return (is_stable || !own->is_foreign()) && own->can_read(i, type, placement->offset);
+    };
+    if (!placement || !is_readable()) {
       placement = allocate_row_major(type);
       sources_[value].insert(write(operand, *placement));
     }

@@ -2,6 +2,7 @@
 
 #include "fusion/fuser.h"
 #include "fusion/layout.h"
+#include "fusion/product.h"
 #include "graph/build.h"
 #include "graph/views.h"
 
@@ -37,7 +38,11 @@ Fuser::Search Fuser::find_producer(Value value, const Objection& objection) {
     const bool is_last = group == candidates.front();
     const std::optional<Alignment> at = align(graph_, result_, group, value);
     const char* remark = nullptr;
-    if (!at || !reads_in_step(graph_, result_, group, value, at->index)) {
+    const Product* own =
+        producer.kind == Group::Kind::Product ? as_product(graph_[producer.members[0]]) : nullptr;
+    if (own != nullptr && own->is_foreign()) {
+      remark = "another library's kernel takes no epilogue";
+    } else if (!at || !reads_in_step(graph_, result_, group, value, at->index)) {
       remark = "it reads other elements than the producer has in hand";
     } else if (!is_last && is_read_[group]) {
       remark = "another operand is computed after the producer is needed";

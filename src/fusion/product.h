@@ -21,8 +21,14 @@ class Product : public TargetOperation {
   virtual bool can_read(size_t operand, const Type& type, const Extent& offset) const = 0;
   /// Whether the result's batch axes lie as the left side's do. If not, it is row-major.
   virtual bool follows_left_side() const { return true; }
-  /// Whether its last batch axis counts groups of the depth, whose sum it can take in.
-  virtual bool sums_groups() const { return false; }
+  /// Whether its kernel can take in `reduce` of its epilogue, whose rank is `rank`. If
+  /// `shares_terms`, something else may need what is folded too.
+  virtual bool can_reduce(const op::Reduce& /*reduce*/, int /*rank*/, bool /*shares_terms*/) const {
+    return false;
+  }
+  /// Whether code that Vitrify did not generate computes it. That takes no epilogue, and touches
+  /// only weights and temporaries, whose addresses seldom change.
+  virtual bool is_foreign() const { return false; }
   /// Adds the loops and the operands to a kernel that has its epilogue.
   virtual void lower(KernelBuilder& builder) const = 0;
 };

@@ -277,7 +277,9 @@ struct Item {
 
 /// The operand, held in memory in row-major order.
 struct Materialize {
-  VITRIFY_OPERATION(Materialize, "materialize", );
+  /// Whether hoisting stops here, so that each call reads this and not what is made of it.
+  bool is_final = false;
+  VITRIFY_OPERATION(Materialize, "materialize", is_final);
 };
 
 /// An operation that one target defines, such as a product on weights in its own packing.

@@ -35,6 +35,20 @@ Value times_reciprocal(Graph& graph, Value value, Value scales) {
   return map(graph, Mul, {value, map(graph, Div, {build::constant(graph, DType::F32, 1), scales})});
 }
 
+Value nearest_number(Graph& graph, Format format, Value value) {
+  constexpr int exponent_field = 0x7f800000;
+  const FormatInfo& row = info(format);
+  value = with_number(graph, Min, with_number(graph, Max, value, row.lowest), row.highest);
+  // Adding a number whose last bit is worth one step of the format rounds to that step.
+  const Value bits =
+      with_number(graph, And, build::bit_cast(graph, value, DType::I32), exponent_field);
+  const Value power = with_number(graph, Max, build::bit_cast(graph, bits, DType::F32),
+                                  std::ldexp(1, 1 - row.bias()));
+  const Value large =
+      with_number(graph, Mul, power, std::ldexp(1.5, single_fraction_bits - row.fraction_bits()));
+  return map(graph, Sub, {map(graph, Add, {value, large}), large});
+}
+
 bool is_never_negative(const Graph& graph, Value root) {
   PerValue<bool> known(graph);
   const auto is_known = [&](Value value) -> bool { return known[value]; };
@@ -107,18 +121,21 @@ Value through_bytes(Graph& graph, Value value, Value peaks) {
 }
 
 Value round_to(Graph& graph, Format format, Value value, Value scales) {
-  constexpr int exponent_field = 0x7f800000;
-  const FormatInfo& row = info(format);
-  value = with_number(graph, Max, map(graph, Div, {value, scales}), row.lowest);
-  value = with_number(graph, Min, value, row.highest);
-  // Adding a number whose last bit is worth one step of the format rounds to that step.
-  const Value bits =
-      with_number(graph, And, build::bit_cast(graph, value, DType::I32), exponent_field);
-  const Value power = with_number(graph, Max, build::bit_cast(graph, bits, DType::F32),
-                                  std::ldexp(1, 1 - row.bias()));
-  const Value large =
-      with_number(graph, Mul, power, std::ldexp(1.5, single_fraction_bits - row.fraction_bits()));
-  return map(graph, Mul, {map(graph, Sub, {map(graph, Add, {value, large}), large}), scales});
+  return map(graph, Mul, {nearest_number(graph, format, map(graph, Div, {value, scales})), scales});
+}
+
+std::optional<Rounded> as_rounded(Graph& graph, Format format, Value value) {
+  Value source = value;
+  for (const ElementOp function : {Mul, Sub, Add, Min, Max}) {
+    if (!graph[source].is(function)) return std::nullopt;
+    source = graph[source].operands[0];
+  }
+  // Equal work has equal values, so building it again finds what is there.
+  const Rounded parts{graph[value].operands[0], graph[value].operands[1]};
+  if (graph.dtype(source) != DType::F32 || nearest_number(graph, format, source) != parts.numbers) {
+    return std::nullopt;
+  }
+  return parts;
 }
 
 Pruned prune_two_of_four(Graph& graph, Value weights) {

@@ -28,6 +28,13 @@ Value through_bytes(Graph& graph, Value value, Value peaks);
 /// The same as encoding in a small float and decoding, with fewer instructions.
 Value round_to(Graph& graph, Format format, Value value, Value scales);
 
+/// The factors of what `round_to` gave.
+struct Rounded {
+  Value numbers;  ///< Float32s that the format holds exactly.
+  Value scales;
+};
+std::optional<Rounded> as_rounded(Graph& graph, Format format, Value value);
+
 /// The operands of an `op::Spread`.
 struct Pruned {
   Value kept;

@@ -41,7 +41,9 @@ PerValue<bool> find_preparable(const Graph& graph, bool may_not_run) {
   for (const Value value : graph.values()) {
     const Node& node = graph[value];
     frozen[value] = frozen[value] && !(may_not_run && may_raise(node)) &&
-                    std::ranges::all_of(node.operands, [&](Value v) -> bool { return frozen[v]; });
+                    std::ranges::all_of(node.operands, [&](Value operand) -> bool {
+                      return frozen[operand] && !stops_hoisting(graph[operand]);
+                    });
     if (!frozen[value]) continue;
     from_weight[value] =
         node.is<op::Input>() || std::ranges::any_of(node.operands, [&](Value operand) -> bool {

@@ -20,6 +20,10 @@ struct Hoisted {
   std::vector<WeightTransform> transforms;
 };
 
+inline bool stops_hoisting(const Node& node) {
+  return node.is<op::Materialize>() && node.as<op::Materialize>()->is_final;
+}
+
 /// The work on weights alone. Views, widening casts and whatever a broadcast has enlarged are left
 /// out, as they are cheaper to redo than to keep. If the graph `may_not_run`, so is whatever could
 /// raise.

@@ -208,7 +208,10 @@ Graph isolate_family(const Layers& layers, int family) {
         build::broadcast(graph, like(without_broadcast(flat, node.operands[1]), true), shape);
     const Value result = build::permute(graph, graph.add(node.operation, {activations, weights}),
                                         order(layer.product));
-    graph.add_output(result, row_major_strides(graph.shape(result)));
+    // A model of 16 bits rounds it.
+    const DType stored = graph.dtype(as_stored(graph, activations));
+    graph.add_output(is_half(stored) ? build::cast(graph, result, stored) : result,
+                     row_major_strides(graph.shape(result)));
   }
   return graph;
 }

@@ -116,7 +116,8 @@ Value encoded_weights(Graph& graph, const Sides& sides, const Choice& choice,
 }
 
 /// With scales that each call finds.
-Value encoded_activations(Graph& graph, const Sides& sides, const Scheme& scheme) {
+Value encoded_activations(Graph& graph, const Sides& sides, const Choice& choice) {
+  const Scheme& scheme = *choice.scheme;
   const Format format = scheme.activations;
   if (!info(format).is_integer()) {
     const Value most = peak(graph, sides.left, build::all_axes(graph.rank(sides.left)));
@@ -124,7 +125,8 @@ Value encoded_activations(Graph& graph, const Sides& sides, const Scheme& scheme
   }
   const int axis = sides.axis + 1;
   const int64_t depth = depth_of(graph, sides);
-  const int64_t group = activation_group(scheme, depth);
+  const int64_t group =
+      choice.scales_whole_tokens && scheme.group == 0 ? depth : activation_group(scheme, depth);
   return build::decode(graph, group < depth
                                   ? encode_in_groups(graph, format, sides.left, axis, group)
                                   : encode_symmetric(graph, format, sides.left, {axis}));
@@ -190,7 +192,7 @@ Value quantize_matmul(Graph& graph, const Node& node, Values operands, const Cho
     if (peaks) {
       apply_calibration(graph, sides, scheme->activations, *peaks);
     } else if (scheme->scales == Scheme::Scales::EachCall) {
-      sides.left = encoded_activations(graph, sides, *scheme);
+      sides.left = encoded_activations(graph, sides, choice);
     }
     sides.right = encoded_weights(graph, sides, choice, adjustments);
   }

@@ -14,6 +14,8 @@ struct Choice {
   bool sparse = false;
   /// Whether calibration has found better codes than the nearest. Only for weights in groups.
   bool is_adjusted = false;
+  /// Whether `int8dq` gives each token one scale, and not one for each group of its channels.
+  bool scales_whole_tokens = false;
 };
 
 /// Encodes the weights of each layer, and its activations if the scheme says so. The encoding is

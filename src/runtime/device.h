@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -78,6 +79,13 @@ class Device {
 
   virtual std::shared_ptr<Memory> allocate(size_t bytes) = 0;
 
+  /// Copies in order with the launches. Either side may be the host's, which `wait` then frees.
+  virtual void copy(void* to, const void* from, size_t bytes) {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+  /// Returns once all that it has been given is done.
+  virtual void wait() {}
+
   /// Gives the arena, which lasts until the next run. `sizes` lasts until the end of this one.
   virtual std::byte* begin(std::span<const int64_t> sizes, int64_t arena_bytes,
                            int64_t scratch_bytes) = 0;
@@ -100,6 +108,8 @@ class Device {
   virtual void publish(Memory& /*weight*/) {}
   /// Hears that the launches from now on read `weight`.
   virtual void acquire(const Memory& /*weight*/) {}
+  /// Hears that the runs from now on prepare them.
+  virtual void start_preparing() {}
   /// Hears that a call has prepared all that it needed to.
   virtual void finish_preparing() {}
 };

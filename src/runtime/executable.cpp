@@ -203,6 +203,12 @@ int64_t Executable::arena_bytes(std::span<const int64_t> sizes) const {
   return bind(sizes)->arena_bytes;
 }
 
+bool Executable::uses_input(int position) const {
+  return std::ranges::any_of(slots_, [&](const Place& place) {
+    return place.base == Place::Input && place.number == position;
+  });
+}
+
 void Executable::run(Device& device, std::span<const int64_t> sizes,
                      std::span<const void* const> inputs, std::span<void* const> outputs) const {
   require(inputs.size() == inputs_, "{} inputs were given, not {}", inputs.size(), inputs_);

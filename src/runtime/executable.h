@@ -57,6 +57,8 @@ class Executable {
            std::span<void* const> outputs) const;
 
   int64_t arena_bytes(std::span<const int64_t> sizes) const;
+  /// Whether any command has the input at this position.
+  bool uses_input(int position) const;
 
  private:
   /// All that follows from the sizes. Calls mostly repeat them, so the latest few are kept.

@@ -56,6 +56,7 @@ PreparedWeights Program::prepare(Device& device, std::span<const void* const> in
                                  std::span<const Argument> states,
                                  std::vector<int>& prepared_from) const {
   PreparedWeights weights;
+  device.start_preparing();
   for (const PreparedWeight& preparation : preparations_) {
     allow_interruption();
     WeightKey key{preparation.transform, {}};

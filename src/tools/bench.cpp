@@ -29,6 +29,7 @@ class Stopwatch {
 
 struct Figures {
   int threads;
+  std::string device;
   double opening_seconds;
   double loading_seconds;  ///< Opening included.
   CompileReport report;
@@ -127,7 +128,8 @@ double time_call(Call& call, deploy::Model& model, int threads) {
 }
 
 void print_json(const Figures& figures) {
-  std::string text = fmt::format(R"({{"isa": "{}")", cpu::host_target().isa.name);
+  std::string text =
+      fmt::format(R"({{"device": "{}", "isa": "{}")", figures.device, cpu::host_target().isa.name);
   const auto add = [&](std::string_view key, auto value) {
     text += fmt::format(R"(, "{}": {})", key, value);
   };
@@ -153,8 +155,13 @@ void print_table(const Figures& figures, Ports ports, const Call& call) {
     fmt::print("input       {}: {}\n", ports[i].name, file::describe(input.dtype, input.shape));
   }
   const CompileReport& report = figures.report;
-  fmt::print("processor   {}, {}\n", cpu::host_target().isa.name,
-             describe_count(figures.threads, "thread"));
+  if (figures.device == "cpu") {
+    fmt::print("processor   {}, {}\n", cpu::host_target().isa.name,
+               describe_count(figures.threads, "thread"));
+  } else {
+    fmt::print("device      {}, with the copies of inputs and outputs in each call\n",
+               figures.device);
+  }
   fmt::print("load        {}, of which {} to verify and {} to compile\n",
              describe_seconds(figures.loading_seconds), describe_seconds(figures.opening_seconds),
              describe_seconds(report.seconds));
@@ -183,7 +190,8 @@ void execute(const BenchCommand& command) {
   Call call(signature, gather_inputs(command, archive, signature));
 
   const Stopwatch loading;
-  deploy::Model model(std::move(archive), figures.threads);
+  deploy::Model model(std::move(archive), figures.threads, command.device);
+  figures.device = model.site().name();
   figures.loading_seconds = figures.opening_seconds + loading.seconds();
   figures.loaded_resident_bytes = resident_bytes();
   figures.report = model.report();

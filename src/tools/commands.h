@@ -28,6 +28,7 @@ struct CallArguments {
 struct RunCommand : CallArguments {
   std::vector<std::string> outputs;
   int threads = 0;
+  std::string device = "cpu";
 };
 
 struct BenchCommand : CallArguments {
@@ -35,6 +36,7 @@ struct BenchCommand : CallArguments {
   double seconds = 3;
   int calls = 0;  ///< If not 0, it replaces `seconds`.
   int threads = 0;
+  std::string device = "cpu";
   bool as_json = false;
 };
 
@@ -42,6 +44,7 @@ struct GenerateCommand {
   std::string program;
   std::string sound;  ///< A file.
   apps::Request request;
+  std::string device = "cpu";
   bool as_json = false;
 };
 
@@ -54,6 +57,7 @@ struct InspectCommand {
 struct WarmCommand {
   std::vector<std::string> programs;
   int threads = 0;
+  std::string device = "cpu";
 };
 
 void execute(const RunCommand& command);

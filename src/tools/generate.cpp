@@ -39,10 +39,12 @@ void execute(const GenerateCommand& command) {
     request.samples = sound.value().view();
   }
   file::Archive archive = deploy::open(command.program);
-  // Reading the tokenizer takes a third as long as compiling does.
+  // Reading the tokenizer takes a third as long as compiling does, so the two are done at once.
   auto reading =
       std::async(std::launch::async, [files = archive.files] { return apps::Application(files); });
-  deploy::Model model(std::move(archive), request.threads);
+  const bool may_generate = std::ranges::count(archive.entries, "prompt", &file::Entry::name) > 0;
+  deploy::Model model(std::move(archive), request.threads, command.device,
+                      /*is_lazy=*/!may_generate);
   const apps::Application application = reading.get();
 
   // The first row is printed as it comes, and the others after it.

@@ -73,7 +73,9 @@ void add_program(CLI::App* app, std::string& program) {
   app->add_option("program", program, "The saved program")->required()->type_name("FILE");
 }
 
-void add_threads(CLI::App* app, int& threads) {
+void add_placement(CLI::App* app, int& threads, std::string& device) {
+  app->add_option("-d,--device", device, "cpu, which is the default, cuda, or a GPU such as cuda:1")
+      ->type_name("NAME");
   app->add_option("-t,--threads", threads, "By default, as many as the process may use")
       ->check(CLI::Range(1, most_threads).description(""))
       ->type_name("N");
@@ -130,7 +132,7 @@ void add_generate(CLI::App* app, std::span<char*> literal) {
                   "Above 1, make repeats less likely")
       ->type_name("X");
   app->add_option("--seed", request.seed, "Of the sampling")->type_name("N");
-  add_threads(app, request.threads);
+  add_placement(app, request.threads, command.device);
   app->add_flag("--json", command.as_json, "Print a line of JSON for each token");
   app->footer(R"(Each further word is a prompt. What is left out is as the model's own settings say.
 
@@ -145,7 +147,7 @@ void add_run(CLI::App* app) {
   app->add_option("-o,--output", command.outputs, "See below; it may be repeated")
       ->allow_extra_args(false)
       ->type_name("[NAME=]FILE");
-  add_threads(app, command.threads);
+  add_placement(app, command.threads, command.device);
   app->footer(std::string(input_forms) + "\n\n" + output_forms);
 }
 
@@ -163,7 +165,7 @@ void add_bench(CLI::App* app) {
       ->check(CLI::Range(1, most_calls).description(""))
       ->excludes(seconds)
       ->type_name("N");
-  add_threads(app, command.threads);
+  add_placement(app, command.threads, command.device);
   app->add_flag("--json", command.as_json, "Print the figures as JSON, in seconds and bytes");
   app->footer(std::string(input_forms) +
               "\nThe others are made up, at the optimal shapes that suit those: random floats, or "
@@ -180,7 +182,7 @@ void add_inspect(CLI::App* app) {
 void add_warm(CLI::App* app) {
   auto& command = command_of<WarmCommand>(app);
   app->add_option("programs", command.programs, "Saved programs")->required()->type_name("FILE");
-  add_threads(app, command.threads);
+  add_placement(app, command.threads, command.device);
   app->footer("VITRIFY_CACHE_DIR says where the cache is. It fails unless the code was kept.");
 }
 

@@ -29,7 +29,7 @@ void execute(const RunCommand& command) {
   const std::vector<Destination> destinations = plan_outputs(command.outputs, ports);
   Call call(signature, require_all(given_inputs(command, archive, signature), signature.inputs()));
 
-  deploy::Model model(std::move(archive), command.threads);
+  deploy::Model model(std::move(archive), command.threads, command.device);
   if (command.seed) model.seed(*command.seed);
   call.run(model, command.threads);
 

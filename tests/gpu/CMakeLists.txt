@@ -11,7 +11,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 endif()
 # Only the loops over lanes and bytes repay the time that optimising takes.
 foreach(name access addressing collective conversion decoder execute floating global_memory integer
-             region shared_memory staging)
+             region shared_memory staging warp_group)
   set_source_files_properties(interpreter/${name}.cpp PROPERTIES COMPILE_OPTIONS
                                                                  "-O3;-ffp-contract=off")
 endforeach()

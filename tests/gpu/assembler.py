@@ -64,12 +64,24 @@ def _assemble(ptx: str, architecture: str) -> None:
         raise AssemblyError(f"does not assemble for {architecture}:\n{log}")
     if re.search(r"\b[1-9]\d* bytes spill", log):
         raise AssemblyError(f"spills registers on {architecture}:\n{log}")
+    if "Performance Loss" in log:
+        raise AssemblyError(f"ptxas makes its products wait on {architecture}:\n{log}")
+
+
+def _suitable(ptx: str, architectures: Sequence[str]) -> list[str]:
+    """Those on which the module's own target runs."""
+    number, specific = re.search(r"\.target sm_(\d+)(a?)", ptx).groups()
+    if specific:
+        return [f"sm_{number}a"]
+    later = [each for each in architectures if int(each[3:]) >= int(number)]
+    # Hopper never gets Ada's instruction for fp8.
+    return [each for each in later if (number, each) != ("89", "sm_90")]
 
 
 def check(ptx: str, architectures: Sequence[str] = ARCHITECTURES) -> None:
     """Raises AssemblyError unless the module assembles for each architecture without spilling."""
     key = hashlib.sha256((_version() + ptx).encode()).hexdigest()[:32]
-    for architecture in architectures:
+    for architecture in _suitable(ptx, architectures):
         passed = CACHE / f"{key}.{architecture}"
         if not passed.exists():
             _assemble(ptx, architecture)

@@ -11,7 +11,9 @@ from tf32 import allow_tf32
 from vitrify import _core
 
 SHARED = Path(__file__).parents[1] / "python"
-sys.path += [str(SHARED / part) for part in ("", "compiler", "operators", "pipelines")]
+sys.path += [
+    str(SHARED / part) for part in ("", "compiler", "operators", "pipelines", "quantization")
+]
 
 
 def pytest_configure(config):
@@ -42,6 +44,9 @@ def exact_bounds(request):
     torch.cuda.init()
     torch.cuda.memory.caching_allocator_enable(not is_exact)
     _core.isolate_buffers(is_exact)
+    yield
+    if standin_control.is_active():
+        standin_control.clear_fault()
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +54,24 @@ def exact_float32(monkeypatch):
     allow_tf32(convolution=False, matmul=False)
     # Dynamo flushes the processor's caches to time its guards, which is a tenth of a small graph.
     monkeypatch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, raising=False)
+
+
+@pytest.fixture
+def plan_for(monkeypatch):
+    """Has code made as for a lesser card, which this one can run too."""
+
+    def plan(capability=None, multiprocessors=None, shared_bytes=None, driver=None):
+        real = _core.open_card(0)
+        if capability and capability > real.capability:
+            pytest.skip(f"it needs sm_{capability}")
+        if capability == 90 and real.capability != 90:
+            pytest.skip("it needs Hopper")
+        card = _core.CudaTarget(
+            multiprocessors or real.multiprocessors,
+            min(shared_bytes or real.shared_bytes, real.shared_bytes),
+            capability=capability or real.capability,
+            driver=min(driver or real.driver, real.driver),
+        )
+        monkeypatch.setattr(_core, "open_card", lambda _: card)
+
+    return plan

@@ -67,6 +67,12 @@ def _convolution(_: Any, image: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return result.contiguous(memory_format=formats.pop() if formats else torch.contiguous_format)
 
 
+def _cudnn_convolution(_: Any, image: Tensor, weight: Tensor, *rest: Any, out: Tensor) -> Tensor:
+    padding, strides, dilations, groups = rest[:4]
+    settings = strides, padding, dilations, False, [0] * len(padding), groups
+    return out.copy_(_convolution(None, image, weight, None, *settings))
+
+
 def _softmax(operation: Any, values: Tensor, axis: int, half_to_float: bool) -> Tensor:
     return operation(values.float() if half_to_float else values, axis, False)
 
@@ -204,6 +210,7 @@ _KERNELS: dict[str, Kernel] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "convolution": _convolution,
     "cudnn_batch_norm": _batch_norm,
+    "cudnn_convolution.out": _cudnn_convolution,
     "cudnn_grid_sampler": _grid_sampler,
     "native_batch_norm": _native_batch_norm,
     "topk": _topk,

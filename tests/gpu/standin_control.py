@@ -45,6 +45,10 @@ class Counters:
     launches: int
     # Synchronisations, frees, copies to pageable memory and `item()`, but no eager operation.
     waits: int
+    # Of the driver's graphs, whose kernels are not among the launches.
+    graph_launches: int
+    node_updates: int
+    graphs: int
     # Calls that used each device's context: all of them, and those through the driver interface.
     calls: tuple[int, ...]
     driver_calls: tuple[int, ...]
@@ -74,6 +78,7 @@ class _Counters(ctypes.Structure):
     _fields_ = (
         ("launches", c_uint64),
         ("waits", c_uint64),
+        ("graph_work", c_uint64 * 3),
         ("calls", c_uint64 * DEVICES),
         ("driver_calls", c_uint64 * DEVICES),
         ("work", c_uint64 * 3),
@@ -118,6 +123,7 @@ def counters() -> Counters:
     return Counters(
         raw.launches,
         raw.waits,
+        *raw.graph_work,
         tuple(raw.calls),
         tuple(raw.driver_calls),
         *raw.work,
@@ -140,6 +146,11 @@ def launches() -> list[Launch]:
         Launch(r.stream, r.device, tuple(r.grid), tuple(r.block), r.shared_bytes, r.kernel.decode())
         for r in records[: count.value]
     ]
+
+
+def live_graphs() -> int:
+    """How many of the driver's executable graphs have not been destroyed."""
+    return _process.standin_live_graphs()
 
 
 def pending(stream: torch.cuda.Stream | None = None) -> int:

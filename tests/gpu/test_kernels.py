@@ -1,10 +1,21 @@
 """Each kernel template, at the sizes and layouts that leave it a tail or a choice."""
 
+import re
+
 import pytest
 import standin_control
 import torch
 import torch.nn.functional as F
-from gpu_checks import FLOATS, GPU, TF32_TOLERANCE, check, compile_on_gpu, kernels_of, on_gpu
+from gpu_checks import (
+    FLOATS,
+    GPU,
+    TF32_TOLERANCE,
+    check,
+    compile_on_gpu,
+    in_dtype,
+    kernels_of,
+    on_gpu,
+)
 from tf32 import allow_tf32
 from torch import nn, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -58,12 +69,78 @@ def test_linear_layers(dtype, shape):
     check(model, (randn(2, rows, depth),), dtype=dtype)
 
 
+TILES = {
+    # The card, the dtype, the rows and columns, and what one multiprocessor must then choose.
+    "wgmma wide": (90, torch.float16, 250, 250, "128 x 256 by wgmma"),
+    "wgmma 192": (90, torch.bfloat16, 128, 192, "128 x 192 by wgmma"),
+    "wgmma 160": (90, torch.float16, 120, 160, "128 x 160 by wgmma"),
+    "wgmma square": (90, torch.float16, 125, 120, "128 x 128 by wgmma"),
+    "wgmma small": (90, torch.float16, 50, 60, "64 x 64 by wgmma"),
+    "mma wide": (80, torch.float16, 250, 250, "128 x 256 by mma"),
+    "mma square": (80, torch.bfloat16, 125, 120, "128 x 128 by mma"),
+    "mma tall": (80, torch.float16, 128, 64, "128 x 64 by mma"),
+    "mma flat": (80, torch.float16, 3, 200, "16 x 64 by mma"),
+    "multiply-adds": (80, torch.float32, 125, 120, "128 x 128 by multiply-adds"),
+}
+
+
+@pytest.mark.parametrize("name", TILES)
+def test_each_tile(name, plan_for):
+    capability, dtype, rows, columns, tile = TILES[name]
+    plan_for(capability, multiprocessors=1)
+    inputs = randn(rows, 520), randn(columns, 520)
+    compiled = check(lambda a, b: F.linear(a, b), inputs, dtype=dtype)
+    (kernel,) = kernels_of(compiled, *on_gpu(in_dtype(inputs, dtype)))
+    assert f"tile of {tile}" in kernel
+
+
+@each_float
+def test_a_deep_product_of_few_blocks_is_split_and_joined_in_the_next_norm(dtype):
+    model = nn.Sequential(nn.Linear(8192, 64), nn.LayerNorm(64))
+    x = randn(5, 8192)
+    product, norm = kernels_of(check(model, (x,), dtype=dtype), on_gpu(x.to(dtype)))
+    assert re.search(r"parallel i0 < [2-8]", product) and "reduce" in norm
+
+
 @half_and_single
-def test_the_largest_tile(dtype):
-    inputs = randn(130, 125, 40), randn(130, 40, 120)
-    compiled = check(lambda a, b: a @ b, inputs, dtype=dtype)
-    kernels = kernels_of(compiled, *on_gpu([x.to(dtype) for x in inputs]))
-    assert "tile of 128 x 128" in kernels[-1]
+def test_a_deep_convolution_is_split(dtype):
+    x = randn(1, 1024, 4, 5).contiguous(memory_format=torch.channels_last)
+    compiled = check(nn.Sequential(nn.Conv2d(1024, 24, 3, padding=1), nn.ReLU()), (x,), dtype=dtype)
+    assert re.search(r"[2-8] parts", kernels_of(compiled, on_gpu(x.to(dtype)))[0])
+
+
+class Gated(nn.Linear):
+    def __init__(self, columns, shows_gate=False):
+        super().__init__(40, 2 * columns)
+        self.shows_gate = shows_gate
+
+    def forward(self, x):
+        both = super().forward(x)
+        value, gate = both.chunk(2, -1)
+        return value * F.gelu(gate), *[both] * self.shows_gate
+
+
+@each_float
+@pytest.mark.parametrize(("columns", "shows_gate"), [(72, False), (256, True)])
+def test_geglu_is_an_epilogue(dtype, columns, shows_gate, plan_for):
+    plan_for(multiprocessors=2)
+    x = randn(2, 70, 40)
+    compiled = check(Gated(columns, shows_gate), (x,), dtype=dtype)
+    assert len(kernels_of(compiled, on_gpu(x.to(dtype)))) == 1
+
+
+def test_a_gate_of_odd_width_is_still_right():
+    check(Gated(13), (randn(9, 40),), dtype=torch.float16)
+
+
+@half_and_single
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_upsampling_folds_into_the_convolution(dtype, dynamic):
+    model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(16, 24, 3, padding=1), nn.SiLU())
+    x = randn(2, 16, 5, 7).contiguous(memory_format=torch.channels_last)
+    compiled = check(model, (x,), dtype=dtype, dynamic=dynamic)
+    (kernel,) = kernels_of(compiled, on_gpu(x.to(dtype)))
+    assert "taps [2, 2]" in kernel and "upsamples" in kernel
 
 
 def test_products_of_doubles_and_of_bytes():
@@ -121,6 +198,35 @@ def test_attention(name, dtype):
     check(
         lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=is_causal), inputs, dtype=dtype
     )
+
+
+@pytest.mark.parametrize(("head", "is_causal"), [(64, True), (72, False), (40, False)])
+def test_attention_with_many_queries_gives_a_warp_twice_as_many(head, is_causal, plan_for):
+    plan_for(multiprocessors=1)
+    inputs = [randn(1, 2, length, head) for length in (200, 150, 150)]
+    compiled = check(
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=is_causal),
+        inputs,
+        dtype=torch.float16,
+    )
+    assert "attention of 128 x" in kernels_of(compiled, *on_gpu([x.half() for x in inputs]))[0]
+
+
+@pytest.mark.parametrize("head", [64, 256])
+def test_decoding_joins_grouped_queries_and_splits_the_keys(head):
+    def decode(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    def call(keys):
+        mask = torch.rand(3, 1, 1, keys) > 0.3
+        mask[0, ..., : keys // 2], mask[1] = False, False
+        return randn(3, 4, 1, head), randn(3, 2, keys, head), randn(3, 2, keys, head), mask
+
+    compiled = check(decode, call(3), call(701), call(2), dtype=torch.float16)
+    kernel = next(
+        x for x in kernels_of(compiled, *on_gpu(in_dtype(call(9), torch.float16))) if "keys at" in x
+    )
+    assert "zero unless" in kernel and re.search(r"row i\d < 2\n", kernel)
 
 
 @pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT", "CUDNN"])
@@ -281,4 +387,5 @@ def test_accesses_are_wide_and_products_use_the_tensor_cores(name):
     counts = standin_control.counters()
     assert counts.launches == 1
     assert {width for width, count in counts.global_bytes.items() if count} == {16}
+    assert counts.bank_conflicts in (0, None)
     assert (counts.matrix_instructions > 0) == (name not in ("map", "norm"))

@@ -76,8 +76,10 @@ def test_what_inductor_lacks_is_refused_by_name(handed, options):
 
 
 def test_what_the_cuda_target_lacks_is_refused_by_name():
-    with pytest.raises(vitrify.OptionError, match=r"quantization cannot apply.*only for CPUs"):
-        compile_for_gpu(options={"gpu": "vitrify", "quantization": "int8wo"})
+    with pytest.raises(
+        vitrify.OptionError, match=r"quantize_attention cannot apply.*only for CPUs"
+    ):
+        compile_for_gpu(options={"gpu": "vitrify", "quantize_attention": True})
 
 
 def test_an_unknown_compiler_is_refused():

@@ -87,4 +87,4 @@ def is_own(tensor: Tensor) -> bool:
 def may_have_arrays(tensor: Tensor) -> bool:
     """An array forbids resizing for good, and holds the storage through a tensor of its own."""
     owner = tensor.untyped_storage()
-    return not owner.resizable() and torch._C._storage_Use_Count(owner._cdata) > 2
+    return tensor.is_cpu and not owner.resizable() and torch._C._storage_Use_Count(owner._cdata) > 2

@@ -12,15 +12,18 @@ from vitrify import _core, _torch, build
 from vitrify._torch import snapshots  # noqa: F401 - it lets runners bind weights
 from vitrify._torch.cuda import tf32
 from vitrify.debug import Log
-from vitrify.execution import cuda, offload
+from vitrify.execution import offload
+from vitrify.execution.gpu import host, race
 from vitrify.lowering import devices, layouts
 from vitrify.lowering.builder import TORCH_DTYPES
 from vitrify.options import Options
+from vitrify.records import RaceRecord
 
 
 @dataclass(frozen=True)
 class Program:
     compiled: _core.Compiled
+    races: Sequence[RaceRecord] = ()
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,19 @@ def _load_on_gpu(
 
     def find(flags: int, leads: Mapping[int, int]) -> tuple[Program, bool]:
         own = _core.with_unaligned_inputs(graph, leads) if leads else graph
-        card = cuda.target(device, flags)
-        target = device, flags, card.multiprocessors, card.shared_bytes
-        found = _find_or_compile(own, options, log, target, card)
+        card = host.target(device, flags)
+        target = (
+            device,
+            flags,
+            card.multiprocessors,
+            card.shared_bytes,
+            card.capability,
+            card.driver,
+        )
+        referee = None
+        if options.gpu_kernels != "vitrify":
+            referee = race.Referee(device, options.gpu_kernels, lambda x: load_alone(x, device))
+        found = _find_or_compile(own, options, log, (target, options.gpu_kernels), card, referee)
         held.append(found[0])
         return found
 
@@ -78,9 +91,14 @@ def _load_on_gpu(
     def specialize(flags: int, leads: Mapping[int, int]) -> _core.Compiled:
         return (find(flags, leads)[0] if leads or flags != first else program).compiled
 
-    host = cuda.Host(device)
-    runner = _core.CudaRunner(graph, device.index, on_host, TORCH_DTYPES, host, specialize)
+    services = host.Host(device, bool(options.offload_weights))
+    runner = _core.CudaRunner(graph, device.index, on_host, TORCH_DTYPES, services, specialize)
     return Loaded(runner.run, program, reused)
+
+
+def load_alone(graph: _core.Graph, device: torch.device) -> Callable[..., list[Tensor]]:
+    """A graph that is only there to be timed or checked."""
+    return load(graph, Options(gpu_kernels="vitrify"), Log(False), device).run
 
 
 def _find_or_compile(
@@ -89,6 +107,7 @@ def _find_or_compile(
     log: Log,
     target: Hashable,
     card: _core.CudaTarget | None = None,
+    referee: race.Referee | None = None,
 ) -> tuple[Program, bool]:
     digest = hashlib.sha256(str(graph).encode()).digest()
     settings = (
@@ -105,5 +124,6 @@ def _find_or_compile(
         return known, True
     # Tuning may choose other kernels in another process.
     identity = None if options.max_autotune else f"kernels {build.IDENTITY} {key}"
-    program = _programs[key] = Program(_core.compile(graph, *settings, observer, card, identity))
+    compiled = _core.compile(graph, *settings, observer, card, identity, referee)
+    program = _programs[key] = Program(compiled, referee.records if referee else ())
     return program, False

@@ -2,23 +2,26 @@
 
 A storage is marked, and PyTorch takes the mark off before it lets anything write. While the mark is
 there, a call needs only look the generation up. Without it, a hash says whether the contents have
-really changed; a GPU's are never read, and count as changed. Memory that can be written without
-PyTorch, as by NumPy or by another process, gets no mark.
+really changed. A GPU's count as changed, since reading them means waiting, unless a calibration
+depends on them. Memory that can be written without PyTorch, as by NumPy or by another process, gets
+no mark.
 """
 
+import contextlib
 import itertools
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from vitrify import _core
-from vitrify._torch import is_plain, locks, storage
+from vitrify._torch import cuda, is_plain, locks, storage
 from vitrify.execution import mappings
 from vitrify.lowering import layouts
 
@@ -28,6 +31,11 @@ Span = tuple[int, int]
 SETTLING_SECONDS = 1.0
 """Another thread may be amid a write, having taken the mark off before it was put back. So the mark
 is trusted only once the contents have been still for this long."""
+
+
+_HASHED_AT_ONCE = 1 << 22
+"""On a GPU, each of these bytes takes 24 more for a moment."""
+_MIXER = 0x1E3779B97F4A7C15
 
 
 class _Contents(NamedTuple):
@@ -46,6 +54,8 @@ class _Memory:
     mark: int = 0
     """A number for the mark that it was last given, or 0 if it could not have one."""
     settles_at: float = 0
+    is_compared: bool = False
+    """Whether its generation must outlast a write that changes nothing."""
     contents: dict[Span, _Contents] = field(default_factory=dict)
 
     def distrust(self) -> None:
@@ -68,6 +78,11 @@ _marks_given = 0
 
 def generation(tensor: Tensor) -> int:
     span = storage.address(tensor), layouts.reach(tensor)
+    if not tensor.is_cpu:
+        with locks.weights:
+            if not (memory := _follow(tensor)).is_compared:
+                memory.is_compared = True
+                memory.distrust()
     return (storage.is_unwritten(tensor) and trusted.get(span)) or examine(tensor, span)
 
 
@@ -80,6 +95,8 @@ def examine(tensor: Tensor, span: Span) -> int:
         is_settled = bool(memory.mark) and time.monotonic() >= memory.settles_at
         if tensor.is_cpu:
             found = memory.hash(span)
+        elif memory.is_compared:
+            found = _hash_on_gpu(span, tensor.device)
         else:
             found = memory.mark if is_settled else next(_numbers)
         known = memory.contents.get(span)
@@ -90,6 +107,29 @@ def examine(tensor: Tensor, span: Span) -> int:
         if is_settled:
             trusted[span] = known.generation
         return known.generation
+
+
+def _hash_on_gpu(span: Span, device: torch.device) -> int:
+    """A sum of the bytes, each times an odd number of its own."""
+    with cuda.plainly():
+        contents = cuda.tensor_at(span[0], torch.uint8, [span[1]], [1], device)
+        places = torch.arange(1, min(span[1], _HASHED_AT_ONCE) + 1, device=device) * _MIXER
+        factors = (places ^ places >> 29) * _MIXER | 1
+        sums = [(part * factors[: len(part)]).sum() for part in contents.split(_HASHED_AT_ONCE)]
+        return hash(tuple(torch.stack(sums).tolist()))
+
+
+@contextlib.contextmanager
+def moving(tensor: Tensor) -> Iterator[None]:
+    """A tensor whose contents get new memory meanwhile keeps its generation."""
+    with locks.weights:
+        old = _follow(tensor)
+        known = old.contents.get((storage.address(tensor), layouts.reach(tensor)))
+        yield
+        new = _follow(tensor)
+        new.is_own, new.is_compared = old.is_own, old.is_compared
+        if known and old.is_compared:
+            new.contents[storage.address(tensor), layouts.reach(tensor)] = known
 
 
 def confirm(tensor: Tensor) -> None:
@@ -171,11 +211,11 @@ def _mark(memory: _Memory, tensor: Tensor) -> None:
         storage.mark_unwritten(tensor)
         memory.mark = next(_numbers) if storage.is_unwritten(tensor) else 0
     # A GPU's new weight is spared the wait, during which each call would prepare it.
-    may_race = (tensor.is_cpu or had_mark) and not _is_alone()
+    may_race = (tensor.is_cpu or had_mark) and not is_alone()
     memory.settles_at = time.monotonic() + SETTLING_SECONDS if may_race else 0
 
 
-def _is_alone() -> bool:
+def is_alone() -> bool:
     """Whether every other thread of Python's is waiting in the standard library."""
     me = threading.get_ident()
     return all(

@@ -1,6 +1,8 @@
 """Chooses what becomes of each layer of a graph, by the options, calibration and timing."""
 
+import functools
 import hashlib
+import json
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -11,11 +13,14 @@ import torch
 from torch import Tensor
 
 from vitrify import _core, schemes
+from vitrify._torch import cuda
 from vitrify.calibration import Calibration, Moments
 from vitrify.debug import Log
 from vitrify.errors import AccuracyWarning
 from vitrify.execution import programs, writes
+from vitrify.execution.gpu import timing
 from vitrify.execution.reporting import callers_level, topics_told
+from vitrify.lowering import devices
 from vitrify.options import Options
 from vitrify.quantization import autoquant, gptq
 from vitrify.schemes import AUTOMATIC, SCHEMES
@@ -45,6 +50,16 @@ class Choice:
 def _without_calibration(layer: _core.Layer, static: Choice, reason: str) -> Choice:
     scheme = None if layer.is_thin else schemes.dynamic_counterpart(static.scheme or "")
     return Choice(scheme, static.sparse, reason)
+
+
+class Signature(NamedTuple):
+    """What a graph's runner takes: `sizes` numbers, and then its inputs."""
+
+    sizes: int
+    weights: Sequence[int]
+    """Their positions among the inputs."""
+    device: torch.device = devices.CPU
+    on_host: Sequence[int] = ()
 
 
 class Variant(NamedTuple):
@@ -80,15 +95,12 @@ def _copy(argument: Any) -> Any:
 
 
 class Quantization:
-    """Chooses what becomes of each layer of a graph, for one set of weights.
+    """Chooses what becomes of each layer of a graph, for one set of weights."""
 
-    `arguments` are those of the graph's runner: `sizes` numbers, and then its inputs.
-    """
-
-    def __init__(
-        self, quantizer: _core.Quantizer, sizes: int, weight_inputs: Sequence[int], options: Options
-    ) -> None:
-        self.weight_positions = {sizes + position for position in weight_inputs}
+    def __init__(self, quantizer: _core.Quantizer, signature: Signature, options: Options) -> None:
+        sizes = signature.sizes
+        self._signature = signature
+        self.weight_positions = {sizes + position for position in signature.weights}
         self.sqnr: float | None = None
         """What `autoquant` measured last."""
         self._quantizer = quantizer
@@ -133,6 +145,16 @@ class Quantization:
             choices = self._choose(choices, calibrated, arguments)
         return *self._quantize(choices, calibrated), choices
 
+    def _load(self, graph: _core.Graph, options: Options, log: Log) -> programs.Loaded:
+        return programs.load(graph, options, log, self._signature.device, self._signature.on_host)
+
+    def _load_for_a_while(self, graph: _core.Graph, freeze: bool = True) -> programs.Loaded:
+        """A graph that only helps to choose. It is not worth a race, and must move no weight."""
+        options = replace(self._options, gpu_kernels="vitrify", offload_weights=False)
+        return self._load(
+            graph, options if freeze else Options(gpu_kernels="vitrify", freeze=False), Log(False)
+        )
+
     def _weights(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         return tuple(arguments[position] for position in self._sources)
 
@@ -169,7 +191,7 @@ class Quantization:
 
     def _variant(self, choices: Sequence[Choice], calibrated: Sequence[Tensor | None]) -> Variant:
         graph, needed = self._quantize(choices, calibrated)
-        return Variant(programs.load(graph, self._options, Log(False)), needed)
+        return Variant(self._load_for_a_while(graph), needed)
 
     @staticmethod
     def _forget(key: Sequence[Tensor]) -> None:
@@ -182,7 +204,7 @@ class Quantization:
             warnings.warn(message, AccuracyWarning, stacklevel=callers_level())
 
     def _warn_of_pruning(self, choices: Sequence[Choice], arguments: Sequence[Any]) -> None:
-        check = programs.load(self._quantizer.check_pruning(), Options(freeze=False), Log(False))
+        check = self._load_for_a_while(self._quantizer.check_pruning(), freeze=False)
         (changes,) = check.run(*arguments)
         pairs = zip(choices, changes.tolist(), strict=True)
         if any(choice.sparse and changed for choice, changed in pairs):
@@ -201,9 +223,7 @@ class Quantization:
                 trials.append(Trial(self, arguments))
         adjusts = self._options.adjusts_codes
         if self._observer is None:
-            self._observer = programs.load(
-                self._quantizer.observe(adjusts), self._options, Log(False)
-            )
+            self._observer = self._load_for_a_while(self._quantizer.observe(adjusts))
         results = self._observer.run(*arguments)
         for number, layer in reversed(list(enumerate(self._layers))):
             if adjusts and layer.can_be_adjusted and layer.family == number:
@@ -241,8 +261,8 @@ class Quantization:
         found = known.get(use)
         if isinstance(found, Moments) and len(found.products) == layer.depth:
             graph = self._quantizer.describe_rounding(number, choice.scheme)
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                rounding = programs.load(graph, Options(freeze=False), Log(False)).run(*arguments)
+            with torch.no_grad(), torch.autocast(self._signature.device.type, enabled=False):
+                rounding = self._load_for_a_while(graph, freeze=False).run(*arguments)
                 found = known[use] = gptq.adjustments(found, *rounding)
         if isinstance(found, Tensor) and found.shape == (layer.depth, layer.columns):
             return found
@@ -320,13 +340,31 @@ class Quantization:
             and (scheme.allows_sparsity or not request.sparse)
             and (scheme.covers_convolutions or not is_convolution)
         ]
-        seconds = self._quantizer.time(
-            family,
-            [(scheme, request.sparse, False) for scheme in candidates],
-            _core.threads_beside_pytorch(torch.get_num_threads()),
-            "bfloat16" in self._options.enabled_precisions,
-        )
+        choices = [(scheme, request.sparse, False) for scheme in candidates]
+        if (device := self._signature.device) != devices.CPU:
+            seconds = _time_on_gpu(self._quantizer.variants(family, choices), device)
+        else:
+            threads = _core.threads_beside_pytorch(torch.get_num_threads())
+            allows_bfloat16 = "bfloat16" in self._options.enabled_precisions
+            seconds = self._quantizer.time(family, choices, threads, allows_bfloat16)
         return dict(zip(candidates, seconds, strict=True))
+
+
+def _time_on_gpu(graphs: Sequence[_core.Graph], device: torch.device) -> list[float]:
+    """The times are kept on disk, so that the same choices are made the next time."""
+    key = f"schemes {timing.setting(device)} {list(map(str, graphs))}"
+    if (text := _core.recall(key)) is None:
+        with torch.cuda.device(device), cuda.plainly():
+            calls = [
+                functools.partial(
+                    programs.load_alone(graph, device), *timing.made_up_inputs(graph, device)
+                )
+                for graph in graphs
+            ]
+            text = json.dumps(list(map(sum, timing.time_steps(calls, device)))).encode()
+        _core.remember(key, text)
+    seconds: list[float] = json.loads(text)
+    return seconds
 
 
 def _sample(tensors: Sequence[Tensor]) -> str:

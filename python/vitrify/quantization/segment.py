@@ -14,9 +14,9 @@ from vitrify import _core
 from vitrify._torch import locks
 from vitrify.calibration import ByWeights
 from vitrify.debug import Log
-from vitrify.execution import programs, writes
+from vitrify.execution import writes
 from vitrify.options import Options
-from vitrify.quantization.quantization import Choice, Quantization, Variant
+from vitrify.quantization.quantization import Choice, Quantization, Signature, Variant
 from vitrify.records import LayerRecord, SegmentRecord
 from vitrify.schemes import AUTOMATIC
 
@@ -38,13 +38,12 @@ class QuantizedSegment(Quantization):
         self,
         quantizer: _core.Quantizer,
         names: Sequence[str],
-        sizes: int,
-        weight_inputs: Sequence[int],
+        signature: Signature,
         caller: Caller,
         options: Options,
         log: Log,
     ) -> None:
-        super().__init__(quantizer, sizes, weight_inputs, options)
+        super().__init__(quantizer, signature, options)
         self._traced_names = names
         self._caller = caller
         self._log = log
@@ -56,9 +55,11 @@ class QuantizedSegment(Quantization):
             replace(choice, scheme=None) if choice.scheme == AUTOMATIC else choice
             for choice in self._requests([[name] for name in names])
         ]
-        loaded = programs.load(self._quantize(likely, [None] * len(likely))[0], options, log)
+        loaded = self._load(self._quantize(likely, [None] * len(likely))[0], options, log)
         self.program = loaded.program
-        self.record = SegmentRecord(loaded.program.compiled.report, loaded.reused)
+        self.record = SegmentRecord(
+            loaded.program.compiled.report, loaded.reused, device=str(signature.device)
+        )
         """It describes the latest weights to be settled."""
         self._describe(likely, names)
 
@@ -104,11 +105,12 @@ class QuantizedSegment(Quantization):
         graph, calibrated, choices = self.settle(arguments, names)
 
         is_news = list(map(str, choices)) != [layer.scheme for layer in self.record.layers]
-        loaded = programs.load(graph, self._options, self._log if is_news else Log(False))
+        loaded = self._load(graph, self._options, self._log if is_news else Log(False))
         variant = Variant(
             loaded, calibrated, writes.Witness(self._parameters(arguments)) if calibrated else None
         )
         self.record.report, self.record.sqnr = variant.loaded.program.compiled.report, self.sqnr
+        self.record.races = loaded.program.races
         self._describe(choices, [each[0] for each in names])
         for layer in self.record.layers:
             self._log.note(f"{layer.name or 'a layer'} {layer.shape}: {layer.scheme} {layer.note}")

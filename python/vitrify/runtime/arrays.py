@@ -1,4 +1,4 @@
-"""Shows NumPy's arrays and PyTorch's tensors to the core, without importing PyTorch.
+"""Shows NumPy's arrays, PyTorch's tensors and DLPack's to the core, without importing PyTorch.
 
 NumPy has no bfloat16. float32 stands in for it, unless the caller brings that of `ml_dtypes`.
 """
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from vitrify import _core
 from vitrify._core import DType
 from vitrify.errors import InputError
+from vitrify.runtime import dlpack
 
 NumPyArray: TypeAlias = NDArray[Any]
 
@@ -40,26 +41,56 @@ def is_tensor(value: object) -> bool:
 class Operand:
     """Something that the core reads, or writes if `is_written`. `label` names it in errors."""
 
-    __slots__ = ("_copy", "_label", "_value", "is_tensor", "view")
+    __slots__ = (
+        "_borrowed",
+        "_copy",
+        "_label",
+        "_value",
+        "device",
+        "is_foreign",
+        "is_tensor",
+        "view",
+    )
 
     def __init__(self, value: Any, dtype: DType, label: str, is_written: bool = False) -> None:
         self._value, self._label = value, label
         self._copy: NumPyArray | None = None
-        self.is_tensor = False
+        self.is_tensor = self.is_foreign = False
+        self.device = "cpu"
         if isinstance(value, np.ndarray):
             if is_written:
                 _require_writable(value.flags.writeable, value.shape, value.strides, label)
             self.view = self._view_array(value, dtype, label)
         elif is_tensor(value):
             self.is_tensor = True
-            self.view = _view_tensor(value, label)
+            if value.is_cuda:
+                self.device = str(value.device)
+            # On a GPU, PyTorch follows strides far sooner than the core, which visits the host.
+            self.view = _view_tensor(value, label, makes_dense=value.is_cuda and not is_written)
             if is_written:
                 _require_writable(not value.is_neg(), value.shape, value.stride(), label)
         elif isinstance(value, np.generic | int | float) and not is_written:
             self.view = self._view_array(_scalar(value, dtype, label), dtype, label)
+        elif dlpack.speaks(value):
+            self.is_foreign, self.device = True, dlpack.device_of(value, label)
+            self._borrowed = dlpack.borrow(value, label, is_written)
+            if (view := self._borrowed.view()) is None:
+                raise InputError(f"{label} has a dtype that no program takes")
+            self.view = view
+            if is_written:
+                _require_writable(True, view.shape, view.strides, label)
         else:
             raise InputError(
-                f"{label} must be a NumPy array or a PyTorch tensor, not {type(value).__name__}"
+                f"{label} must be a NumPy array, a PyTorch tensor or another with __dlpack__, not "
+                f"{type(value).__name__}"
+            )
+
+    def require_reach_of(self, device: str) -> None:
+        """A program on a GPU takes the host's memory too."""
+        if self.device not in ("cpu", device):
+            raise InputError(
+                f"{self._label} is on {self.device}, and the program on {device}; move the tensor, "
+                f"or the program with to({self.device!r})"
             )
 
     def _view_array(self, array: NumPyArray, wanted: DType, label: str) -> _core.View:
@@ -79,7 +110,7 @@ class Operand:
         """The core checks this too, but is shown only the copy of an array that was converted."""
         for other in others:
             is_hidden = other is not self and not (self._copy is None and other._copy is None)
-            are_arrays = not (self.is_tensor or other.is_tensor)
+            are_arrays = all(isinstance(x._value, np.ndarray) for x in (self, other))
             if is_hidden and are_arrays and np.shares_memory(self._value, other._value):
                 raise InputError(
                     f"the program writes to {self._label}, which shares memory with "
@@ -100,10 +131,10 @@ def empty_array(dtype: DType, shape: Sequence[int]) -> tuple[NumPyArray, _core.V
     return array, _core.View(dtype, shape, array.strides, array.ctypes.data, array)
 
 
-def empty_tensor(dtype: DType, shape: Sequence[int]) -> tuple[Any, _core.View]:
+def empty_tensor(dtype: DType, shape: Sequence[int], device: str = "cpu") -> tuple[Any, _core.View]:
     torch = loaded_torch()
     try:
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
     except RuntimeError as error:  # The shape is valid, so this is PyTorch's allocator.
         raise MemoryError(str(error)) from None
     return tensor, _core.View(dtype, shape, (), tensor.data_ptr(), tensor)
@@ -128,14 +159,15 @@ def _torch_dtypes() -> dict[Any, DType]:
     return {getattr(loaded_torch(), dtype.name): dtype for dtype in DType}
 
 
-def _view_tensor(tensor: Any, label: str) -> _core.View:
-    if not tensor.is_cpu:
-        raise InputError(f"{label} must be on the CPU, not on {tensor.device}")
+def _view_tensor(tensor: Any, label: str, makes_dense: bool) -> _core.View:
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise InputError(f"{label} must be on the CPU or an NVIDIA GPU, not on {tensor.device}")
     dtype = _torch_dtypes().get(tensor.dtype)
     if dtype is None:
         raise InputError(f"{label} is {tensor.dtype}, which no program takes")
     try:
         tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
+        tensor = tensor.contiguous() if makes_dense else tensor
         address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
         size = tensor.element_size()
         has_memory = address != tensor.storage_offset() * size or 0 in shape

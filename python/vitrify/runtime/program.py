@@ -5,13 +5,14 @@ from __future__ import annotations
 import difflib
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vitrify import _core, cache_notice
-from vitrify.errors import InputError
-from vitrify.runtime import arrays, generation, structure_json
+from vitrify.errors import InputError, OptionError
+from vitrify.runtime import arrays, dlpack, generation, structure_json
 from vitrify.runtime.refusals import as_input_errors
 from vitrify.runtime.structure import Structure, rebuild
 
@@ -44,20 +45,28 @@ class Program:
     as they were at that moment. A program of several entries calls its first; see `entry`.
     """
 
-    def __init__(self, archive: _core.Archive, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        archive: _core.Archive,
+        threads: int | None = None,
+        device: object = "cpu",
+        is_lazy: bool = False,
+    ) -> None:
+        """If it `is_lazy`, nothing is compiled or read until it is needed."""
         self.threads = threads
         cache_notice.warn_if_unusable()
-        model = _core.Model(archive, self._count_threads())
-        self._application = _core.Application(model)
+        model = _core.Model(archive, self._count_threads(), _device_name(device), is_lazy)
+        self._application = functools.cache(functools.partial(_core.Application, model))
+        if not is_lazy:
+            self._application()
         self._select(model, 0)
 
     def _select(self, model: _core.Model, entry: int) -> None:
-        self._model, self._entry = model, entry
+        self._model, self._entry, self._device = model, entry, model.device
         inputs, outputs = model.inputs(entry), model.outputs(entry)
         self._inputs = tuple(map(_describe, inputs))
         self._outputs = tuple(map(_describe, outputs))
         self._structure = _read_structure(model, entry)
-        self._takes_texts = bool(self.texts)
         self._expected = [(port.dtype, f"input '{port.name}'", port.is_written) for port in inputs]
         self._written = [position for position, port in enumerate(inputs) if port.is_written]
         self._output_dtypes = [port.dtype for port in outputs]
@@ -67,6 +76,19 @@ class Program:
         view.threads, view._application = self._threads, self._application
         view._select(model, entry)
         return view
+
+    @property
+    def device(self) -> str:
+        """Where it runs: "cpu", or a GPU such as "cuda:0"."""
+        return self._device
+
+    def to(self, device: object) -> Program:
+        """Itself if it runs there already, or else a copy that does."""
+        return self if _device_name(device) == self._device else self._copy(device)
+
+    def _copy(self, device: object) -> Program:
+        copy = Program(self._model.archive(), self._threads, device)
+        return copy.entry(self.entries[self._entry])
 
     @property
     def entries(self) -> tuple[str, ...]:
@@ -97,11 +119,11 @@ class Program:
     @property
     def texts(self) -> tuple[str, ...]:
         """The names of the texts from which it can make its inputs."""
-        return tuple(self._application.text_names)
+        return tuple(self._application().text_names)
 
     @property
     def generates(self) -> bool:
-        return self._application.generates
+        return self._application().generates
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -123,7 +145,9 @@ class Program:
         self._threads = count
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Gives PyTorch's tensors if it is given any, and otherwise NumPy's arrays.
+        """Gives the kind of tensor that it is given: PyTorch's, another library's, or NumPy's.
+
+        The results are on the program's GPU if any input is, and otherwise on the host.
 
         One that has `texts` also takes those, as `tokenize` does, in place of their inputs.
         """
@@ -138,7 +162,7 @@ class Program:
             raise InputError(f"the program takes each of the texts ({', '.join(names)}) once")
         given = dict(zip(names, texts, strict=False)) | named
         with as_input_errors():
-            made = self._application.tokenize(
+            made = self._application().tokenize(
                 {k: generation.as_texts(x, k) for k, x in given.items()}
             )
         return {name: arrays.to_numpy(array) for name, array in made.items()}
@@ -146,7 +170,7 @@ class Program:
     def stream(self, given: Any, /, **options: Any) -> Iterator[generation.Piece]:
         """Generates, and gives each token as it comes. It takes what `generate` does."""
         request = generation.read_request(given, options, self._count_threads())
-        return generation.start(self._model, self._application, request)
+        return generation.start(self._model, self._application(), request)
 
     def generate(self, given: Any, /, **options: Any) -> Any:
         """The text that follows a prompt, or a list for a list. A model of speech takes samples.
@@ -166,13 +190,14 @@ class Program:
             for value, expected in zip(inputs, self._expected, strict=True)
         ]
         views = [operand.view for operand in operands]
+        for operand in operands:
+            operand.require_reach_of(self._device)
         for position in self._written:
             operands[position].require_apart_from(operands)
         with as_input_errors():
             shapes = self._model.output_shapes(self._entry, views)
-        gives_tensors = any(operand.is_tensor for operand in operands)
         try:
-            outputs = self._compute(views, shapes, gives_tensors)
+            outputs = self._compute(inputs, operands, shapes)
         except _core.IndexOutOfRange as error:
             if not (messages := self._structure.assertions):
                 raise
@@ -180,28 +205,55 @@ class Program:
             raise type(error)(f"{error}, or the model raises one of these:{listed}") from None
         for position in self._written:
             operands[position].finish_writing()
+        return outputs
+
+    def _compute(
+        self,
+        inputs: Sequence[Any],
+        operands: Sequence[arrays.Operand],
+        shapes: list[list[int]] | None,
+    ) -> list[Any]:
+        """`shapes` is None if they depend on data."""
+        model, entry, threads = self._model, self._entry, self._count_threads()
+        views, dtypes = [operand.view for operand in operands], self._output_dtypes
+        on_card = [operand for operand in operands if operand.device != "cpu"]
+        device = self._device if on_card else "cpu"
+        foreign = [x for x, operand in zip(inputs, operands, strict=True) if operand.is_foreign]
+        gives_tensors = any(operand.is_tensor for operand in on_card or operands)
+        stream = 0
+        if on_card and gives_tensors:
+            current = arrays.loaded_torch().cuda.current_stream(device)
+            stream = current.cuda_stream
+            if foreign:
+                current.wait_stream(arrays.loaded_torch().cuda.default_stream(device))
+
+        empty: Callable[..., tuple[Any, _core.View]] = arrays.empty_array
+        if gives_tensors:
+            empty = functools.partial(arrays.empty_tensor, device=device)
+        if shapes is not None and (gives_tensors or not foreign):
+            pairs = list(map(empty, dtypes, shapes))
+            model.run(entry, views, [x for _, x in pairs], threads, stream, bool(foreign))
+        elif shapes is not None:
+            made = list(map(model.allocate if on_card else _core.allocate_on_host, dtypes, shapes))
+            model.run(entry, views, [x.view() for x in made], threads, stream, True)
+            return [dlpack.like(foreign[0], dlpack.Result(x, device)) for x in made]
+        else:
+            with as_input_errors():
+                made = model.call(entry, views, threads, stream, bool(on_card))
+            if on_card or (foreign and not gives_tensors):
+                results = [dlpack.Result(x, device) for x in made]
+                if gives_tensors:
+                    return list(map(arrays.loaded_torch().from_dlpack, results))
+                return [dlpack.like(foreign[0], result) for result in results]
+            pairs = [empty(x.dtype, x.shape) for x in made]
+            for x, (_, view) in zip(made, pairs, strict=True):
+                x.copy_to(view)
         return [
             arrays.read_bfloat16(output, inputs)
             if dtype is _core.DType.bfloat16 and not gives_tensors
             else output
-            for (output, _), dtype in zip(outputs, self._output_dtypes, strict=True)
+            for (output, _), dtype in zip(pairs, dtypes, strict=True)
         ]
-
-    def _compute(
-        self, inputs: Sequence[_core.View], shapes: list[list[int]] | None, gives_tensors: bool
-    ) -> list[tuple[Any, _core.View]]:
-        """`shapes` is None if they depend on data."""
-        empty = arrays.empty_tensor if gives_tensors else arrays.empty_array
-        if shapes is not None:
-            outputs = list(map(empty, self._output_dtypes, shapes))
-            self._model.run(self._entry, inputs, [x for _, x in outputs], self._count_threads())
-            return outputs
-        with as_input_errors():
-            results = self._model.call(self._entry, inputs, self._count_threads())
-        outputs = [empty(result.dtype, result.shape) for result in results]
-        for result, (_, view) in zip(results, outputs, strict=True):
-            result.copy_to(view)
-        return outputs
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the weights and the state as they are now, atomically."""
@@ -215,16 +267,18 @@ class Program:
         types = self._model.refittable()
         structures = map(functools.partial(_read_structure, self._model), range(len(self.entries)))
         known = set(types).union(*(structure.weights for structure in structures))
-        views = {}
+        given = {}
         for name, value in state_dict.items():
             if name not in known:
                 nearest = difflib.get_close_matches(str(name), known, n=1)
                 advice = f"; did you mean '{nearest[0]}'?" if nearest else ""
                 raise InputError(f"the program has no weight '{name}'{advice}")
             if name in types:
-                views[name] = arrays.Operand(value, types[name][0], f"weight '{name}'").view
+                own = value.cpu() if arrays.is_tensor(value) and value.is_cuda else value
+                given[name] = arrays.Operand(own, types[name][0], f"weight '{name}'")
+                given[name].require_reach_of("cpu")
         with as_input_errors():
-            self._model.refit(views, self._count_threads())
+            self._model.refit({name: x.view for name, x in given.items()}, self._count_threads())
 
     def state(self) -> dict[str, arrays.NumPyArray]:
         """A copy of the buffers that calls update. `refit` puts it back."""
@@ -241,11 +295,10 @@ class Program:
         return f"<vitrify.Program ({inputs}) -> ({outputs})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_bytes, (to_bytes(self), self._threads, self._entry)
+        return from_bytes, (to_bytes(self), self._threads, self._entry, self._device)
 
     def __copy__(self) -> Program:
-        copy = Program(self._model.archive(), self._threads)
-        return copy.entry(self.entries[self._entry])
+        return self._copy(self._device)
 
     def __deepcopy__(self, memo: object) -> Program:
         return self.__copy__()
@@ -257,14 +310,19 @@ class Program:
         return _core.threads_beside_pytorch(torch.get_num_threads()) if torch else 0
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Program:
-    """Reads a saved program, and generates its code for this processor or takes it from the cache.
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, device: object = "cpu"
+) -> Program:
+    """Reads a saved program, and generates its code or takes it from the cache.
 
-    Raises `BadFile` if the file is damaged, foreign or too new. Nothing in a file is executed.
+    `device` is "cpu", "cuda" or a GPU such as "cuda:1", as text or as a `torch.device`.
+
+    Raises `BadFile` if the file is damaged, foreign or too new, and `DeviceError` if the GPU cannot
+    be used. Nothing in a file is executed.
     """
     archive = _core.Archive.open(path)
     try:
-        return Program(archive, threads)
+        return Program(archive, threads, device)
     except _core.BadFile as error:
         raise _core.BadFile(f"{os.fspath(path)}: {error}") from None
 
@@ -292,12 +350,12 @@ def combine(
         )
     for name, data in (files or {}).items():
         archive = archive.with_file(name, data.encode() if isinstance(data, str) else data)
-    return Program(archive)
+    return Program(archive, device=next(iter(entries.values())).device, is_lazy=True)
 
 
 def bind(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
     """The inputs of a call."""
-    if not (program._takes_texts and any(map(_is_text, (*args, *kwargs.values())))):
+    if not (any(map(_is_text, (*args, *kwargs.values()))) and program.texts):
         return program._structure.bind(args, kwargs)
     texts = {name: value for name, value in kwargs.items() if name in program.texts}
     others = {name: value for name, value in kwargs.items() if name not in texts}
@@ -323,10 +381,22 @@ def to_bytes(program: Program) -> bytes:
     return program._model.archive().to_bytes()
 
 
-def from_bytes(data: bytes, threads: int | None = None, entry: int = 0) -> Program:
+def from_bytes(
+    data: bytes, threads: int | None = None, entry: int = 0, device: str = "cpu"
+) -> Program:
     """Pickles name this function."""
-    program = Program(_core.Archive.from_bytes(data), threads)
+    program = Program(_core.Archive.from_bytes(data), threads, device)
     return program.entry(program.entries[entry])
+
+
+def _device_name(device: object) -> str:
+    """Plain "cuda" is PyTorch's current GPU, if PyTorch has one."""
+    name, torch = str(device), arrays.loaded_torch()
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise OptionError(f"there is no device {name!r}; choose cpu, cuda, or a GPU such as cuda:1")
+    if name != "cuda":
+        return name
+    return f"cuda:{torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0}"
 
 
 def _read_structure(model: _core.Model, entry: int) -> Structure:

@@ -46,7 +46,11 @@ class PanelMatmulDefinition final : public fusion::ProductOf<PanelMatmul> {
     return operand > 0 || fusion::has_independent_rows(type, offset);
   }
   size_t matrices() const override { return packing.has_side() ? 3 : 2; }
-  bool sums_groups() const override { return in_groups; }
+  /// The last batch axis counts groups of the depth, whose own results a tile cannot store.
+  bool can_reduce(const op::Reduce& reduce, int rank, bool shares_terms) const override {
+    return in_groups && !shares_terms && reduce.function == ElementOp::Add &&
+           reduce.axes == Axes{rank - 3};
+  }
 
   void lower(KernelBuilder& builder) const override {
     const int rank = builder.rank();

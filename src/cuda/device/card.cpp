@@ -13,19 +13,6 @@ namespace {
 /// About a page of them.
 constexpr size_t mailboxes_at_a_time = 256;
 
-/// Lets this thread make the calls that another's capture would otherwise forbid it.
-class DespiteCaptures {
- public:
-  DespiteCaptures() { driver().exchange_capture_mode(&mode_); }
-  ~DespiteCaptures() { exchange_.unchecked(&mode_); }
-  DespiteCaptures(const DespiteCaptures&) = delete;
-  DespiteCaptures& operator=(const DespiteCaptures&) = delete;
-
- private:
-  DriverFunction<int*> exchange_ = driver().exchange_capture_mode;
-  int mode_ = api::capture_mode_relaxed;
-};
-
 int count_cards() {
   int count = 0;
   driver().count_devices(&count);
@@ -52,10 +39,14 @@ CardFacts describe(int ordinal) {
   std::array<char, 256> name{};
   driver().device_name(name.data(), name.size() - 1, handle);
   return {name.data(),
-          attribute(api::capability_major) * 10 + attribute(api::capability_minor),
           {.multiprocessors = attribute(api::multiprocessor_count),
            .shared_bytes = attribute(api::most_shared_memory_per_block),
-           .ordinal = ordinal}};
+           .ordinal = ordinal,
+           .capability = attribute(api::capability_major) * 10 + attribute(api::capability_minor),
+           .driver = driver_version()},
+          attribute(api::kilohertz) * 1e3,
+          // Memory moves data on both edges of its clock.
+          attribute(api::memory_kilohertz) * 2e3 * attribute(api::memory_bus_bits) / 8};
 }
 
 BriefMutex opening;
@@ -65,6 +56,7 @@ auto& cards = *new std::map<int, std::unique_ptr<Card>>;
 }  // namespace
 
 std::string CardFacts::obstacle() const {
+  const int capability = target.capability;
   if (capability >= least_capability) return "";
   return fmt::format("cuda:{} ({}) has compute capability {}.{}, and Vitrify needs {}.0 or later",
                      target.ordinal.value(), name, capability / 10, capability % 10,
@@ -140,6 +132,13 @@ Function Card::load(const Digest& key, const std::function<std::string()>& ptx,
                                   static_cast<int>(shared_bytes));
   const std::scoped_lock lock(mutex_);
   return functions_.emplace(key, function).first->second;
+}
+
+Stream Card::twin_of(Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  Stream& twin = twins_[stream];
+  if (twin == nullptr) driver().create_stream(&twin, api::stream_without_blocking);
+  return twin;
 }
 
 Mailbox* Card::borrow_mailbox() {

@@ -15,8 +15,9 @@ namespace vitrify::cuda {
 
 struct CardFacts {
   std::string name;
-  int capability;  ///< Such as 90 for 9.0.
   Target target;
+  double hertz;             ///< At most.
+  double bytes_per_second;  ///< Of its memory, at most.
 
   /// Why Vitrify cannot use it, or nothing.
   std::string obstacle() const;
@@ -32,6 +33,19 @@ struct Mailbox {
 
   /// Clears the faults, and gives them as an error word.
   uint32_t take_faults();
+};
+
+/// Lets this thread make the calls that another's capture would otherwise forbid it.
+class DespiteCaptures {
+ public:
+  DespiteCaptures() { driver().exchange_capture_mode(&mode_); }
+  ~DespiteCaptures() { exchange_.unchecked(&mode_); }
+  DespiteCaptures(const DespiteCaptures&) = delete;
+  DespiteCaptures& operator=(const DespiteCaptures&) = delete;
+
+ private:
+  DriverFunction<int*> exchange_ = driver().exchange_capture_mode;
+  int mode_ = api::capture_mode_relaxed;
 };
 
 /// One GPU, in the primary context that PyTorch uses too. It lasts as long as the process.
@@ -56,6 +70,10 @@ class Card {
   /// a graph that the user has captured may launch it at any time.
   Function load(const Digest& key, const std::function<std::string()>& ptx, int64_t shared_bytes);
 
+  /// A stream on which to capture work that will run on `stream`. Nothing else uses it, so a
+  /// library gives it a workspace of its own.
+  Stream twin_of(Stream stream);
+
   /// A clear mailbox, to be given back clear once no kernel can write to it.
   Mailbox* borrow_mailbox();
   void give_back(Mailbox* mailbox);
@@ -69,6 +87,7 @@ class Card {
   Context context_ = nullptr;
   BriefMutex mutex_;
   std::map<Digest, Function> functions_;
+  std::map<Stream, Stream> twins_;
   std::vector<Mailbox*> free_mailboxes_;
   Mailbox* captures_;
 };

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 #include <mutex>
+#include <ranges>
 
 #include "base/checked.h"
 #include "base/fault.h"
@@ -13,34 +14,23 @@ namespace {
 
 /// Room for the word that halts, which keeps the arena as aligned as any allocation.
 constexpr int64_t header_bytes = 256;
+/// A loop's trips go to the card in graphs of about this many launches, so that the card starts
+/// early and the graphs stay small.
+constexpr size_t most_pending = 2048;
 
 }  // namespace
 
-Marker::Marker(const Card& card, bool is_timed) : card_(card) {
-  driver().create_event(&event_, is_timed ? 0 : api::event_without_timing);
-}
-
-Marker::~Marker() {
-  if (!is_driver_started()) return;
-  try {
-    const Card::Current current(card_);
-    driver().destroy_event(event_);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it went with its context
-  }
-}
-
-Device::Device(Card& card, Stream stream, Allocate allocate, bool isolates_buffers,
-               std::vector<runtime::StepTime>* times)
+Device::Device(Card& card, Stream stream, Allocate allocate, const Options& options)
     : card_(card),
       current_(card),
       stream_(stream),
       allocate_(std::move(allocate)),
-      isolates_buffers_(isolates_buffers),
-      times_(times) {
+      options_(options) {
   int status = 0;
   driver().is_capturing(stream, &status);
   is_captured_ = status != 0;
-  if (is_captured_) times_ = nullptr;
+  if (is_captured_) options_.times = nullptr;
+  if (is_captured_ || options_.times || options_.isolates_buffers) options_.replays = nullptr;
   try {
     throw_faults(card.mailbox_of_captures().take_faults());
   } catch (const Error& error) {
@@ -72,9 +62,19 @@ const void* Device::upload(const void* scalar, size_t bytes) {
   return copy;
 }
 
+void Device::copy(void* to, const void* from, size_t bytes) {
+  if (bytes > 0) driver().copy(to, from, bytes, stream_);
+}
+
+void Device::wait() {
+  if (is_captured_)
+    fail(ErrorKind::Device, "this call must wait for the GPU, so no CUDA graph can capture it");
+  driver().wait_for_stream(stream_);
+}
+
 std::byte* Device::begin(std::span<const int64_t> sizes, int64_t arena_bytes,
                          int64_t scratch_bytes) {
-  if (isolates_buffers_) arena_bytes = 0;
+  if (options_.isolates_buffers) arena_bytes = 0;
   sizes_ = sizes;
   working_.reset();
   working_ = allocate_(checked::add(header_bytes, checked::add(arena_bytes, scratch_bytes)));
@@ -83,49 +83,79 @@ std::byte* Device::begin(std::span<const int64_t> sizes, int64_t arena_bytes,
   return working_->data() + header_bytes;
 }
 
-void Device::launch_one(const runtime::Launch& launch) {
+Work Device::resolve(const runtime::Launch& launch) {
   const auto& kernel = static_cast<const CompiledKernel&>(*launch.kernel);
-  if (launch.tasks == 0) return;
   if (launch.tasks > INT32_MAX)
     fail(ErrorKind::Unsupported, "a kernel would need {} blocks", launch.tasks);
   void* halted = working_->data();
   if ((kernel.may_raise || kernel.halts) && !std::exchange(has_cleared_halt_, true)) {
     driver().fill_words(halted, 0, 1, stream_);
   }
-  void* faults = kernel.may_raise ? mailbox().faults.data() : nullptr;
-  parameters_.clear();
-  // NOLINTBEGIN(*-const-cast): the driver only reads them
-  for (void* const& slot : launch.slots) parameters_.push_back(const_cast<void**>(&slot));
-  parameters_.insert(parameters_.end(), {&scratch_, &faults, &halted});
-  for (const int64_t& size : sizes_.first(kernel.symbols))
-    parameters_.push_back(const_cast<int64_t*>(&size));
-  // NOLINTEND(*-const-cast)
-  driver().launch(kernel.function(sizes_), launch.tasks, 1, 1, kernel.threads, 1, 1,
-                  kernel.shared_bytes, stream_, parameters_.data(), nullptr);
+  Work work{&kernel, kernel.function(sizes_), static_cast<unsigned>(launch.tasks)};
+  const std::span sizes = kernel.product ? sizes_ : sizes_.first(kernel.symbols);
+  work.arguments.reserve(launch.slots.size() + 3 + sizes.size());
+  const auto pass = [&](const void* address) {
+    work.arguments.push_back(reinterpret_cast<int64_t>(address));
+  };
+  std::ranges::for_each(launch.slots, pass);
+  // What a kernel does not use is null, so that its node need not follow it.
+  if (!kernel.product) {
+    pass(kernel.scratch_bytes != 0 ? scratch_ : nullptr);
+    pass(kernel.may_raise ? mailbox().faults.data() : nullptr);
+    pass(kernel.may_raise || kernel.halts ? halted : nullptr);
+  }
+  work.arguments.insert(work.arguments.end(), sizes.begin(), sizes.end());
+  work.is_last_check = kernel.may_raise && !launch.is_proven && !is_captured_;
+  return work;
+}
+
+void Device::start(const Work& work) {
+  if (work.kernel->product) {
+    expect(options_.library != nullptr, "a program that calls a library is given it");
+    return options_.library->call(work);
+  }
+  const api::KernelNode node = work.as_node(parameters_);
+  driver().launch(node.function, work.blocks, 1, 1, node.block[0], 1, 1, node.shared_bytes, stream_,
+                  node.parameters, nullptr);
+  if (!work.is_last_check) return;
+  last_check_ = std::make_shared<Marker>(card_, false);
+  driver().record_event(last_check_->event(), stream_);
+}
+
+void Device::flush() {
+  std::vector<Work> work = std::exchange(pending_, {});
+  bool checks = false;
+  for (Work& each : std::views::reverse(work)) {
+    each.is_last_check = each.is_last_check && !std::exchange(checks, true);
+  }
+  has_unread_check_ |= checks;
+  if (options_.replays != nullptr && !is_preparing_) {
+    const uint64_t variant =
+        hash_bytes(sizes_.data(), sizes_.size_bytes(),
+                   options_.weights + reinterpret_cast<uint64_t>(working_->data()));
+    if (auto marker = options_.replays->launch(card_, stream_, work, variant, options_.library)) {
+      if (checks) last_check_ = std::move(marker);
+      return;
+    }
+  }
+  for (const Work& each : work) start(each);
 }
 
 void Device::launch(std::span<const runtime::Launch> launches) {
-  const runtime::Launch* last_check = nullptr;
-  for (const runtime::Launch& each : launches) {
-    const bool may_raise = static_cast<const CompiledKernel*>(each.kernel)->may_raise;
-    if (may_raise && !each.is_proven && each.tasks > 0 && !is_captured_) last_check = &each;
-  }
-  if (last_check != nullptr) {
-    if (!last_check_) last_check_.emplace(card_, false);
-    has_unread_check_ = true;
-  }
   std::deque<Marker> markers;
   const auto mark_time = [&] {
-    if (times_ != nullptr)
-      driver().record_event(markers.emplace_back(card_, true).event(), stream_);
+    if (options_.times == nullptr) return;
+    flush();
+    driver().record_event(markers.emplace_back(card_, true).event(), stream_);
   };
   mark_time();
   for (const runtime::Launch& each : launches) {
-    launch_one(each);
-    if (&each == last_check) driver().record_event(last_check_->event(), stream_);
+    if (each.tasks > 0) pending_.push_back(resolve(each));
     mark_time();
   }
-  if (times_ != nullptr) record_times(launches, markers);
+  // Buffers of their own may be freed once this returns.
+  if (pending_.size() >= most_pending || options_.isolates_buffers) flush();
+  if (options_.times != nullptr) record_times(launches, markers);
 }
 
 void Device::record_times(std::span<const runtime::Launch> launches,
@@ -140,9 +170,9 @@ void Device::record_times(std::span<const runtime::Launch> launches,
   };
   for (size_t i = 0; i < launches.size(); ++i) {
     const runtime::Launch& each = launches[i];
-    times_->push_back({each.kernel->shared_from_this(), each.tasks,
-                       seconds(markers[i], markers[i + 1]), each.number,
-                       end - seconds(markers[i], markers.back())});
+    options_.times->push_back({each.kernel->shared_from_this(), each.tasks,
+                               seconds(markers[i], markers[i + 1]), each.number,
+                               end - seconds(markers[i], markers.back())});
   }
 }
 
@@ -154,9 +184,10 @@ bool Device::read(const void* condition) {
     fail(ErrorKind::Device,
          "a branch or a loop that depends on a tensor cannot be captured in a CUDA graph");
   }
+  flush();
   Mailbox& own = mailbox();
   own.condition = 0;
-  driver().copy_to_host(&own.condition, condition, 1, stream_);
+  driver().copy(&own.condition, condition, 1, stream_);
   driver().wait_for_stream(stream_);
   has_unread_check_ = false;
   throw_faults(own.take_faults());
@@ -164,6 +195,7 @@ bool Device::read(const void* condition) {
 }
 
 bool Device::end() {
+  flush();
   working_.reset();
   if (has_unread_check_) {
     driver().wait_for_event(last_check_->event());
@@ -190,7 +222,8 @@ void Device::acquire(const runtime::Memory& weight) {
 }
 
 void Device::finish_preparing() {
-  if (times_ != nullptr) times_->clear();
+  is_preparing_ = false;
+  if (options_.times != nullptr) options_.times->clear();
 }
 
 }  // namespace vitrify::cuda

@@ -5,35 +5,9 @@
 #include <optional>
 #include <set>
 
-#include "cuda/device/card.h"
-#include "runtime/device.h"
+#include "cuda/device/replays.h"
 
 namespace vitrify::cuda {
-
-struct CompiledKernel : runtime::CompiledKernel {
-  virtual Function function(std::span<const int64_t> sizes) const = 0;
-
-  int threads = 0;
-  int symbols = 0;  ///< How many of the leading sizes it takes.
-  int64_t shared_bytes = 0;
-  bool may_raise = false;
-  bool halts = false;  ///< Whether it does nothing after a fault.
-};
-
-/// A point in a stream's work.
-class Marker {
- public:
-  Marker(const Card& card, bool is_timed);
-  ~Marker();
-  Marker(const Marker&) = delete;
-  Marker& operator=(const Marker&) = delete;
-
-  Event event() const { return event_; }
-
- private:
-  const Card& card_;
-  Event event_ = nullptr;
-};
 
 /// Memory from the host's allocator. Once it is freed, only later work on the stream for which it
 /// was allocated may reuse it, as with PyTorch's.
@@ -59,31 +33,44 @@ class Device final : public runtime::Device {
  public:
   using Allocate = std::function<std::shared_ptr<Allocation>(size_t bytes)>;
 
-  /// `times`, if given, gets an entry for each launch, and the call waits for them all.
-  Device(Card& card, Stream stream, Allocate allocate, bool isolates_buffers = false,
-         std::vector<runtime::StepTime>* times = nullptr);
+  struct Options {
+    Replays* replays = nullptr;  ///< If given, work that repeats becomes a graph there.
+    uint64_t weights = 0;        ///< Stands for their addresses.
+    Library* library = nullptr;
+    bool isolates_buffers = false;
+    /// If given, it gets an entry for each launch, and the call waits for them all.
+    std::vector<runtime::StepTime>* times = nullptr;
+  };
+
+  Device(Card& card, Stream stream, Allocate allocate, const Options& options);
   ~Device() override;
 
   /// A copy of a scalar of the host's, which travels in the commands themselves.
   const void* upload(const void* scalar, size_t bytes);
 
   std::shared_ptr<runtime::Memory> allocate(size_t bytes) override { return allocate_(bytes); }
+  void copy(void* to, const void* from, size_t bytes) override;
+  void wait() override;
   std::byte* begin(std::span<const int64_t> sizes, int64_t arena_bytes,
                    int64_t scratch_bytes) override;
   void launch(std::span<const runtime::Launch> launches) override;
   bool read(const void* condition) override;
   bool end() override;
-  bool isolates_buffers() const override { return isolates_buffers_; }
+  bool isolates_buffers() const override { return options_.isolates_buffers; }
 
   /// A graph that is being captured prepares its own, so that each replay reads the weights anew,
   /// as eager's would, and owns all the memory that it uses.
   bool keeps_weights() const override { return !is_captured_; }
   void publish(runtime::Memory& weight) override;
   void acquire(const runtime::Memory& weight) override;
+  void start_preparing() override { is_preparing_ = true; }
   void finish_preparing() override;
 
  private:
-  void launch_one(const runtime::Launch& launch);
+  Work resolve(const runtime::Launch& launch);
+  void start(const Work& work);
+  /// Gives the stream all that is pending.
+  void flush();
   Mailbox& mailbox();
   void record_times(std::span<const runtime::Launch> launches,
                     const std::deque<Marker>& markers) const;
@@ -92,9 +79,9 @@ class Device final : public runtime::Device {
   Card::Current current_;
   Stream stream_;
   Allocate allocate_;
-  bool isolates_buffers_;
-  std::vector<runtime::StepTime>* times_;
+  Options options_;
   bool is_captured_ = false;
+  bool is_preparing_ = false;
   std::vector<std::pair<std::shared_ptr<Allocation>, uint64_t>> uploads_;
 
   // The present run.
@@ -103,7 +90,8 @@ class Device final : public runtime::Device {
   void* scratch_ = nullptr;
   bool has_cleared_halt_ = false;
   Mailbox* mailbox_ = nullptr;
-  std::optional<Marker> last_check_;  ///< After the last launch that may report a fault.
+  std::vector<Work> pending_;
+  std::shared_ptr<const Marker> last_check_;  ///< After the last launch that may report a fault.
   bool has_unread_check_ = false;
   std::vector<void*> parameters_;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -11,6 +12,10 @@ using Result = int;
 using Context = struct ContextHandle*;
 using Event = struct EventHandle*;
 using Function = struct FunctionHandle*;
+using CudaGraph = struct GraphHandle*;
+using GraphNode = struct GraphNodeHandle*;
+using ExecutableGraph = struct ExecutableGraphHandle*;
+using MemoryPool = struct MemoryPoolHandle*;
 using Module = struct ModuleHandle*;
 using Stream = struct StreamHandle*;
 
@@ -18,7 +23,10 @@ using Stream = struct StreamHandle*;
 namespace api {
 inline constexpr Result out_of_memory = 2;
 inline constexpr Result no_device = 100;
+inline constexpr int kilohertz = 13;
 inline constexpr int multiprocessor_count = 16;
+inline constexpr int memory_kilohertz = 36;
+inline constexpr int memory_bus_bits = 37;
 inline constexpr int capability_major = 75;
 inline constexpr int capability_minor = 76;
 inline constexpr int most_shared_memory_per_block = 97;
@@ -28,6 +36,33 @@ inline constexpr int jit_error_log_bytes = 6;
 inline constexpr unsigned host_portable_and_mapped = 3;
 inline constexpr unsigned event_without_timing = 2;
 inline constexpr int capture_mode_relaxed = 2;
+inline constexpr unsigned stream_without_blocking = 1;
+inline constexpr int pool_release_threshold = 4;
+inline constexpr int pointer_memory_type = 2;
+inline constexpr int pointer_device_ordinal = 9;
+inline constexpr unsigned memory_of_device = 2;
+
+/// `CUmemPoolProps`, for plain memory of one card.
+struct PoolProperties {
+  int allocation_type = 1;
+  int handle_types = 0;
+  int location_type = 1;
+  int ordinal;
+  void* security = nullptr;
+  std::array<unsigned char, 64> reserved{};
+};
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+struct KernelNode {
+  Function function;
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void** parameters;
+  void** extra = nullptr;
+  void* kernel = nullptr;
+  Context context = nullptr;
+};
 }  // namespace api
 
 // The member, the symbol, and the parameters. An address on a card is passed as a pointer.
@@ -49,8 +84,8 @@ inline constexpr int capture_mode_relaxed = 2;
   X(launch, cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     unsigned, Stream, void**, void**)                                                             \
   X(allocate_host, cuMemHostAlloc, void**, size_t, unsigned)                                      \
+  X(free_host, cuMemFreeHost, void*)                                                              \
   X(fill_words, cuMemsetD32Async, void*, unsigned, size_t, Stream)                                \
-  X(copy_to_host, cuMemcpyDtoHAsync_v2, void*, const void*, size_t, Stream)                       \
   X(wait_for_stream, cuStreamSynchronize, Stream)                                                 \
   X(is_capturing, cuStreamIsCapturing, Stream, int*)                                              \
   X(order_after, cuStreamWaitEvent, Stream, Event, unsigned)                                      \
@@ -59,6 +94,29 @@ inline constexpr int capture_mode_relaxed = 2;
   X(wait_for_event, cuEventSynchronize, Event)                                                    \
   X(milliseconds_between, cuEventElapsedTime, float*, Event, Event)                               \
   X(destroy_event, cuEventDestroy_v2, Event)                                                      \
+  X(allocate, cuMemAlloc_v2, void**, size_t)                                                      \
+  X(free, cuMemFree_v2, void*)                                                                    \
+  X(copy, cuMemcpyAsync, void*, const void*, size_t, Stream)                                      \
+  X(describe_pointer, cuPointerGetAttributes, unsigned, const int*, void**, const void*)          \
+  X(create_pool, cuMemPoolCreate, MemoryPool*, const api::PoolProperties*)                        \
+  X(set_pool_attribute, cuMemPoolSetAttribute, MemoryPool, int, void*)                            \
+  X(destroy_pool, cuMemPoolDestroy, MemoryPool)                                                   \
+  X(allocate_from_pool, cuMemAllocFromPoolAsync, void**, size_t, MemoryPool, Stream)              \
+  X(free_in_order, cuMemFreeAsync, void*, Stream)                                                 \
+  X(create_stream, cuStreamCreate, Stream*, unsigned)                                             \
+  X(create_graph, cuGraphCreate, CudaGraph*, unsigned)                                            \
+  X(add_kernel_node, cuGraphAddKernelNode_v2, GraphNode*, CudaGraph, const GraphNode*, size_t,    \
+    const api::KernelNode*)                                                                       \
+  X(add_event_node, cuGraphAddEventRecordNode, GraphNode*, CudaGraph, const GraphNode*, size_t,   \
+    Event)                                                                                        \
+  X(add_graph_node, cuGraphAddChildGraphNode, GraphNode*, CudaGraph, const GraphNode*, size_t,    \
+    CudaGraph)                                                                                    \
+  X(instantiate, cuGraphInstantiateWithFlags, ExecutableGraph*, CudaGraph, unsigned long long)    \
+  X(update_kernel_node, cuGraphExecKernelNodeSetParams_v2, ExecutableGraph, GraphNode,            \
+    const api::KernelNode*)                                                                       \
+  X(launch_graph, cuGraphLaunch, ExecutableGraph, Stream)                                         \
+  X(destroy_graph, cuGraphDestroy, CudaGraph)                                                     \
+  X(destroy_executable_graph, cuGraphExecDestroy, ExecutableGraph)                                \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)
 
 /// Throws for any result but success: `std::bad_alloc` for a lack of memory.

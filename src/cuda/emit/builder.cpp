@@ -20,6 +20,9 @@ namespace {
 
 enum AddressSpace : unsigned { Global = 1, Shared = 3 };
 
+/// The period of the widest swizzle.
+constexpr int shared_alignment = 1024;
+
 /// Each is 8 bytes, and a kernel may have 4 KiB of them.
 constexpr int most_parameters = 512;
 
@@ -71,11 +74,23 @@ std::string vector_type(DType dtype, size_t count) {
                      is_float(dtype) ? 'f' : 'b', 8 * size_in_bytes(dtype));
 }
 
-std::string_view half_name(DType dtype) { return dtype == DType::F16 ? "f16" : "bf16"; }
+/// Such as "f32.f16.f16".
+std::string operand_types(Element element, DType sums) {
+  return fmt::format("{}.{}.{}", is_float(sums) ? "f32" : "s32", name(element),
+                     name(element == Element::U8 ? Element::S8 : element));
+}
+
+/// The elements in two chunks.
+int step_depth(Element element) {
+  return element == Element::TF32                              ? 8
+         : element == Element::F16 || element == Element::BF16 ? 16
+                                                               : 32;
+}
 
 }  // namespace
 
-Builder::Builder(int slots, int symbols, int threads, DType index_dtype)
+Builder::Builder(int slots, int symbols, int threads, DType index_dtype,
+                 const MatrixInstruction* instruction)
     : codegen::Builder(
           {.name = "PTX",
            .triple = "nvptx64-nvidia-cuda",
@@ -83,12 +98,13 @@ Builder::Builder(int slots, int symbols, int threads, DType index_dtype)
            .llvm_features = "+ptx70",
            .has_fma = true,
            .saturates = true,
-           .index_dtype = index_dtype},
+           .index_dtype = index_dtype,
+           .directives = instruction ? instruction->directives : ""},
           [&](llvm::Module& module) { return declare_kernel(module, slots, symbols, threads); }),
       slots_(slots) {}
 
 Values Builder::ptx(const std::string& text, const std::vector<DType>& results,
-                    const Values& arguments, Effects effects) {
+                    const Values& arguments, Effects effects, size_t updated) {
   llvm::IRBuilder<>& ir = state().ir;
   std::string constraints;
   std::vector<llvm::Type*> outputs;
@@ -99,7 +115,9 @@ Values Builder::ptx(const std::string& text, const std::vector<DType>& results,
   std::vector<llvm::Type*> inputs;
   std::vector<llvm::Value*> raw;
   for (const Value& argument : arguments) {
-    constraints += {constraint_for(argument.dtype), ','};
+    constraints += raw.size() < updated ? std::to_string(raw.size())
+                                        : std::string(1, constraint_for(argument.dtype));
+    constraints += ',';
     inputs.push_back(argument.raw->getType());
     raw.push_back(argument.raw);
   }
@@ -125,6 +143,14 @@ Values Builder::ptx(const std::string& text, const std::vector<DType>& results,
         {this, results.size() > 1 ? ir.CreateExtractValue(call, i) : call, results[i]});
   }
   return values;
+}
+
+Values Builder::update(const std::string& text, const Values& registers, const Values& others) {
+  std::vector<DType> dtypes;
+  for (const Value& each : registers) dtypes.push_back(each.dtype);
+  Values arguments = registers;
+  arguments.insert(arguments.end(), others.begin(), others.end());
+  return ptx(text, dtypes, arguments, Effects::Memory, registers.size());
 }
 
 Pointer Builder::buffer(int slot, DType dtype, bool read_only) {
@@ -167,7 +193,7 @@ Value Builder::convert_half(const Value& value, DType dtype) {
   if (value.dtype == DType::BF16) return {};
   const std::string text = dtype == DType::F32
                                ? "cvt.f32.f16 $0, $1;"
-                               : fmt::format("cvt.rn.{}.f32 $0, $1;", half_name(dtype));
+                               : fmt::format("cvt.rn.{}.f32 $0, $1;", name(*element_of(dtype)));
   return ptx(text, {dtype}, {value}, Effects::None)[0];
 }
 
@@ -180,6 +206,10 @@ Value Builder::block() {
   return to_index({this,
                    state().ir.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_ctaid_x, {}, {}),
                    DType::I32});
+}
+
+Value Builder::is_within(const Value& index, const Value& bound) {
+  return {this, state().ir.CreateICmpULT(index.raw, bound.raw), DType::Bool};
 }
 
 Pointer Builder::table(const std::vector<int32_t>& numbers) {
@@ -263,12 +293,14 @@ Value Builder::shared_memory(int64_t bytes) {
         new llvm::GlobalVariable(module, llvm::ArrayType::get(state().type(DType::U8), 0), false,
                                  llvm::GlobalValue::ExternalLinkage, nullptr, "shared_memory",
                                  nullptr, llvm::GlobalValue::NotThreadLocal, Shared);
-    array->setAlignment(llvm::Align(128));
+    array->setAlignment(llvm::Align(shared_alignment));
   }
   return ptx("cvt.u32.u64 $0, $1;", {DType::I32}, {address_of({this, array})}, Effects::None)[0];
 }
 
 void Builder::barrier() { ptx("bar.sync 0;", {}, {}, Effects::Memory); }
+
+void Builder::forbid_unrolling() { update(R"(.pragma "nounroll";)", {}); }
 
 void Builder::copy_async(const SharedAddress& to, const Pointer& from, const Value& is_valid) {
   ptx(fmt::format("cp.async.cg.shared.global [$0+{}], [$1], 16, $2;", to.offset), {},
@@ -302,27 +334,89 @@ Value Builder::shuffle_from(const Value& value, const Value& source) {
   return shuffle("idx", value, source);
 }
 
-Values Builder::load_matrices(const SharedAddress& row, bool transposed) {
-  return ptx(fmt::format("ldmatrix.sync.aligned.m8n8.x4{}.shared.b16 {}, [$4+{}];",
-                         transposed ? ".trans" : "", registers(0, 4), row.offset),
-             std::vector(4, DType::I32), {row.base}, Effects::Memory);
+Values Builder::load_matrices(const SharedAddress& row, bool transposed, int count) {
+  return ptx(fmt::format("ldmatrix.sync.aligned.m8n8.x{0}{1}.shared.b16 {2}, [${0}+{3}];", count,
+                         transposed ? ".trans" : "", registers(0, count), row.offset),
+             std::vector(count, DType::I32), {row.base}, Effects::Memory);
 }
 
 Values Builder::multiply_matrices(const MatrixInstruction& instruction, const Values& left,
                                   const Values& right, const Values& sums) {
-  Values arguments = left;
+  const bool is_sparse = instruction.kind == MatrixInstruction::Kind::Sparse;
+  const DType dtype = sums[0].dtype;
+  Values arguments = sums;
   arguments.insert(arguments.end(), right.begin(), right.end());
-  arguments.insert(arguments.end(), sums.begin(), sums.end());
-  return ptx(fmt::format("mma.sync.aligned.{0}.row.col.f32.{1}.{1}.f32 {2}, {3}, {4}, {5};",
-                         instruction.shape, instruction.type, registers(0, 4), registers(4, 4),
-                         registers(8, 2), registers(10, 4)),
-             std::vector(4, DType::F32), arguments, Effects::Warp);
+  arguments.insert(arguments.end(), left.begin(), left.end());
+  const size_t first_left = 8 + right.size();
+  return ptx(fmt::format("mma{}.sync.aligned.m16n8k{}.row.col.{}.{} {}, {}, {}, {}{};",
+                         is_sparse ? ".sp::ordered_metadata" : "",
+                         step_depth(instruction.element) * (is_sparse ? 2 : 1),
+                         operand_types(instruction.element, dtype), is_float(dtype) ? "f32" : "s32",
+                         registers(0, 4), registers(first_left, 4), registers(8, right.size()),
+                         registers(4, 4), is_sparse ? fmt::format(", ${}, 0", first_left + 4) : ""),
+             std::vector(4, dtype), arguments, Effects::Warp);
 }
 
-Value Builder::pack_pair(const MatrixInstruction& instruction, const Value& low,
-                         const Value& high) {
-  return ptx(fmt::format("cvt.rn.{}x2.f32 $0, $1, $2;", instruction.type), {DType::I32},
-             {high, low}, Effects::None)[0];
+Value Builder::describe_tile(const Value& start, int chunks) {
+  // In chunks: the address, an offset that swizzled tiles ignore, and that between groups of 8
+  // rows.
+  const uint64_t swizzle = chunks == 8 ? 1 : 2;
+  const auto high = static_cast<uint32_t>(swizzle << 30 | uint64_t{8} * chunks);
+  return ptx("mov.b64 $0, {$1, $2};", {DType::I64},
+             {unsigned_div(start, chunk_bytes) + (1 << 16), number(static_cast<int32_t>(high))},
+             Effects::None)[0];
+}
+
+Values Builder::begin_batch(const Values& registers) {
+  return update("wgmma.fence.sync.aligned;", registers);
+}
+
+Values Builder::multiply_tiles(const MatrixInstruction& instruction, const Values& left,
+                               const Value& right, const Values& sums) {
+  const int depth = step_depth(instruction.element);
+  // The sums are kept, and neither side is negated or transposed.
+  std::string flags = "1";
+  if (is_float(sums[0].dtype)) flags += ", 1, 1";
+  if (depth == 16) flags += left.size() == 1 ? ", 0, 0" : ", 0";
+  Values sides = left;
+  sides.push_back(right);
+  return update(
+      fmt::format("wgmma.mma_async.sync.aligned.m64n{}k{}.{} {}, {}, ${}, {};", 2 * sums.size(),
+                  depth, operand_types(instruction.element, sums[0].dtype),
+                  registers(0, sums.size()), registers(2 * sums.size(), left.size()),
+                  2 * sums.size() + left.size(), flags),
+      sums, sides);
+}
+
+void Builder::commit_batch() { update("wgmma.commit_group.sync.aligned;", {}); }
+
+Values Builder::wait_for_batches(const Values& sums, int batches) {
+  return update(fmt::format("wgmma.wait_group.sync.aligned {};", batches), sums);
+}
+
+void Builder::publish_copies() { update("fence.proxy.async.shared::cta;", {}); }
+
+Value Builder::pack_pair(Element element, const Value& low, const Value& high) {
+  return ptx(fmt::format("cvt.rn.{}x2.f32 $0, $1, $2;", name(element)), {DType::I32}, {high, low},
+             Effects::None)[0];
+}
+
+Value Builder::mul_add_pairs(Element element, const Value& a, const Value& b, const Value& c) {
+  return ptx(fmt::format("fma.rn.{}x2 $0, $1, $2, $3;", name(element)), {DType::I32}, {a, b, c},
+             Effects::None)[0];
+}
+
+Value Builder::mask_and_flip(const Value& bits, uint32_t mask, uint32_t flips) {
+  return ptx(fmt::format("lop3.b32 $0, $1, {:#x}, {:#x}, 0x6a;", mask, flips), {DType::I32}, {bits},
+             Effects::None)[0];
+}
+
+Value Builder::pick_bytes(const Value& low, const Value& high, const Value& selector) {
+  return ptx("prmt.b32 $0, $1, $2, $3;", {DType::I32}, {low, high, selector}, Effects::None)[0];
+}
+
+Value Builder::larger(const Value& a, const Value& b) {
+  return ptx("max.f32 $0, $1, $2;", {DType::F32}, {a, b}, Effects::None)[0];
 }
 
 Value Builder::round_to_tf32(const Value& bits) {

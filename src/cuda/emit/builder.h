@@ -32,7 +32,9 @@ class Builder final : public codegen::Builder {
   using Values = codegen::Values;
   using Pointer = codegen::Pointer;
 
-  Builder(int slots, int symbols, int threads, DType index_dtype);
+  /// `instruction` is the one that the kernel will use, if any.
+  Builder(int slots, int symbols, int threads, DType index_dtype,
+          const MatrixInstruction* instruction);
 
   /// That which made a value.
   static Builder& of(const Value& value) { return static_cast<Builder&>(*value.builder); }
@@ -57,6 +59,9 @@ class Builder final : public codegen::Builder {
   Value block();
   Value to_index(const Value& value) const { return convert(value, machine().index_dtype); }
 
+  /// `0 <= index < bound`, in one comparison.
+  Value is_within(const Value& index, const Value& bound);
+
   /// Int32s that the kernel can read.
   Pointer table(const std::vector<int32_t>& numbers);
 
@@ -72,6 +77,8 @@ class Builder final : public codegen::Builder {
   Value shared_memory(int64_t bytes);
   int64_t shared_bytes() const { return shared_bytes_; }
   void barrier();
+  /// At the start of a loop's body, keeps ptxas from copying that for each trip.
+  void forbid_unrolling();
 
   /// Starts copying a chunk, or zeros unless `is_valid`.
   void copy_async(const SharedAddress& to, const Pointer& from, const Value& is_valid);
@@ -84,24 +91,51 @@ class Builder final : public codegen::Builder {
   Value shuffle_xor(const Value& value, int mask);
   Value shuffle_from(const Value& value, const Value& source);
 
-  /// Four int32s, one from each of four matrices of 8 chunks. Lane i names row i % 8 of matrix i
-  /// / 8.
-  Values load_matrices(const SharedAddress& row, bool transposed);
-  /// `sums`, four float32s, plus the product of four int32s by two.
+  /// An int32 from each of `count` matrices of 8 chunks. Lane i names row i % 8 of matrix i / 8.
+  Values load_matrices(const SharedAddress& row, bool transposed, int count = 4);
+  /// Four `sums` plus the product of four int32s by two. A sparse one takes a fifth, of places, by
+  /// four.
   Values multiply_matrices(const MatrixInstruction& instruction, const Values& left,
                            const Values& right, const Values& sums);
-  /// The int32 that holds two float32s as the instruction's type.
-  Value pack_pair(const MatrixInstruction& instruction, const Value& low, const Value& high);
+
+  // A warp group's products run by themselves, until they are waited for. No other instruction
+  // may touch their registers meanwhile, so those pass through both ends of the batch.
+
+  /// Says where a tile lies whose rows have 4 or 8 swizzled chunks, from one of its first row on.
+  Value describe_tile(const Value& start, int chunks);
+  Values begin_batch(const Values& registers);
+  /// `left` is a tile's description, or four int32s. There are four sums for each 8 columns.
+  Values multiply_tiles(const MatrixInstruction& instruction, const Values& left,
+                        const Value& right, const Values& sums);
+  void commit_batch();
+  /// Waits until at most `batches` are unfinished.
+  Values wait_for_batches(const Values& sums, int batches);
+  /// Lets such products see what this thread's copies have brought.
+  void publish_copies();
+
+  // Pairs of 16-bit floats, in an int32.
+
+  Value pack_pair(Element element, const Value& low, const Value& high);
+  Value mul_add_pairs(Element element, const Value& a, const Value& b, const Value& c);
+  /// `(bits & mask) ^ flips`, in one instruction.
+  Value mask_and_flip(const Value& bits, uint32_t mask, uint32_t flips);
+  /// Each hexadecimal digit of `selector` picks a byte of `low` or, from 4 on, of `high`.
+  Value pick_bytes(const Value& low, const Value& high, const Value& selector);
+
   Value round_to_tf32(const Value& bits);
   /// Within 2 units in the last place, and 0 where the result would be subnormal.
   Value exp2(const Value& x);
+  /// The larger float32. It passes over a NaN.
+  Value larger(const Value& a, const Value& b);
 
  private:
   enum class Effects : uint8_t { None, Memory, Warp };
 
-  /// `$0` and on are the results, and then the arguments.
+  /// `$0` and on are the results, and then the arguments. The first `updated` arguments are in the
+  /// results' registers.
   Values ptx(const std::string& text, const std::vector<DType>& results, const Values& arguments,
-             Effects effects);
+             Effects effects, size_t updated = 0);
+  Values update(const std::string& text, const Values& registers, const Values& others = {});
   Value address_of(const Pointer& pointer);
   Value shuffle(std::string_view mode, const Value& value, const Value& selector);
 

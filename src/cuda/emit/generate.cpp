@@ -7,6 +7,7 @@
 #include "base/fork.h"
 #include "codegen/backend.h"
 #include "cuda/emit/templates.h"
+#include "fusion/product.h"
 
 namespace vitrify::cuda {
 namespace {
@@ -89,7 +90,8 @@ struct Generated {
 };
 
 Generated generate(const ScheduledKernel& kernel, int symbols, DType index_dtype) {
-  Builder builder(kernel.slots, symbols, kernel.threads, index_dtype);
+  Builder builder(kernel.slots, symbols, std::max(kernel.threads, 1), index_dtype,
+                  kernel.instruction());
   std::vector<Access> writes;
   for (const Store& store : kernel.stores) writes.push_back(store.access);
   const BodyEmitter emitter(builder, kernel, writes);
@@ -100,7 +102,7 @@ Generated generate(const ScheduledKernel& kernel, int symbols, DType index_dtype
     emit_attention(emitter);
   } else if (kernel.as<form::Sort>()) {
     scratch_bytes = emit_sort(emitter);
-  } else {
+  } else if (std::holds_alternative<TileSchedule>(kernel.schedule)) {
     emit_product(emitter);
   }
   return {builder.finish(), scratch_bytes, builder.shared_bytes(), builder.may_raise()};
@@ -171,6 +173,29 @@ class GeneratedKernel final : public CompiledKernel {
   mutable std::atomic<Function> wide_ = nullptr;
 };
 
+class LibraryKernel final : public CompiledKernel {
+ public:
+  LibraryKernel(const ScheduledKernel& kernel, const LibraryProduct& own) {
+    product = own;
+    std::vector<Access> accesses = kernel.operands;
+    accesses.push_back(kernel.stores.at(0).access);
+    for (size_t i = 0; const Access& access : accesses) {
+      LibraryTensor& tensor = tensors.emplace_back(access.slot, access.offset);
+      for (int axis = 0; axis < own.types[i].rank(); ++axis) {
+        tensor.strides.push_back(stride_along(access.offset, axis).value());
+      }
+      ++i;
+    }
+  }
+
+  Function function(std::span<const int64_t> /*sizes*/) const override { return nullptr; }
+};
+
+std::shared_ptr<CompiledKernel> as_library_kernel(const ScheduledKernel& kernel) {
+  const auto* product = fusion::attributes_of<LibraryProduct>(kernel.as<op::Target>());
+  return product ? std::make_shared<LibraryKernel>(kernel, *product) : nullptr;
+}
+
 }  // namespace
 
 codegen::Module module_of(const ScheduledKernel& kernel, const Target& /*target*/) {
@@ -180,6 +205,7 @@ codegen::Module module_of(const ScheduledKernel& kernel, const Target& /*target*
 
 std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Target& target,
                                         codegen::Receipt& receipt) {
+  if (auto foreign = as_library_kernel(kernel)) return foreign;
   const auto compiled = std::make_shared<GeneratedKernel>(kernel, target);
   receipt = compiled->build();
   return compiled;
@@ -187,6 +213,7 @@ std::shared_ptr<CompiledKernel> compile(const ScheduledKernel& kernel, const Tar
 
 std::shared_ptr<CompiledKernel> reload(const ScheduledKernel& kernel, const Target& target,
                                        const codegen::Receipt& receipt) {
+  if (auto foreign = as_library_kernel(kernel)) return foreign;
   const auto compiled = std::make_shared<GeneratedKernel>(kernel, target);
   return compiled->restore(receipt) ? compiled : nullptr;
 }

@@ -2,26 +2,21 @@
 
 #include "cuda/emit/templates.h"
 
-/// What matmul, convolution and attention share: tiles in shared memory, the copies that fill them,
-/// the microkernel, and the epilogue.
-///
-/// A warp holds its sums as *fragments* of 16 rows by 8 columns, row by row. Of each, lane 4 g + t
-/// has four: columns 2 t and 2 t + 1 of row g, then those of row g + 8.
+/// Tiles in shared memory, and the copies that fill them.
 namespace vitrify::cuda {
 
-inline constexpr int fragment_rows = 16;
-inline constexpr int fragment_columns = 8;
-inline constexpr int fragment_size = 4;
-
-/// Rows of chunks in shared memory.
+/// Rows of chunks in shared memory. If a row is 2, 4 or 8 chunks with no gap after it, they are
+/// swizzled as `wgmma` expects, so that eight rows of one chunk lie in different banks.
 struct SharedTile {
   codegen::Value start;
   int rows;
   int chunks;
+  int pitch = chunks * chunk_bytes;
 
-  int bytes() const;
-  /// Tile number `count` of a series that lie `pitch` bytes apart.
-  SharedTile stage(const codegen::Value& count, int pitch) const;
+  int bytes() const { return rows * pitch; }
+  SharedTile moved_by(const codegen::Value& offset) const {
+    return {start + offset, rows, chunks, pitch};
+  }
   /// `more_rows` is a multiple of 8.
   SharedAddress at(const codegen::Value& row, const codegen::Value& chunk, int more_rows = 0,
                    int more_chunks = 0) const;
@@ -35,50 +30,41 @@ struct Corner {
 };
 Corner find_corner(const BodyEmitter& emitter);
 
-/// Copies one tile after another of a matrix into shared memory, with zeros beyond its edges.
+/// Copies one tile after another of a matrix into shared memory, as one of its loops moves on.
 class TileCopy {
  public:
-  /// The matrix has a row for each trip of `rows`, and its chunks lie along `depth`. All the tiles
-  /// start at `first` of one of these, and `moving` is the other.
-  TileCopy(const BodyEmitter& emitter, const Access& matrix, std::span<const Guard> guards,
-           const Loop& rows, const Loop& depth, const Loop& moving, const codegen::Value& first,
-           const SharedTile& shape);
+  /// Where a chunk of the tile comes from.
+  struct Source {
+    BodyEmitter emitter;      ///< It knows all the loops but the moving one.
+    codegen::Value step;      ///< Along the moving loop, from the tile's start.
+    codegen::Value is_valid;  ///< If it is given and false, the chunk is zeros.
+    codegen::Value lead;      ///< If it is given, elements to add to the matrix's offset.
+  };
+  using Locate = std::function<Source(const codegen::Value& row, const codegen::Value& chunk)>;
 
-  /// Starts this thread's copies of the tile at `first` of the moving loop.
-  void start(const SharedTile& to, const codegen::Value& first) const;
+  /// `locate` gets indices.
+  TileCopy(const BodyEmitter& emitter, const Access& matrix, std::span<const Guard> guards,
+           const Loop& moving, const SharedTile& shape, const Locate& locate);
+
+  /// Starts this thread's copies of the tile at `first` of the moving loop, `offset` bytes on from
+  /// its shape's place. Chunks from `end` on are zeros. If it `is_whole`, all or none of them are.
+  void start(const codegen::Value& offset, const codegen::Value& first, const codegen::Value& end,
+             bool is_whole) const;
 
  private:
   struct Chunk {
-    BodyEmitter emitter;  ///< It knows the loop that does not move.
+    Source source;
     codegen::Pointer base;
-    codegen::Value row;
-    int more_rows;
-    codegen::Value chunk;
-    codegen::Value step;  ///< Along the moving loop, from the tile's start.
-    codegen::Value is_valid;
+    codegen::Values guards;  ///< The parts that do not move.
+    SharedAddress target;
     codegen::Value exists;
   };
 
   std::span<const Guard> guards_;
-  const Loop& moving_;
+  int variable_;
   Extent moving_offset_;
-  bool may_pass_end_;
+  bool is_linear_;
   std::vector<Chunk> chunks_;
 };
-
-/// A warp's part of a tile, from `first` on.
-struct WarpRows {
-  SharedTile tile;
-  codegen::Value first;
-  int count;
-};
-
-/// Adds the product of each row of `left` with each of `right` to the fragments in `sums`.
-codegen::Values multiply(Builder& builder, const ScheduledKernel& kernel, const WarpRows& left,
-                         const WarpRows& right, codegen::Values sums);
-
-/// Runs the kernel's body on each of the block's sums, and stores. It takes all of shared memory,
-/// in which no copy may be in flight.
-void finish_tile(const Corner& corner, const codegen::Values& sums);
 
 }  // namespace vitrify::cuda

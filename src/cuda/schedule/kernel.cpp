@@ -15,21 +15,27 @@ Extent ScheduledKernel::trips(Role role) const {
 }
 
 const MatrixInstruction* ScheduledKernel::instruction() const {
-  if (operands.empty()) return nullptr;
-  const auto* matmul = attributes_of<Matmul>(as<op::Target>());
+  return std::holds_alternative<TileSchedule>(schedule) ? tile().instruction : nullptr;
+}
+
+Matmul ScheduledKernel::multiplication() const {
+  if (const auto* matmul = attributes_of<Matmul>(as<op::Target>())) return *matmul;
   const auto* convolution = attributes_of<Convolution>(as<op::Target>());
-  return matrix_instruction(operands[0].dtype,
-                            (matmul && matmul->tf32) || (convolution && convolution->tf32));
+  return {.element = convolution ? convolution->element : std::nullopt};
+}
+
+int ScheduledKernel::block_columns() const {
+  return tile().result_columns() / static_cast<int>(iterations({Role::Reduced}).constant_term());
 }
 
 Extent ScheduledKernel::task_count() const {
   if (const auto* plain = std::get_if<LoopsSchedule>(&schedule)) {
     return ceil_div(trips(Role::Parallel), threads / plain->reducers);
   }
-  const auto* tile = std::get_if<TileSchedule>(&schedule);
-  if (tile == nullptr) return trips(Role::Parallel);
-  return trips(Role::Parallel) * ceil_div(loop(Role::Row).extent, tile->rows) *
-         ceil_div(loop(Role::Column).extent, tile->columns);
+  if (std::holds_alternative<SortSchedule>(schedule)) return trips(Role::Parallel);
+  if (std::holds_alternative<LibrarySchedule>(schedule)) return min(trips(Role::Parallel), 1);
+  return trips(Role::Parallel) * ceil_div(loop(Role::Row).extent, tile().result_rows()) *
+         ceil_div(loop(Role::Column).extent, block_columns());
 }
 
 int access_width(const Access& access, const Loop& loop, int width) {
@@ -47,9 +53,20 @@ int access_width(const Access& access, const Loop& loop, int width) {
 
 Summary summarize(const ScheduledKernel& kernel) {
   Summary summary = vitrify::summarize(kernel);
-  if (attributes_of<Convolution>(kernel.as<op::Target>())) summary.algorithm = "implicit GEMM";
-  const MatrixInstruction* instruction = kernel.instruction();
-  if (instruction && instruction->operand == DType::F32) summary.precision = instruction->type;
+  if (const auto* library = attributes_of<LibraryProduct>(kernel.as<op::Target>())) {
+    summary.algorithm = "PyTorch's " + library->function;
+    summary.multiply_adds = library->multiply_adds;
+    std::ranges::fill(summary.operand_runs, 0);
+  } else if (const auto* convolution = attributes_of<Convolution>(kernel.as<op::Target>())) {
+    summary.algorithm = convolution->upsamples ? "upsampling implicit GEMM" : "implicit GEMM";
+  }
+  if (const MatrixInstruction* instruction = kernel.instruction()) {
+    const Matmul how = kernel.multiplication();
+    summary.algorithm += fmt::format(" by {}", instruction->mnemonic());
+    if (how.codes) summary.algorithm += fmt::format(", decoding {}", info(*how.codes).name);
+    if (instruction->element == Element::TF32) summary.precision = "tf32";
+    if (instruction->element == Element::E4M3) summary.precision = "fp8";
+  }
   return summary;
 }
 
@@ -62,11 +79,19 @@ std::string to_string(const ScheduledKernel& kernel) {
                           plain->reducers_inside ? "inside" : "outside");
     }
   } else if (const auto* tile = std::get_if<TileSchedule>(&kernel.schedule)) {
-    const MatrixInstruction* instruction = kernel.instruction();
-    text = fmt::format("{} of {} x {} by {}", tile->keys > 0 ? "attention" : "tile", tile->rows,
-                       tile->columns,
-                       instruction ? fmt::format("mma of {}", instruction->type) : "multiply-adds");
-    if (tile->keys > 0) text += fmt::format(", {} keys at a time", tile->keys);
+    const MatrixInstruction* instruction = tile->instruction;
+    text = fmt::format(
+        "{} of {} x {} by {}", tile->keys > 0 ? "attention" : "tile", tile->result_rows(),
+        tile->result_columns(),
+        instruction ? fmt::format("{} of {}", instruction->mnemonic(), name(instruction->element))
+                    : "multiply-adds");
+    text += tile->keys > 0 ? fmt::format(", {} keys at a time", tile->keys)
+                           : fmt::format(", {} slices of {} chunks", tile->stages, tile->chunks);
+  } else if (std::holds_alternative<LibrarySchedule>(kernel.schedule)) {
+    text = "library";
+  }
+  if (const auto* own = kernel.as<op::Target>()) {
+    text += fmt::format(" ({})", own->definition->print_attributes());
   }
   text += fmt::format(", {} threads{}{}\n", kernel.threads, print_form(kernel),
                       kernel.halts ? ", unless a fault came first" : "");

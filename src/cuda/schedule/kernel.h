@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "cuda/arch.h"
+#include "cuda/select/operations.h"
 #include "fusion/plan.h"
 #include "kernel/summary.h"
 
@@ -18,13 +19,25 @@ struct LoopsSchedule {
   auto operator<=>(const LoopsSchedule&) const = default;
 };
 
-/// A block's part of a product's result, which its warps share as a grid.
+/// A block's part of a product, which its warps share as a grid. Its rows and columns are those of
+/// the matrix instruction.
 struct TileSchedule {
   int rows;
   int columns;
   int warp_rows;
   int warp_columns;
-  int keys = 0;  ///< In attention, how many a block takes at a time.
+  int chunks = 0;  ///< The depth of a slice.
+  int stages = 0;  ///< The slices that are in shared memory at once.
+  int keys = 0;    ///< In attention, how many a block takes at a time.
+  /// With none, plain multiply-adds do the work.
+  const MatrixInstruction* instruction = nullptr;
+  /// Whether its rows are the product's columns. Only rows can be sparse, or come from registers.
+  bool is_transposed = false;
+
+  int threads() const { return warp_rows * warp_columns * warp_size; }
+  int result_rows() const { return is_transposed ? columns : rows; }
+  int result_columns() const { return is_transposed ? rows : columns; }
+  bool uses(MatrixInstruction::Kind kind) const { return instruction && instruction->kind == kind; }
   auto operator<=>(const TileSchedule&) const = default;
 };
 
@@ -33,9 +46,14 @@ struct SortSchedule {
   auto operator<=>(const SortSchedule&) const = default;
 };
 
+/// The library has its own.
+struct LibrarySchedule {
+  auto operator<=>(const LibrarySchedule&) const = default;
+};
+
 /// All that decides one kernel's code, and nothing else: two that are equal share it.
 struct ScheduledKernel : Kernel {
-  std::variant<LoopsSchedule, TileSchedule, SortSchedule> schedule;
+  std::variant<LoopsSchedule, TileSchedule, SortSchedule, LibrarySchedule> schedule;
   int threads = 0;  ///< In a block.
   /// A thread takes `width` steps of this loop at once, so that its accesses are wide.
   int vector_variable = -1;
@@ -52,8 +70,13 @@ struct ScheduledKernel : Kernel {
     return loop.variable == vector_variable ? floor_div(loop.extent, width) : loop.extent;
   }
   Extent trips(Role role) const;
+  const TileSchedule& tile() const { return std::get<TileSchedule>(schedule); }
   /// The tensor cores' instruction for its product, if they multiply it.
   const MatrixInstruction* instruction() const;
+  /// How its product multiplies. A convolution's is that of a plain matmul.
+  Matmul multiplication() const;
+  /// The columns of the result that a block makes: half of its tile's, if it folds a gated pair.
+  int block_columns() const;
   /// How many blocks it has.
   Extent task_count() const;
 

@@ -1,15 +1,12 @@
 #include "cuda/schedule/schedule.h"
 
-#include <array>
 #include <bit>
 
-#include "base/checked.h"
+#include "cuda/schedule/tiles.h"
+#include "fusion/product.h"
 
 namespace vitrify::cuda {
 namespace {
-
-using checked::ceil_div;
-using checked::round_up;
 
 constexpr int block_threads = 256;
 /// Eight 16-bit floats fill a chunk. More of a narrower type would only lengthen the code.
@@ -22,13 +19,6 @@ constexpr int64_t resident_threads = 1024;
 constexpr int64_t longest_run = 256;
 /// With fewer trips for each thread, sharing a row costs more than it saves.
 constexpr int64_t least_trips = 2;
-/// The columns of attention's result that a warp's registers can hold.
-constexpr int64_t most_value_columns = 128;
-/// Copying one row of a slice takes as long as multiplying it by this many of the other side's.
-constexpr int64_t copy_cost = 32;
-
-constexpr std::array<TileSchedule, 4> tiles{
-    {{128, 128, 2, 4}, {64, 64, 2, 2}, {16, 64, 1, 4}, {64, 16, 4, 1}}};
 
 class Scheduler {
  public:
@@ -46,11 +36,11 @@ class Scheduler {
     } else if (kernel_.as<form::Sort>()) {
       kernel_.schedule = SortSchedule{};
       kernel_.threads = threads_for(length(kernel_.loop(Role::Key).extent) / 2);
+    } else if (fusion::attributes_of<LibraryProduct>(kernel_.as<op::Target>())) {
+      kernel_.schedule = LibrarySchedule{};
     } else {
-      const TileSchedule tile =
-          kernel_.as<form::Attention>() ? choose_attention_tile() : choose_tile();
-      kernel_.schedule = tile;
-      kernel_.threads = tile.warp_rows * tile.warp_columns * warp_size;
+      kernel_.schedule = kernel_.as<form::Attention>() ? tile_for_attention() : tile_for_product();
+      kernel_.threads = kernel_.tile().threads();
       vectorize(kernel_.loop(Role::Column));
     }
     return std::move(kernel_);
@@ -148,23 +138,23 @@ class Scheduler {
     kernel_.schedule = schedule;
   }
 
-  /// The one whose last wave of blocks ends soonest.
-  TileSchedule choose_tile() const {
-    const auto cost = [&](const TileSchedule& tile) {
-      const int64_t blocks = length(kernel_.iterations({Role::Parallel})) *
-                             ceil_div(length(kernel_.loop(Role::Row).extent), tile.rows) *
-                             ceil_div(length(kernel_.loop(Role::Column).extent), tile.columns);
-      return ceil_div(blocks, target_.multiprocessors) *
-             (tile.rows * tile.columns + copy_cost * (tile.rows + tile.columns));
-    };
-    // The sums of the largest would not fit in registers at 64 bits.
-    const bool is_wide = size_in_bytes(kernel_.operands[0].dtype) == 8;
-    return std::ranges::min(std::span(tiles).subspan(is_wide ? 1 : 0), {}, cost);
+  int64_t typical_of(std::initializer_list<Role> roles) const {
+    return typical(kernel_.iterations(roles), hints_);
   }
 
-  TileSchedule choose_attention_tile() const {
-    return attention_tile(target_, kernel_.operands[0].dtype, kernel_.loop(Role::Depth).extent,
-                          kernel_.loop(Role::Column).extent, length(kernel_.loop(Role::Row).extent))
+  TileSchedule tile_for_product() const {
+    return choose_tile(target_, kernel_.multiplication(),
+                       {length(kernel_.iterations({Role::Parallel})), typical_of({Role::Row}),
+                        typical_of({Role::Reduced, Role::Column}), typical_of({Role::Depth}),
+                        kernel_.operands[0].dtype});
+  }
+
+  TileSchedule tile_for_attention() const {
+    return attention_tile(
+               target_,
+               {kernel_.operands[0].dtype, kernel_.loop(Role::Depth).extent,
+                kernel_.loop(Role::Column).extent, length(kernel_.iterations({Role::Parallel})),
+                typical_of({Role::Row}), kernel_.as<form::Attention>()->bias >= 0})
         .value();
   }
 
@@ -174,32 +164,6 @@ class Scheduler {
 };
 
 }  // namespace
-
-int head_chunks(DType dtype, int64_t depth) {
-  return static_cast<int>(round_up(ceil_div(depth, chunk_length(dtype)), 2));
-}
-
-std::optional<TileSchedule> attention_tile(const Target& target, DType dtype, const Extent& depth,
-                                           const Extent& columns, int64_t queries) {
-  if (!depth.is_constant() || !columns.is_constant() || depth == 0 || dtype == DType::F64 ||
-      depth.constant_term() > target.shared_bytes) {
-    return std::nullopt;
-  }
-  const int64_t parts = ceil_div(columns.constant_term(), most_value_columns);
-  const auto width = static_cast<int>(round_up(ceil_div(columns.constant_term(), parts), 16));
-  const int key_pitch = row_pitch(head_chunks(dtype, depth.constant_term()));
-  const int value_pitch = row_pitch(width / chunk_length(dtype));
-  for (int warps = static_cast<int>(std::min<int64_t>(ceil_div(queries, 16), 4)); warps > 0;
-       --warps) {
-    for (int keys = is_half(dtype) ? 64 : 32; keys >= 16; keys /= 2) {
-      // The queries, and two blocks of keys and values.
-      if (16 * warps * key_pitch + 2 * keys * (key_pitch + value_pitch) <= target.shared_bytes) {
-        return TileSchedule{16 * warps, width, warps, 1, keys};
-      }
-    }
-  }
-  return std::nullopt;
-}
 
 Plan make_plan(const Graph& graph, const Target& target, bool fuses) {
   return fusion::schedule_each<ScheduledKernel>(

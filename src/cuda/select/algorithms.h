@@ -3,13 +3,14 @@
 #include <map>
 
 #include "cuda/arch.h"
-#include "graph/graph.h"
+#include "cuda/select/contests.h"
 
 namespace vitrify::cuda {
 
 /// Rewrites each matmul, convolution, attention and long reduction as what a card will really run.
 /// A weight that does not lie as its product reads it is rearranged by work that can be hoisted.
-Graph choose_algorithms(const Graph& graph, const Target& target);
+/// With a `referee`, PyTorch's kernels may take the place of the target's own.
+Graph choose_algorithms(const Graph& graph, const Target& target, const Referee& referee = {});
 
 /// The same computation, on inputs that do not start a chunk. For each in `leads`, by its position,
 /// the caller passes the address that many elements before it.

@@ -137,6 +137,8 @@ class Executor {
       warp.alive = count >= lanes ? all_lanes : (1U << count) - 1;
       warp.groups.assign(1, {0, warp.alive, false});
       warp.copies.clear();
+      warp.tile_reads.clear();
+      warp.is_fenced = false;
       for (const Preset& preset : program_.presets) {
         if (preset.special == Special::block) set(warp, preset);
       }
@@ -215,6 +217,8 @@ class Executor {
         leave(target, mask);
         return leave(instruction + 1, active & ~mask);
       } else if (instruction->flow == Flow::exit) {
+        if (!warp.tile_reads.empty())
+          fail_thread(warp.first_thread, "a wgmma was never waited for");
         warp.alive &= ~mask;
         for (Warp::Group& other : warp.groups) other.parked = false;
         return leave(instruction + 1, active & ~mask);

@@ -90,6 +90,12 @@ struct Warp {
     uint32_t groups[lanes];
   };
 
+  // The chunks that a wgmma reads, until it has been waited for.
+  struct TileRead {
+    uint32_t batch, count;
+    uint64_t addresses[lanes];
+  };
+
   template <class Lane = uint32_t>
   Lane* at(Value value) const {
     return reinterpret_cast<Lane*>(registers + value);
@@ -102,6 +108,9 @@ struct Warp {
   std::vector<Group> groups;
   std::vector<Copy> copies;
   uint32_t committed[lanes] = {};
+  std::vector<TileRead> tile_reads;
+  uint32_t batches = 0;
+  bool is_fenced = false;
 };
 
 // Runs the statement that follows for each lane in a mask.

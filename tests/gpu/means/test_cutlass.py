@@ -9,6 +9,7 @@ import pytest
 import standin_control
 import torch
 from driver_api import Kernel
+from torch.sparse._semi_structured_conversions import sparse_semi_structured_from_dense_cutlass
 
 pytestmark = [pytest.mark.standin, pytest.mark.slow, pytest.mark.usefixtures("revived")]
 
@@ -61,3 +62,19 @@ def test_a_product_is_exact(ptx: str, name: str) -> None:
 
 def test_the_oracle_depends_on_how_matrices_are_loaded(ptx: str) -> None:
     assert not torch.equal(*multiply(ptx.replace(".trans", ""), "float16_rows"))
+
+
+@pytest.mark.parametrize(("dtype", "sums"), [("float16", torch.float32), ("int8", torch.int32)])
+def test_a_sparse_product_is_exact(ptx: str, dtype: str, sums: torch.dtype) -> None:
+    """PyTorch lays out the places, so no part of this is ours but the interpreter."""
+    torch.manual_seed(0)
+    a, b = torch.randint(1, 9, (128, 256)), torch.randint(-8, 9, (128, 256))
+    a *= torch.rand(128, 64, 4).argsort(-1).lt(2).flatten(1)
+    kept, places = sparse_semi_structured_from_dense_cutlass(a.to(getattr(torch, dtype)))
+    c = torch.empty(128, 128, dtype=sums, device="cuda")
+    arguments = kept.cuda(), b.to(kept.dtype).cuda(), c, places.cuda(), 128, 128, 256
+    kernel = Kernel(ptx, f"sparse_{dtype}")
+    kernel.allow_shared_bytes(96 << 10)
+    with standin_control.allowing_unwritten_reads():
+        kernel.run(*arguments, threads=128, shared_bytes=96 << 10)
+    assert torch.equal(c.cpu().long(), a @ b.T)

@@ -1,10 +1,15 @@
 // CUDA's driver interface: what Vitrify calls, and the little that PyTorch does.
+#include <algorithm>
 #include <cstdio>
 
 #include "memory.h"
 #include "modules.h"
 
 using namespace standin;
+
+struct Pool {
+  int device;
+};
 
 namespace {
 
@@ -174,6 +179,86 @@ STANDIN_EXPORT int cuMemFreeHost(uint64_t address) {
     use_device();
     release(address);
   });
+}
+
+STANDIN_EXPORT int cuMemAlloc_v2(uint64_t* address, size_t bytes) {
+  return driver(__func__, [&] {
+    if (bytes == 0) refuse(invalid_value, "the size is zero");
+    const int device = use_device();
+    check_health(device);
+    *address = allocate(device, bytes);
+  });
+}
+
+STANDIN_EXPORT int cuMemFree_v2(uint64_t address) {
+  return driver(__func__, [&] {
+    use_device();
+    release(address);
+  });
+}
+
+STANDIN_EXPORT int cuMemPoolCreate(Pool** pool, const int* properties) {
+  return driver(__func__, [&] {
+    check_device(properties[3]);
+    if (properties[0] != 1 || properties[2] != 1)
+      refuse(invalid_value, "a pool is of a device's pinned memory");
+    *pool = new Pool{properties[3]};
+  });
+}
+
+STANDIN_EXPORT int cuMemPoolSetAttribute(Pool*, int attribute, const uint64_t*) {
+  return driver(__func__, [&] {
+    constexpr int release_threshold = 4;
+    if (attribute != release_threshold) refuse(invalid_value, "the attribute is not modelled");
+  });
+}
+
+STANDIN_EXPORT int cuMemPoolDestroy(Pool* pool) {
+  return driver(__func__, [&] { delete pool; });
+}
+
+STANDIN_EXPORT int cuMemAllocFromPoolAsync(uint64_t* address, size_t bytes, Pool* pool,
+                                           Stream* handle) {
+  return driver(__func__, [&] {
+    if (stream_for_work(handle).capture)
+      refuse(not_supported, "allocations in a graph are not modelled");
+    *address = allocate(pool->device, bytes);
+  });
+}
+
+// No address is used twice, so whatever follows the free in the stream faults.
+STANDIN_EXPORT int cuMemFreeAsync(uint64_t address, Stream* handle) {
+  return driver(__func__, [&] { enqueue(stream_for_work(handle), [address] { drop(address); }); });
+}
+
+STANDIN_EXPORT int cuPointerGetAttributes(unsigned count, const int* attributes, int** answers,
+                                          uint64_t address) {
+  return driver(__func__, [&] {
+    constexpr int memory_type = 2, ordinal = 9;
+    const auto allocation = find_allocation(address);
+    for (unsigned i = 0; i < count; ++i) {
+      if (attributes[i] != memory_type && attributes[i] != ordinal)
+        refuse(invalid_value, "the attribute is not modelled");
+      const int type = !allocation ? 0 : allocation->device == pinned ? 1 : 2;
+      *answers[i] = attributes[i] == memory_type ? type
+                    : allocation                 ? std::max(allocation->device, 0)
+                                                 : -2;
+    }
+  });
+}
+
+STANDIN_EXPORT int cuMemcpyAsync(uint64_t to, uint64_t from, size_t bytes, Stream* handle) {
+  return driver(__func__, [&] {
+    Stream& stream = stream_for_work(handle);
+    for (const uint64_t side : {to, from}) {
+      if (find_allocation(side)) check_reachable(stream, side, bytes);
+    }
+    copy(stream, to, from, bytes);
+  });
+}
+
+STANDIN_EXPORT int cuStreamCreate(Stream** stream, unsigned) {
+  return driver(__func__, [&] { *stream = create_stream(0); });
 }
 
 STANDIN_EXPORT int cuMemsetD8Async(uint64_t to, uint8_t value, size_t count, Stream* stream) {

@@ -88,6 +88,12 @@ void release(uint64_t address) {
   for (int device = 0; device < device_count; ++device) {
     if (allocation->device == pinned || allocation->device == device) drain_device(device);
   }
+  drop(address);
+}
+
+void drop(uint64_t address) {
+  const auto allocation = find_allocation(address);
+  if (!allocation) ptx::fail("memory is freed twice");
   if (allocation->device != pinned) {
     state().devices[allocation->device].used_bytes -= allocation->region.size;
   }

@@ -17,6 +17,8 @@ struct Allocation {
 
 uint64_t allocate(int device, uint64_t bytes);
 void release(uint64_t address);
+// The same at once, with no wait.
+void drop(uint64_t address);
 uint64_t free_bytes(int device);
 // Null for ordinary memory of the host.
 std::shared_ptr<Allocation> find_allocation(uint64_t address);

@@ -97,8 +97,11 @@ Module* load_module(std::string_view text) {
   if (loaded.version > (driver_version() / 1000 - 4) * 10 + driver_version() % 1000 / 10) {
     refuse(unsupported_ptx_version, "the PTX is newer than the driver");
   }
-  if (loaded.target > card().major * 10 + card().minor) {
-    refuse(invalid_ptx, "the module's target is newer than the card");
+  const int capability = card().major * 10 + card().minor;
+  const bool is_specific =
+      text.find(".target sm_" + std::to_string(loaded.target) + "a") != std::string_view::npos;
+  if (is_specific ? loaded.target != capability : loaded.target > capability) {
+    refuse(invalid_ptx, "the card cannot run the module's target");
   }
   auto module = std::make_unique<Module>(Module{device, {}});
   for (const ptx::Kernel& kernel : loaded.kernels) {
@@ -131,10 +134,9 @@ void allow_shared_bytes(Function* function, int bytes) {
   function->most_dynamic_bytes = bytes;
 }
 
-void launch(Function* function, const ptx::Extent& grid, const ptx::Extent& block,
-            uint32_t shared_bytes, const Stream* handle, void** arguments) {
-  Stream& stream = stream_for_work(handle);
-  check_handle(function, stream.device);
+Work bind_kernel(Function* function, const ptx::Extent& grid, const ptx::Extent& block,
+                 uint32_t shared_bytes, void** arguments) {
+  check_handle(function, use_device());
   check_shape(*function, grid, block, shared_bytes);
   const ptx::Kernel& kernel = function->kernel;
   if (!arguments && !kernel.parameters.empty()) refuse(invalid_value, "there are no arguments");
@@ -142,14 +144,20 @@ void launch(Function* function, const ptx::Extent& grid, const ptx::Extent& bloc
   for (const auto& [offset, size] : kernel.parameters) {
     std::memcpy(request.parameters.data() + offset, *arguments++, size);
   }
-  enqueue(stream, [function, request = std::move(request)] {
+  return [function, request = std::move(request)] {
     if (state().skips_kernels) return;
     ptx::run(function->kernel, request, DeviceMemory(function->device), state().options,
              state().counters.kernels);
-  });
+  };
+}
+
+void launch(Function* function, const ptx::Extent& grid, const ptx::Extent& block,
+            uint32_t shared_bytes, const Stream* handle, void** arguments) {
+  Stream& stream = stream_for_work(handle);
+  enqueue(stream, bind_kernel(function, grid, block, shared_bytes, arguments));
   ++state().counters.launches;
   LaunchRecord record{reinterpret_cast<uint64_t>(handle), stream.device, shared_bytes, grid, block};
-  kernel.name.copy(record.kernel, sizeof record.kernel - 1);
+  function->kernel.name.copy(record.kernel, sizeof record.kernel - 1);
   state().launches.push_back(record);
   if (state().launches.size() > remembered_launches) state().launches.pop_front();
 }

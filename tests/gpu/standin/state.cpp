@@ -13,11 +13,11 @@ namespace {
 
 constexpr uint64_t gigabyte = uint64_t{1} << 30;
 constexpr Card cards[] = {
-    {"h100", "Stand-in H100", 9, 0, 132, 2048, 227 * 1024, 80 * gigabyte},
-    {"a100", "Stand-in A100", 8, 0, 108, 2048, 163 * 1024, 80 * gigabyte},
-    {"l40", "Stand-in L40", 8, 9, 142, 1536, 99 * 1024, 48 * gigabyte},
-    {"rtx5090", "Stand-in RTX 5090", 12, 0, 170, 1536, 99 * 1024, 32 * gigabyte},
-    {"t4", "Stand-in T4", 7, 5, 40, 1024, 64 * 1024, 16 * gigabyte},
+    {"h100", "Stand-in H100", 9, 0, 132, 2048, 227 * 1024, 80 * gigabyte, 1980, 2619, 5120},
+    {"a100", "Stand-in A100", 8, 0, 108, 2048, 163 * 1024, 80 * gigabyte, 1410, 1593, 5120},
+    {"l40", "Stand-in L40", 8, 9, 142, 1536, 99 * 1024, 48 * gigabyte, 2490, 9001, 384},
+    {"rtx5090", "Stand-in RTX 5090", 12, 0, 170, 1536, 99 * 1024, 32 * gigabyte, 2407, 14001, 512},
+    {"t4", "Stand-in T4", 7, 5, 40, 1024, 64 * 1024, 16 * gigabyte, 1590, 5001, 256},
 };
 
 struct Description {
@@ -111,6 +111,9 @@ int device_attribute(int attribute) {
     case 1: return 1024;  // Threads in a block.
     case 8: return default_shared_bytes;
     case 10: return 32;  // Lanes in a warp.
+    case 13: return card().megahertz * 1000;
+    case 36: return card().memory_megahertz * 1000;
+    case 37: return card().memory_bus_bits;
     case 16: return card().multiprocessors;
     case 39: return card().threads_per_multiprocessor;
     case 75: return card().major;

@@ -56,6 +56,7 @@ struct Card {
   int major, minor, multiprocessors, threads_per_multiprocessor;
   uint32_t most_shared_bytes;
   uint64_t memory_bytes;
+  int megahertz, memory_megahertz, memory_bus_bits;
 };
 const Card& card();
 int device_attribute(int attribute);
@@ -67,7 +68,7 @@ constexpr uint32_t default_shared_bytes = 48 * 1024;
 
 // standin_control.py mirrors these two.
 struct Counters {
-  uint64_t launches, waits;
+  uint64_t launches, waits, graph_launches, node_updates, graphs;
   uint64_t calls[device_count], driver_calls[device_count];
   ptx::Counts kernels;
 };

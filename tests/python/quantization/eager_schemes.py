@@ -86,7 +86,7 @@ def _static_int8(x, weights, peaks, weight_peaks):
     return F.linear((x / scales).round().clamp(-128, 127), int8(weights * scales)) + apart
 
 
-def linear(scheme, x, weights, calibration=None, sparse=False):
+def linear(scheme, x, weights, calibration=None, sparse=False, on_gpu=False):
     x, dense = x.float(), weights.float()
     weights, depth = prune(dense) if sparse else dense, x.shape[-1]
     name, _, group = (scheme or "").partition("-")
@@ -96,7 +96,9 @@ def linear(scheme, x, weights, calibration=None, sparse=False):
         peaks = rows.amax(0) if len(rows) >= 256 else rows.max().repeat(depth)
     if name == "int8sq":
         return _static_int8(x, weights, peaks, dense.abs().amax(0))
-    if name == "int8dq":
+    if name == "int8dq" and on_gpu:
+        x = int8(x)
+    elif name == "int8dq":
         depth += -depth % 4 if sparse else 0
         x = in_groups(int8, x, next((n for n in range(256, 95, -32) if depth % n == 0), depth))
     elif name == "int4dq":

@@ -13,14 +13,7 @@ from vitrify.options import Options
 _KEPT_BY_INDUCTOR = {"gpu", "mode", "max_autotune", "freeze", "require_full_compilation", "debug"}
 """Inductor is never told to freeze, since it would then miss changed weights."""
 
-_FOR_CPUS_ALONE = {
-    "quantization",
-    "sparsify",
-    "quantize_attention",
-    "quantize_depthwise",
-    "calibration",
-    "offload_weights",
-}
+_FOR_CPUS_ALONE = {"quantize_attention", "quantize_depthwise"}
 
 
 def accelerator(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
@@ -39,7 +32,8 @@ def is_ours(device: str | None, options: Options) -> bool:
         return True
     _refuse(
         options.changed() - _KEPT_BY_INDUCTOR,
-        f"a graph on {device} goes to PyTorch's Inductor, which has nothing like it",
+        f"a graph on {device} goes to PyTorch's Inductor, which has nothing like it"
+        + (", unless gpu='vitrify' is set" if device == "cuda" else ""),
     )
     return False
 

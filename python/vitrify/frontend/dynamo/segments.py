@@ -22,6 +22,7 @@ from vitrify.lowering.builder import Builder, Number
 from vitrify.lowering.partition import Segment
 from vitrify.lowering.recording import RecordedGraph
 from vitrify.options import Options
+from vitrify.quantization.quantization import Signature
 from vitrify.quantization.segment import QuantizedSegment
 from vitrify.records import SegmentRecord
 
@@ -62,7 +63,9 @@ class CompiledSegment:
             loaded = programs.load(lowered.graph, options, log, lowered.device, lowered.on_host)
             self._run, self._program = loaded.run, loaded.program
             report = loaded.program.compiled.report
-            self.record = SegmentRecord(report, loaded.reused, device=str(lowered.device))
+            self.record = SegmentRecord(
+                report, loaded.reused, device=str(lowered.device), races=loaded.program.races
+            )
         self._site = Site(reporter.record, self.record, calls, lowered.starts)
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
@@ -86,12 +89,14 @@ def _load(lowered: LoweredSegment, reporter: Reporter) -> CompiledSegment:
 def _quantized(lowered: LoweredSegment, options: Options, log: Log) -> QuantizedSegment | None:
     if not (options.quantization or options.sparsify):
         return None
-    quantizer = _core.Quantizer(lowered.graph, "fold_scales" not in options.disabled_passes)
+    folds = "fold_scales" not in options.disabled_passes
+    quantizer = _core.Quantizer(lowered.graph, folds, for_gpu=lowered.device != devices.CPU)
     origins = map(quantizer.origin, quantizer.layers())
     names = [lowered.layer_names[bisect.bisect_right(lowered.starts, node) - 1] for node in origins]
     if not names:
         return None
-    return QuantizedSegment(quantizer, names, lowered.sizes, lowered.weights, caller, options, log)
+    arguments = Signature(lowered.sizes, lowered.weights, lowered.device, lowered.on_host)
+    return QuantizedSegment(quantizer, names, arguments, caller, options, log)
 
 
 @dataclass(frozen=True)

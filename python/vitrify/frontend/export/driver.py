@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from vitrify import _core, _torch
-from vitrify._torch import symbolic, tracing
+from vitrify._torch import cuda, symbolic, tracing
 from vitrify._torch.askers import Asker
 from vitrify.debug import Log
 from vitrify.errors import CompilationError, OptionError, check_call
@@ -76,7 +76,7 @@ def export(
     options = replace(options, require_full_compilation=True)
     log = Log(options.debug)
     recurrent.keep_whole()
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), cuda.readable_tf32_flags():
         source = _read(model, args, kwargs, dynamic_shapes)
         if source.model is not None:
             warn_of_idle_patterns(options.quantization, {"": source.model})

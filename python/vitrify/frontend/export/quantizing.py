@@ -18,7 +18,7 @@ from vitrify.frontend.export.paths import Key
 from vitrify.frontend.export.ranges import Domain
 from vitrify.frontend.export.stored import Stored
 from vitrify.options import Options
-from vitrify.quantization.quantization import IS_NESTED, Quantization
+from vitrify.quantization.quantization import IS_NESTED, Quantization, Signature
 from vitrify.runtime import structure
 
 
@@ -33,7 +33,9 @@ def quantize(
 ) -> Lowered:
     """`autoquant` tries its choices on the calibration's calls, or else on `example`."""
     folds = "fold_scales" not in options.disabled_passes
-    quantizer = _core.Quantizer(lowered.graph, folds, with_tables=True)
+    quantizer = _core.Quantizer(
+        lowered.graph, folds, with_tables=True, for_gpu=options.gpu == "vitrify"
+    )
     if not (layers := quantizer.layers()):
         return lowered
     if (lowered.measured or lowered.random is not None) and (
@@ -53,7 +55,7 @@ def quantize(
     ]
     options = replace(options, offload_weights=False)
     quantization = Quantization(
-        quantizer, len(domain.ranges) + len(lowered.measured), frozen, options
+        quantizer, Signature(len(domain.ranges) + len(lowered.measured), frozen), options
     )
 
     def arguments(inputs: Sequence[Tensor]) -> list[Any]:
@@ -62,7 +64,7 @@ def quantize(
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs)
             raise InputError(f"the program that is being exported does not take {given}")
         values = kept | {
-            position: x.detach().clone().contiguous() for position, x in enumerate(inputs)
+            position: x.detach().cpu().clone().contiguous() for position, x in enumerate(inputs)
         }
         # Only a scheme that runs the graph would read these.
         values |= (

@@ -37,6 +37,7 @@ class Snapshot:
             if id(value := pending.pop()) not in seen:
                 seen[id(value)] = value
                 pending += self._keep(value)
+        self.reached = list(seen.values())
         found = (x for x in seen.values() if type(x) is Tensor and x.is_cpu)
         kept = {} if tensors is None else {id(x): x for x in (*tensors, *found)}
         self._tensors = [(x, x.detach().clone()) for x in kept.values() if _torch.is_plain(x)]

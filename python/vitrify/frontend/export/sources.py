@@ -91,8 +91,8 @@ def store(named: Mapping[str, Tensor], keys: Collection[str]) -> Stored:
         if not tensor.is_cpu or nn.parameter.is_lazy(tensor):
             raise refusal(
                 Obstacle(
-                    f"the tensor {name!r} has no values on the CPU",
-                    "Load the model's weights, call it once if it is lazy, and move it to the CPU.",
+                    f"the tensor {name!r} has no values on the CPU or an NVIDIA GPU",
+                    "Load the model's weights, call it once if it is lazy, and move it to one of those.",
                 )
             )
     return Stored(named.items(), keys)

@@ -68,7 +68,7 @@ def _gpus() -> str:
         return f"none can be used: {obstacle}"
     described = (
         card.obstacle
-        or f"cuda:{ordinal} ({card.name}, sm_{card.capability}, "
+        or f"cuda:{ordinal} ({card.name}, sm_{card.target.capability}, "
         f"{card.target.multiprocessors} multiprocessors)"
         for ordinal, card in enumerate(cards)
     )

@@ -96,6 +96,7 @@ def explain(
         kernels=kernels,
         layers=[x for part in trails.items() for x in _layers(*part)],
         sqnr=min((sqnr for sqnr in accuracies if sqnr is not None), default=None),
+        races=list(dict.fromkeys(x for g in graphs for part in g.segments for x in part.races)),
         memory=Memory(
             sum(x.numel() * x.element_size() for x in _weights(roots.values())),
             sum(part.prepared_bytes for part in parts),

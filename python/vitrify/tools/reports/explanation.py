@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from vitrify.records import RaceRecord
 from vitrify.tools.reports.display import (
     SHOWN_ROWS,
     Block,
@@ -89,6 +90,8 @@ class Explanation(Report):
     layers: list[QuantizedLayer]
     sqnr: float | None
     """The least accuracy that autoquant measured, in decibels."""
+    races: list[RaceRecord]
+    """On a GPU, whose kernel computes each kind of heavy operation."""
     memory: Memory
     compile_seconds: dict[str, float]
     """By stage."""
@@ -120,6 +123,7 @@ class Explanation(Report):
         yield Entries("Graph breaks", list(map(self._entry, self.graph_breaks)))
         yield Entries("Recompiles", list(map(self._entry, self.recompiles)))
         yield self._layers_table()
+        yield self._races_table()
         for part in self.parts:
             yield self._kernels_table(part.name)
         total = sum(self.compile_seconds.values())
@@ -163,6 +167,20 @@ class Explanation(Report):
             for layer in self.layers
         ]
         return Table(f"Quantization{measured}", ["layer", "kind", "shape", "scheme", "note"], rows)
+
+    def _races_table(self) -> Table:
+        rows = [
+            [
+                str(race.count),
+                race.operation,
+                *("" if x is None else duration(x) for x in (race.seconds, race.pytorch_seconds)),
+                "PyTorch's" if race.winner == "pytorch" else "Vitrify's",
+                "the answers differ " * race.disagrees + race.note,
+            ]
+            for race in self.races
+        ]
+        headers = [">count", "operation", ">Vitrify", ">PyTorch", "kept", "note"]
+        return Table("Races with PyTorch's kernels", headers, rows)
 
     def _kernels_table(self, part: str) -> Table:
         """One row for the kernels that differ only in their module and their shape."""

@@ -207,7 +207,7 @@ def _work_of_kernels(
 
 
 def _launch(step: _core.StepDescription, seconds: float, weights: int, machine: Roofline) -> _Work:
-    compute = machine.compute_seconds(step.flops)
+    compute = machine.compute_seconds(step)
     memory = machine.memory_seconds(step.bytes, step.weight_bytes, weights)
     bound = seconds if compute > memory else 0
     return _Work(1, seconds, step.flops, step.bytes, max(compute, memory), bound)

@@ -1,4 +1,4 @@
-"""PyTorch's side of a call on a GPU: its allocator and its streams."""
+"""What a call on a GPU takes from PyTorch: its allocator and its streams."""
 
 import functools
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from vitrify import _core
 from vitrify._torch import cuda
+from vitrify.execution.gpu import offload
+from vitrify.execution.gpu.library import Library
 from vitrify.lowering import layouts
 
 
@@ -18,8 +20,10 @@ class Host:
     conform = staticmethod(layouts.conform)
     precision = staticmethod(cuda.tf32)
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, offloads: bool = False) -> None:
         self._device = device
+        self.library = Library(device)
+        self.place = offload.place if offloads else None
         self.stream = functools.partial(cuda.current_stream, device.index)
 
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -44,4 +48,6 @@ def target(device: torch.device, tf32: int) -> _core.CudaTarget:
         tf32_matmul=cuda.Tf32.MATMUL in allowed,
         tf32_convolution=cuda.Tf32.CONVOLUTION in allowed,
         ordinal=device.index,
+        capability=card.capability,
+        driver=card.driver,
     )

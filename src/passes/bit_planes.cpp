@@ -1,8 +1,8 @@
-#include "deploy/bit_planes.h"
+#include "passes/bit_planes.h"
 
 #include "graph/build.h"
 
-namespace vitrify::deploy {
+namespace vitrify::passes {
 namespace {
 
 using enum ElementOp;
@@ -73,4 +73,4 @@ Value unpack_planes(Graph& graph, Value bytes, int bits, const Shape& shape) {
   return build::reshape(graph, join_fields(graph, fields), shape);
 }
 
-}  // namespace vitrify::deploy
+}  // namespace vitrify::passes

@@ -1,0 +1,1 @@
+"""PyTorch's side of a call on a GPU."""

@@ -1,0 +1,227 @@
+#include "cuda/schedule/tiles.h"
+
+#include <array>
+
+#include "base/checked.h"
+
+namespace vitrify::cuda {
+namespace {
+
+using checked::ceil_div;
+using checked::round_up;
+using enum MatrixInstruction::Kind;
+
+// rows, columns, the grid of warps, and the most chunks and stages
+
+constexpr auto by_multiply_adds = std::to_array<TileSchedule>(
+    {{128, 128, 2, 4, 4, 4}, {64, 64, 2, 2, 4, 4}, {16, 64, 1, 4, 4, 4}, {64, 16, 4, 1, 4, 4}});
+/// Small tiles wait for memory, so they keep more of it on its way.
+constexpr auto by_warps = std::to_array<TileSchedule>({{128, 256, 2, 4, 8, 3},
+                                                       {128, 128, 2, 2, 4, 4},
+                                                       {128, 64, 2, 2, 8, 3},
+                                                       {64, 64, 2, 2, 8, 4},
+                                                       {32, 32, 2, 2, 8, 6},
+                                                       {16, 64, 1, 4, 8, 6},
+                                                       {64, 16, 4, 1, 8, 6}});
+/// No two warps decode the same row, unless the columns are so many that it costs little.
+constexpr auto by_warps_if_packed = std::to_array<TileSchedule>({{128, 256, 4, 2, 8, 3},
+                                                                 {128, 128, 4, 1, 8, 3},
+                                                                 {128, 128, 4, 2, 8, 3},
+                                                                 {128, 64, 4, 1, 8, 4},
+                                                                 {64, 64, 4, 1, 8, 4},
+                                                                 {64, 16, 4, 1, 8, 8}});
+/// With three stages, two blocks of the square tile share a multiprocessor. 160 and 192 divide the
+/// widths of diffusion models.
+constexpr auto by_warp_groups = std::to_array<TileSchedule>({{128, 256, 8, 1, 8, 4},
+                                                             {128, 192, 8, 1, 8, 4},
+                                                             {128, 160, 8, 1, 8, 3},
+                                                             {128, 128, 8, 1, 8, 3},
+                                                             {64, 128, 4, 1, 8, 4},
+                                                             {64, 64, 4, 1, 8, 4},
+                                                             {64, 32, 4, 1, 8, 6}});
+
+/// The registers of a thread that its sums may take.
+constexpr int most_sums = 128;
+constexpr int least_stages = 3;
+/// A swizzled tile repeats after this many bytes, and `wgmma` takes that from its addresses.
+constexpr int swizzle_bytes = 1024;
+
+// The model of time, in a multiprocessor's cycles. These are published figures, not measured here.
+
+/// An A100's multiply-adds of float16, and of float32 without the tensor cores.
+constexpr double tensor_rate = 1024;
+constexpr double scalar_rate = 64;
+/// The bytes that come from the L2 cache.
+constexpr double copy_rate = 64;
+constexpr double memory_latency = 800;
+/// The sums that pass through a typical epilogue.
+constexpr double epilogue_rate = 8;
+/// A small kernel within a graph: about 2 microseconds.
+constexpr double launch_cycles = 3500;
+constexpr int64_t most_resident_blocks = 4;
+/// Each is a load in the kernel that adds them.
+constexpr int64_t most_parts = 8;
+
+/// The columns of attention's result that a warp's registers can hold, with its statistics.
+constexpr int64_t most_value_columns = 144;
+/// Up to these columns and chunks, they can hold twice the queries, which then share each load.
+constexpr int64_t most_columns_if_tall = 80;
+
+int64_t shared_bytes(const TileSchedule& tile, const Matmul& how, DType left) {
+  return std::max(tile.stages * lay_out_stage(tile, how, left).bytes,
+                  tile.result_rows() * staging_pitch(tile, sum_dtype(left, how.element)));
+}
+
+/// A tile as this product would have it, if it can.
+std::optional<TileSchedule> fitted(TileSchedule tile, const Target& target, const Matmul& how,
+                                   const ProductShape& shape) {
+  tile.is_transposed = how.is_packed();
+  const int64_t run =
+      how.scale_group > 0 ? how.scale_group : round_up(shape.depth, 4 * chunk_length(shape.left));
+  if (!how.is_packed() && run % (8 * chunk_length(shape.left)) != 0 &&
+      (how.scale_group > 0 || run < 16 * chunk_length(shape.left))) {
+    tile.chunks = 4;
+  }
+  const int copies = how.scale_group > 0 || size_in_bytes(shape.left) == 8 ? 2 : 1;
+  const int sums = tile.rows * tile.columns / tile.threads() * copies;
+  // Multiply-adds keep more of both sides in registers, and so does decoding beside a warp's
+  // columns.
+  const bool is_crowded = !tile.instruction || (how.factor_group > 0 && tile.uses(Warp));
+  if (sums > (is_crowded ? most_sums / 2 : most_sums)) return std::nullopt;
+  while (tile.stages > least_stages && shared_bytes(tile, how, shape.left) > target.shared_bytes) {
+    --tile.stages;
+  }
+  return shared_bytes(tile, how, shape.left) <= target.shared_bytes ? std::optional(tile)
+                                                                    : std::nullopt;
+}
+
+double cycles(const TileSchedule& tile, const Target& target, const Matmul& how,
+              const ProductShape& shape) {
+  const int64_t blocks = shape.batch * ceil_div(shape.rows, tile.result_rows()) *
+                         ceil_div(shape.columns, tile.result_columns());
+  const int64_t turns = ceil_div(blocks, target.multiprocessors);
+  const int64_t resident = std::clamp<int64_t>(
+      target.shared_bytes / shared_bytes(tile, how, shape.left), 1, most_resident_blocks);
+  const auto slices =
+      static_cast<double>(ceil_div(shape.depth, int64_t{tile.chunks} * chunk_length(shape.left)));
+  const double area = tile.rows * tile.columns;
+  const double rate = tile.instruction ? tensor_rate * tile.instruction->speed : scalar_rate * 2;
+  const double slice = area * tile.chunks * chunk_length(DType::F16) / rate +
+                       lay_out_stage(tile, how, shape.left).bytes / copy_rate;
+  const double working = static_cast<double>(turns) * (slices * slice + area / epilogue_rate);
+  const double waiting = static_cast<double>(ceil_div(turns, resident)) * memory_latency *
+                         (1 + slices / (tile.stages - 1));
+  return std::max(working + memory_latency, waiting);
+}
+
+}  // namespace
+
+int64_t typical(const Extent& extent, const Integers& hints, int64_t least_if_varying) {
+  return std::max(
+      {extent.evaluate(hints), std::min(least_if_varying, extent.range().high), int64_t{1}});
+}
+
+TileSchedule choose_tile(const Target& target, const Matmul& how, const ProductShape& shape) {
+  std::vector<TileSchedule> candidates;
+  const auto consider = [&](std::span<const TileSchedule> tiles, MatrixInstruction::Kind kind) {
+    const auto* instruction = how.element ? find_instruction(target, kind, *how.element) : nullptr;
+    if (how.element && instruction == nullptr) return;
+    for (TileSchedule tile : tiles) {
+      tile.instruction = instruction;
+      if (const auto own = fitted(tile, target, how, shape)) candidates.push_back(*own);
+    }
+  };
+  if (!how.element) {
+    consider(by_multiply_adds, Warp);
+  } else if (how.is_sparse) {
+    consider(by_warps_if_packed, Sparse);
+  } else {
+    consider(by_warp_groups, WarpGroup);
+    consider(how.is_packed() ? std::span<const TileSchedule>(by_warps_if_packed) : by_warps, Warp);
+  }
+  expect(!candidates.empty(), "the card has a tile for each product that was selected");
+  return std::ranges::min(
+      candidates, {}, [&](const TileSchedule& tile) { return cycles(tile, target, how, shape); });
+}
+
+int64_t choose_parts(const Target& target, const Matmul& how, const ProductShape& shape,
+                     int64_t step) {
+  const auto cost = [&](int64_t parts) {
+    const ProductShape cut{shape.batch * parts, shape.rows, shape.columns, shape.depth / parts,
+                           shape.left};
+    const double own = cycles(choose_tile(target, how, cut), target, how, cut);
+    // Each sum is written and read again.
+    const auto bytes = static_cast<double>(cut.batch * shape.rows * shape.columns * 8);
+    return parts == 1 ? own
+                      : own + launch_cycles + bytes / (copy_rate / 2) / target.multiprocessors;
+  };
+  int64_t best = 1;
+  for (int64_t parts = 2; parts <= most_parts; ++parts) {
+    if (shape.depth % (parts * step) == 0 && cost(parts) < cost(best)) best = parts;
+  }
+  return best;
+}
+
+StageLayout lay_out_stage(const TileSchedule& tile, const Matmul& how, DType left) {
+  const int depth = tile.chunks * chunk_length(left);
+  StageLayout layout{};
+  const int64_t stored = how.stored_length(depth) * (how.codes ? 1 : size_in_bytes(left));
+  layout.row_chunks = static_cast<int>(stored / chunk_bytes);
+  layout.place_groups = how.is_sparse ? depth / Matmul::places_group : 0;
+  layout.factor_groups =
+      how.factor_group > 0 ? static_cast<int>(ceil_div(depth, how.factor_group)) : 0;
+  // A warp reads 16 words of each of two groups, which must lie in different banks.
+  layout.words_pitch = (tile.rows + 16) * 4;
+  layout.rows_offset = tile.columns * tile.chunks * chunk_bytes;
+  layout.places_offset = layout.rows_offset + tile.rows * layout.row_chunks * chunk_bytes;
+  layout.factors_offset = layout.places_offset + layout.place_groups * layout.words_pitch;
+  layout.bytes = static_cast<int>(
+      round_up(layout.factors_offset + layout.factor_groups * layout.words_pitch, swizzle_bytes));
+  return layout;
+}
+
+int staging_pitch(const TileSchedule& tile, DType sums) {
+  // The gap keeps the rows that a warp writes at once in different banks.
+  return (tile.result_columns() + (tile.is_transposed ? 4 : 8)) * size_in_bytes(sums);
+}
+
+int head_chunks(DType dtype, int64_t depth) {
+  return static_cast<int>(round_up(ceil_div(depth, chunk_length(dtype)), 2));
+}
+
+std::optional<TileSchedule> attention_tile(const Target& target, const AttentionShape& shape) {
+  const DType dtype = shape.dtype;
+  if (!shape.depth.is_constant() || !shape.columns.is_constant() || shape.depth == 0 ||
+      dtype == DType::F64 || shape.depth.constant_term() > target.shared_bytes) {
+    return std::nullopt;
+  }
+  const int64_t depth = shape.depth.constant_term();
+  const int64_t parts = ceil_div(shape.columns.constant_term(), most_value_columns);
+  const auto width = static_cast<int>(round_up(ceil_div(shape.columns.constant_term(), parts), 16));
+  const int key_pitch = row_pitch(head_chunks(dtype, depth));
+  const int value_pitch = row_pitch(width / chunk_length(dtype));
+  const std::optional<Element> element = element_of(dtype);
+  const bool is_tall = element && !shape.has_bias &&
+                       std::max<int64_t>(width, depth) <= most_columns_if_tall &&
+                       shape.batch * (shape.queries / 128) >= target.multiprocessors;
+  const int height = is_tall ? 32 : 16;
+  // Warps that have no query of their own still share the copying.
+  for (int warps = 4; warps > 0; --warps) {
+    for (int keys = element ? 64 : 32; keys >= 16; keys /= 2) {
+      // The queries, and two blocks of keys and values.
+      if (height * warps * key_pitch + 2 * keys * (key_pitch + value_pitch) <=
+          target.shared_bytes) {
+        return TileSchedule{
+            .rows = height * warps,
+            .columns = width,
+            .warp_rows = warps,
+            .warp_columns = 1,
+            .keys = keys,
+            .instruction = element ? find_instruction(target, Warp, *element) : nullptr};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace vitrify::cuda
