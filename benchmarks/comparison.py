@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks import machine
 from benchmarks.engines import Case, Eager, Engine, OnnxExport
-from benchmarks.pools import WorkerPool
+from benchmarks.pools import Proxy, WorkerPool
 from benchmarks.results import (
     SUBJECT,
     Result,
@@ -23,7 +23,8 @@ from benchmarks.results import (
     relative_error,
 )
 from benchmarks.stopwatch import Stopwatch, TimeSlice
-from benchmarks.worker import Proxy, Worker, WorkerError
+from vitrify.tools.sweep.rounds import interleave
+from vitrify.tools.sweep.worker import Worker, WorkerError
 
 # While it compiles, an engine may hold the weights, a folded copy and a packed one.
 COPIES_OF_WEIGHTS = 3
@@ -181,11 +182,9 @@ class _Comparison:
         slices: dict[str, list[list[float]]] = {name: [] for name in names}
         self.progress(f"{self.schedule.rounds} rounds of {', '.join(names)}")
         start, enough = time.monotonic(), self.schedule.enough_seconds
-        for index in range(self.schedule.rounds if names else 0):
-            first = index % len(names)
-            for name in names[first:] + names[:first]:
-                if name in self.workers:
-                    slices[name].append(self._take_slice(name))
+        for order in interleave(self.workers, self.schedule.rounds):
+            for name in order:
+                slices[name].append(self._take_slice(name))
             if enough is not None and time.monotonic() - start >= enough:
                 break
         compare = median_of_ratios if self.schedule.paired else ratio_of_medians

@@ -14,7 +14,7 @@ import transformers
 import vitrify
 from benchmarks.engines import environment
 from benchmarks.generation import PROMPTS, generate
-from benchmarks.worker import Worker
+from vitrify.tools.sweep.worker import Worker
 
 TIMEOUT_SECONDS = 1800
 

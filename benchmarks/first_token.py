@@ -26,6 +26,7 @@ from benchmarks.llama_cpp_peer import quantize, write_gguf
 from benchmarks.startup import RUNNER
 from vitrify import _core
 from vitrify.runtime.generation import read_request
+from vitrify.tools.sweep.rounds import interleave
 
 PROMPT = "Once upon a time, in a village by the sea, there lived"
 TOKENS = 48
@@ -80,12 +81,13 @@ def main() -> None:
             peer = [str(quantize(source, theirs) if theirs else source), str(threads), *tokens]
             os.sync()
             samples = defaultdict(list)
-            for turn in range(rounds):
-                command = [sys.executable, "-c", LLAMA_CPP, *peer]
-                samples["peer"].append(
-                    float(subprocess.check_output(command, stderr=subprocess.DEVNULL))
-                )
-                cache = folder / f"{scheme}-{turn}"
+            for engine in itertools.chain(*interleave(["peer", "vitrify"], rounds)):
+                if engine == "peer":
+                    command = [sys.executable, "-c", LLAMA_CPP, *peer]
+                    printed = subprocess.check_output(command, stderr=subprocess.DEVNULL)
+                    samples["peer"].append(float(printed))
+                    continue
+                cache = Path(tempfile.mkdtemp(dir=folder))
                 samples["cold"].append(generate(path, cache, threads)[0])
                 first, later = generate(path, cache, threads)
                 samples["warm"].append(first)

@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 
 import vitrify
+from vitrify.tools.sweep.rounds import sample
 
 PROMPTS = (
     "Glass is made from",
@@ -62,15 +63,11 @@ def main() -> None:
     eager, compiled, prompt = warm(arguments.model, "AutoModelForCausalLM")
 
     before = vitrify.statistics()
-    rates: dict[str, list[float]] = {"eager": [], "vitrify": []}
-    # The two take turns, so that a busy moment slows both.
-    for _ in range(arguments.rounds):
-        expected, seconds = generate(eager, prompt, arguments.tokens)
-        rates["eager"].append(arguments.tokens / seconds)
-        actual, seconds = generate(compiled, prompt, arguments.tokens)
-        rates["vitrify"].append(arguments.tokens / seconds)
-        if not torch.equal(actual, expected):
-            raise SystemExit("The tokens differ from eager's.")
+    models = {"eager": eager, "vitrify": compiled}
+    runs = sample(models, arguments.rounds, lambda x: generate(models[x], prompt, arguments.tokens))
+    rates = {name: [arguments.tokens / seconds for _, seconds in runs[name]] for name in models}
+    if not all(torch.equal(tokens, runs["eager"][0][0]) for tokens, _ in runs["vitrify"]):
+        raise SystemExit("The tokens differ from eager's.")
     after = vitrify.statistics()
     if after.runs - before.runs < arguments.rounds * arguments.tokens:
         raise SystemExit("Some steps did not run compiled code.")

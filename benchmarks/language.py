@@ -16,7 +16,8 @@ import numpy as np
 from benchmarks.engines import environment
 from benchmarks.language_engines import PRETRAINED, Timed, Vitrify, build
 from benchmarks.llama_cpp_peer import MOST_TOKENS, LlamaCpp, write_gguf
-from benchmarks.worker import Worker
+from vitrify.tools.sweep.rounds import sample
+from vitrify.tools.sweep.worker import Worker
 
 MODELS = ("135M", "0.5B")
 PEERS = {"int8dq": "q8_0", "int4dq-32": "q4_0", "int4dq": "q4_0"}
@@ -44,15 +45,17 @@ def compare(size: str, tokens: list[int], rounds: int, threads: int, folder: Pat
     variables = environment(threads, folder)
     workers = {name: Worker(folder / "log", variables, TIMEOUT_SECONDS) for name in engines}
     tasks = {name: ("read", "write", "generate")[: 2 + (name in PEERS)] for name in engines}
-    speeds: dict[tuple[str, str], list[float]] = {}
     try:
         for name, worker in workers.items():
             worker.create(Timed, *engines[name], threads)
-        for _ in range(rounds + 1):
-            for name, worker in workers.items():
-                for task in tasks[name]:
-                    speeds.setdefault((name, task), []).append(worker.call(task, tokens))
-        medians = {key: statistics.median(each[1:]) for key, each in speeds.items()}
+        speeds = sample(
+            workers, rounds + 1, lambda name: [workers[name].call(x, tokens) for x in tasks[name]]
+        )
+        medians = {
+            (name, task): statistics.median(each[position] for each in later)
+            for name, (_, *later) in speeds.items()
+            for position, task in enumerate(tasks[name])
+        }
         for name, worker in workers.items():
             cells = [f"{medians[name, task]:.1f}" for task in tasks[name]]
             for i, task in enumerate(("read", "write") if name in PEERS else ()):

@@ -6,16 +6,10 @@ python -m benchmarks.ocr first-calls    every architecture's first calls, beside
 
 import argparse
 import copy
-import multiprocessing
-import os
-import signal
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +24,8 @@ from torch import Tensor
 import vitrify
 from benchmarks.engines import environment
 from benchmarks.workloads import Call, settle_batch_norms
+from vitrify.tools.sweep.rounds import sample
+from vitrify.tools.sweep.worker import Worker, WorkerError, WorkerHung
 
 ARCHITECTURES = [*DETECTORS, *RECOGNISERS, *ORIENTATION_ARCHS]
 DEFAULT_BATCHES = {"fast_base": 2, "crnn_vgg16_bn": 128}
@@ -86,11 +82,12 @@ def steady(name: str, batch: int, rounds: int) -> None:
         "vitrify": vitrify.compile(copy.deepcopy(eager), require_full_compilation=True),
     }
     answers = {engine: function(x) for engine, function in engines.items()}
-    times: dict[str, list[float]] = {engine: [] for engine in engines}
-    for _ in range(rounds):
-        for engine, function in engines.items():
-            time.sleep(REST_SECONDS)
-            times[engine].append(seconds(function, x))
+
+    def take(engine: str) -> float:
+        time.sleep(REST_SECONDS)
+        return seconds(engines[engine], x)
+
+    times = sample(engines, rounds, take)
     for engine, samples in times.items():
         error = float((answers[engine] - answers["eager"]).norm() / answers["eager"].norm())
         median = statistics.median(samples)
@@ -101,50 +98,46 @@ def steady(name: str, batch: int, rounds: int) -> None:
         )
 
 
-@torch.inference_mode()
-def work(name: str, backend: str, pipe: Connection) -> None:
-    """Says when it is ready, and then how long each first call took."""
-    model = build(name)
-    if name in DETECTORS:
-        # With fresh batch norms, docTR can take longer to trace a map of noise than to compile.
-        settle_batch_norms(model, (torch.rand(1, 3, 128, 128),))
-    model = as_a_predictor_would(model)
-    is_ours = backend == "vitrify"
-    options: Any = {"require_full_compilation": True} if is_ours else None
-    compiled = torch.compile(model, backend=backend, options=options)
-    inputs = [torch.rand(batch, *model.cfg["input_shape"]) for batch in FIRST_BATCHES]
-    pipe.send(None)
-    for x in inputs:
+class FirstCalls:
+    """A model within its worker."""
+
+    @torch.inference_mode()
+    def __init__(self, name: str, backend: str) -> None:
+        model = build(name)
+        if name in DETECTORS:
+            # With fresh batch norms, docTR can take longer to trace a map of noise than to compile.
+            settle_batch_norms(model, (torch.rand(1, 3, 128, 128),))
+        model = as_a_predictor_would(model)
+        self._is_ours, self._shape = backend == "vitrify", model.cfg["input_shape"]
+        options: Any = {"require_full_compilation": True} if self._is_ours else None
+        self._compiled = torch.compile(model, backend=backend, options=options)
+
+    @torch.inference_mode()
+    def time(self, batch: int) -> float:
         runs = vitrify.statistics().runs
-        taken = seconds(compiled, x)
-        if is_ours and vitrify.statistics().runs == runs:
-            raise SystemExit("No compiled code ran.")
-        pipe.send(taken)
+        taken = seconds(self._compiled, torch.rand(batch, *self._shape))
+        if self._is_ours and vitrify.statistics().runs == runs:
+            raise RuntimeError("no compiled code ran")
+        return taken
 
 
 def time_first_calls(name: str, backend: str, calls: int, limit: float | None) -> list[float]:
     """In a process of its own, with empty caches. Leaves out a last call that passes `limit`."""
-    answers, pipe = multiprocessing.Pipe(duplex=False)
-    command = ["-m", "benchmarks.ocr", "worker", name, "--backend", backend]
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log, answers:
-        with pipe:
-            worker = subprocess.Popen(
-                [sys.executable, *command, "--pipe", str(pipe.fileno())],
-                env=os.environ | environment(torch.get_num_threads(), Path(folder)),
-                stdout=log,
-                stderr=log,
-                pass_fds=[pipe.fileno()],
-                start_new_session=True,  # So that Inductor's compilers end with it.
-            )
+    *earlier, last = FIRST_BATCHES[:calls]
+    with tempfile.TemporaryDirectory() as folder:
+        variables = environment(torch.get_num_threads(), Path(folder))
+        worker = Worker(Path(folder, "log"), variables, timeout=None)
         try:
-            _, *times = (answers.recv() for _ in range(calls))
-            return [*times, answers.recv()] if answers.poll(limit) else times
-        except EOFError:
-            log.seek(0)
-            raise ChildProcessError(f"{backend} failed\n{log.read()[-2000:]}") from None
+            worker.create(FirstCalls, name, backend)
+            times = [worker.call("time", batch) for batch in earlier]
+            worker.timeout = limit
+            return [*times, worker.call("time", last)]
+        except WorkerHung:
+            return times
+        except WorkerError as error:
+            raise WorkerError(f"{backend} failed: {error}") from None
         finally:
-            os.killpg(worker.pid, signal.SIGKILL)
-            worker.wait()
+            worker.close()
 
 
 def first_calls(name: str, calls: int, is_capped: bool) -> None:
@@ -152,7 +145,7 @@ def first_calls(name: str, calls: int, is_capped: bool) -> None:
         ours = time_first_calls(name, "vitrify", calls, None)
         limit = ours[-1] / FIRST_CALL_TARGET
         theirs = time_first_calls(name, "inductor", calls, limit if is_capped else None)
-    except ChildProcessError as error:
+    except WorkerError as error:
         print(f"{name}: {error}", flush=True)
         return
     cells = [
@@ -172,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("task", choices=["steady", "first-calls", "worker"])
+    parser.add_argument("task", choices=["steady", "first-calls"])
     parser.add_argument("names", nargs="*", metavar="architecture")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch", type=int, help="for steady; by default the predictor's")
@@ -185,21 +178,18 @@ def main() -> None:
         default=True,
         help="stops Inductor's last call once it has taken three times Vitrify's",
     )
-    parser.add_argument("--backend", help=argparse.SUPPRESS)
-    parser.add_argument("--pipe", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     known = list(DEFAULT_BATCHES) if arguments.task == "steady" else ARCHITECTURES
     if unknown := set(arguments.names) - set(known):
         parser.error(f"{', '.join(sorted(unknown))} is not among {', '.join(known)}")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that a worker is ended too.
     for name in arguments.names or known:
         if arguments.task == "steady":
             steady(name, arguments.batch or DEFAULT_BATCHES[name], arguments.rounds)
-        elif arguments.task == "first-calls":
-            first_calls(name, arguments.calls, arguments.cap)
         else:
-            work(name, arguments.backend, Connection(arguments.pipe, readable=False))
+            first_calls(name, arguments.calls, arguments.cap)
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import ocr  # Workers find `FirstCalls` by its module's name.
+
+    ocr.main()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch._dynamo.exc import BackendCompilerFailed
 
 import vitrify
+from vitrify.tools.sweep.rounds import sample
 
 ROUNDS = 7
 
@@ -131,8 +132,8 @@ def compare(expression: str, tensors: dict[str, Tensor]) -> list[float]:
     torch.testing.assert_close(
         compiled(*inputs), eager(*inputs), rtol=1e-3, atol=1e-2, equal_nan=True
     )
-    rounds = [[seconds(each, inputs) for each in (eager, compiled)] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    times = sample([eager, compiled], ROUNDS, lambda function: seconds(function, inputs))
+    return [statistics.median(times[function]) for function in (eager, compiled)]
 
 
 def main() -> None:

@@ -1,11 +1,39 @@
 """Gives each engine a process, and a folder for its caches."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.engines import environment
-from benchmarks.worker import Objects, Proxy, Worker
+from vitrify.tools.sweep.worker import Worker
+
+
+class Objects:
+    """What a worker holds in order to hold several objects, by name."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, object] = {}
+
+    def create(self, name: str, factory: Callable[..., object], *args: object) -> None:
+        self._held.pop(name, None)
+        self._held[name] = factory(*args)
+
+    def call(self, name: str, method: str, *args: object) -> Any:
+        return getattr(self._held[name], method)(*args)
+
+
+class Proxy:
+    """Stands for a worker, whose object lives in the `Objects` of another."""
+
+    def __init__(self, worker: Worker, name: str) -> None:
+        self._worker, self._name = worker, name
+
+    def create(self, factory: Callable[..., object], *args: object) -> None:
+        self._worker.call("create", self._name, factory, *args)
+
+    def call(self, method: str, *args: object) -> Any:
+        return self._worker.call("call", self._name, method, *args)
 
 
 class WorkerPool:

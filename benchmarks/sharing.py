@@ -7,8 +7,8 @@ less than 70 % of one's throughput.
 """
 
 import argparse
+import contextlib
 import functools
-import multiprocessing
 import os
 import statistics
 import sys
@@ -16,13 +16,15 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import vitrify
+from vitrify.tools.sweep.rounds import interleave
+from vitrify.tools.sweep.worker import Worker
 
 CORES = 2
 PROCESSES = 4
@@ -67,34 +69,34 @@ def make_call(engine: str, workload: str, folder: Path) -> Callable[[], object]:
     return functools.partial(model, x)
 
 
-def serve(requests: Connection, folder: Path) -> None:
-    """Answers each request with its rate of calls until a deadline."""
-    while True:
-        try:
-            engine, workload, deadline = requests.recv()
-        except EOFError:
-            return
-        call = make_call(engine, workload, folder)
+class Caller:
+    """What each worker holds."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def rate(self, engine: str, workload: str, deadline: float) -> float:
+        call = make_call(engine, workload, self._folder)
         start, count = time.monotonic(), 0
         while count == 0 or time.monotonic() < deadline:
             call()
             count += 1
-        requests.send(count / (time.monotonic() - start))
+        return count / (time.monotonic() - start)
 
 
-def start_worker(folder: Path) -> Connection:
-    ours, theirs = multiprocessing.Pipe()
-    context = multiprocessing.get_context("spawn")
-    context.Process(target=serve, args=(theirs, folder), daemon=True).start()
-    return ours
+def start_worker(folder: Path, cleanup: contextlib.ExitStack) -> Worker:
+    worker = Worker(folder / "log", {"OMP_NUM_THREADS": str(CORES)}, timeout=None)
+    cleanup.callback(worker.close)
+    worker.create(Caller, folder)
+    return worker
 
 
-def throughput(workers: Sequence[Connection], engine: str, workload: str, seconds: float) -> float:
+def throughput(workers: Sequence[Worker], engine: str, workload: str, seconds: float) -> float:
     """Calls a second, of all the workers together."""
     deadline = time.monotonic() + seconds
-    for worker in workers:
-        worker.send((engine, workload, deadline))
-    return sum(float(worker.recv()) for worker in workers)
+    with ThreadPoolExecutor(len(workers)) as threads:
+        rates = threads.map(lambda worker: worker.call("rate", engine, workload, deadline), workers)
+        return float(sum(rates))
 
 
 def main() -> None:
@@ -104,24 +106,23 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     arguments = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-    os.environ["OMP_NUM_THREADS"] = str(CORES)
 
     cases = [(engine, workload) for workload in SHAPES for engine in arguments.engines]
     rates: dict[tuple[str, str, int], list[float]] = defaultdict(list)
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as cleanup:
         for workload in SHAPES:
             model, x = make_model(workload)
             vitrify.export(model, (x,)).save(Path(name, workload))
         pools = {
-            has_torch: [start_worker(Path(name)) for _ in range(PROCESSES)]
+            has_torch: [start_worker(Path(name), cleanup) for _ in range(PROCESSES)]
             for has_torch in {ENGINES[engine] for engine in arguments.engines}
         }
         for engine, workload in cases:
             throughput(pools[ENGINES[engine]], engine, workload, seconds=0)
-        for _ in range(arguments.rounds):
+        for order in interleave(cases, arguments.rounds):
             time.sleep(REST_SECONDS)
             for count in (1, PROCESSES):
-                for engine, workload in cases:
+                for engine, workload in order:
                     workers = pools[ENGINES[engine]][:count]
                     rate = throughput(workers, engine, workload, arguments.seconds)
                     rates[engine, workload, count].append(rate)
@@ -137,4 +138,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import sharing  # Workers find `Caller` by its module's name.
+
+    sharing.main()

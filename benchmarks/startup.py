@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +19,7 @@ import torch
 import vitrify
 from benchmarks import machine
 from benchmarks.catalog import MODELS
+from vitrify.tools.sweep.rounds import sample
 
 RUNNER = Path(__file__).parents[1] / "build/vitrify-run"
 TOLERANCE = 1e-4
@@ -88,18 +88,18 @@ class Trial:
 
 
 def report_times(trial: Trial, rounds: int, with_onnx: bool) -> None:
-    samples = defaultdict(list)
-    # The engines take turns, so that a busy moment slows all. Round 0 only fills the page cache.
-    for index in range(1 + rounds):
-        samples["vitrify-run, cold cache"].append(trial.vitrify(f"cache{index}"))
-        samples["vitrify-run, warm cache"].append(trial.vitrify(f"cache{index}"))
-        if with_onnx:
-            whole, inside = trial.onnx_runtime()
-            samples["ONNX Runtime, after imports"].append(inside)
-            samples["ONNX Runtime, with Python"].append(whole)
-    for label, (_, *seconds) in samples.items():
-        spread = f"{min(seconds):.3f} to {max(seconds):.3f}"
-        print(f"  {label:28} {statistics.median(seconds):6.3f} s ({spread})")
+    def vitrify_run() -> tuple[float, float]:
+        cache = tempfile.mkdtemp(dir=trial.folder)
+        return trial.vitrify(cache), trial.vitrify(cache)
+
+    labels = {vitrify_run: ("vitrify-run, cold cache", "vitrify-run, warm cache")}
+    if with_onnx:
+        labels[trial.onnx_runtime] = "ONNX Runtime, with Python", "ONNX Runtime, after imports"
+    # The first round only fills the page cache.
+    for engine, (_, *pairs) in sample(labels, 1 + rounds, lambda engine: engine()).items():
+        for label, seconds in zip(labels[engine], zip(*pairs, strict=True), strict=True):
+            spread = f"{min(seconds):.3f} to {max(seconds):.3f}"
+            print(f"  {label:28} {statistics.median(seconds):6.3f} s ({spread})")
 
 
 def report_memory(trial: Trial) -> None:

@@ -40,7 +40,7 @@ from benchmarks.results import (
     relative_error,
 )
 from benchmarks.suites import ENGINES, SUITES
-from benchmarks.worker import Worker, WorkerError
+from vitrify.tools.sweep.worker import Worker, WorkerError
 
 # A slice of no length is one call to warm up and one that is timed.
 SCHEDULE = Schedule(rounds=3, slice_seconds=0)

@@ -53,7 +53,7 @@ class Study:
         self._arguments = arguments
         self._settings = settings
         self._generators = [(torch.default_generator, torch.get_rng_state())]
-        _map_leaves(arguments, self._note_argument)
+        map_leaves(arguments, self._note_argument)
         self._buffers = [
             (module, name, buffer, buffer.clone())
             for module in self.modules.values()
@@ -115,7 +115,7 @@ class Study:
             is_data = type(leaf) is Tensor and leaf.is_leaf
             return copy.deepcopy(leaf, copies) if is_data else leaf
 
-        return _timed(function, *_map_leaves(self._arguments, copied))
+        return _timed(function, *map_leaves(self._arguments, copied))
 
 
 def _was_written(buffer: Tensor, saved: Tensor) -> bool:
@@ -203,9 +203,9 @@ def _modules_of(plain: Any, args: Sequence[Any]) -> dict[str, nn.Module]:
     return walk.modules(variables)
 
 
-def _map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     if type(value) in (tuple, list):
-        return type(value)(_map_leaves(item, function) for item in value)
+        return type(value)(map_leaves(item, function) for item in value)
     if type(value) is dict:
-        return {key: _map_leaves(item, function) for key, item in value.items()}
+        return {key: map_leaves(item, function) for key, item in value.items()}
     return function(value)

@@ -1,1 +1,4 @@
-"""What `vitrify bench` is made of. Only `trial`, a process of its own, needs PyTorch."""
+"""What `vitrify bench` is made of. Only `trial`, which lives in a worker, needs PyTorch.
+
+`worker` and `rounds` are the harness, which the project's own benchmarks use too.
+"""

@@ -1,11 +1,31 @@
-"""The settings of a sweep, what each run gives, and which is the best."""
+"""What a sweep runs, its settings, and what each of them gives."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitrify.schemes import SCHEMES
+from vitrify.tools.cli.drawing import Drawing
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What every setting of a sweep runs."""
+
+    model: str
+    device: str = "cpu"
+    drawing: Drawing = field(default_factory=Drawing)
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a subject turned out to run on, and to draw."""
+
+    device: str
+    drawing: Drawing = field(default_factory=Drawing)
 
 
 @dataclass(frozen=True)
@@ -17,11 +37,15 @@ class Setting:
     sparsify: bool = False
 
     @property
+    def is_lossy(self) -> bool:
+        return bool(self.quantization or self.sparsify)
+
+    @property
     def is_calibrated(self) -> bool:
         scheme = SCHEMES.get(self.quantization or "")
         return scheme is not None and scheme.is_static
 
-    def options(self, common: dict[str, Any]) -> dict[str, Any]:
+    def options(self, common: Mapping[str, Any]) -> dict[str, Any]:
         """For `vitrify.compile`."""
         options = dict(common)
         if not self.fuse:
@@ -64,12 +88,25 @@ def grid(
 @dataclass(frozen=True)
 class Measurement:
     memory: float
-    """The most gigabytes that the process held during the timed calls."""
+    """The most gigabytes that the process, or PyTorch on the GPU, held during the timed calls."""
     time: float
-    """The median seconds of a call."""
+    """The median of the rounds, in seconds. Before the first round, it is that of one call."""
     first_call_time: float
     error: float | None
     """Relative to the model in float32, if that ran."""
+    rounds: Mapping[int, float] = field(default_factory=dict)
+    """The median seconds of a call in each round, by the round's number within the sweep."""
+
+    @property
+    def spread(self) -> tuple[float, float] | None:
+        """The fastest round and the slowest."""
+        times = self.rounds.values()
+        return (min(times), max(times)) if len(times) > 1 else None
+
+    def with_round(self, number: int, time: float, memory: float) -> "Measurement":
+        rounds = {**self.rounds, number: time}
+        median = statistics.median(rounds.values())
+        return replace(self, memory=max(self.memory, memory), time=median, rounds=rounds)
 
 
 @dataclass(frozen=True)
@@ -78,29 +115,3 @@ class Row:
     measured: Measurement | None = None
     note: str = ""
     """Why the run failed, or how much of it was left to PyTorch."""
-
-
-def recommend(rows: Sequence[Row], common: dict[str, Any], min_sqnr: float) -> str:
-    """One line, on the least time for each item of a batch among the runs that are accurate."""
-    times = {row.setting: row.measured.time for row in rows if row.measured}
-    accurate = [row.setting for row in rows if _is_accurate(row, 10 ** (-min_sqnr / 20))]
-    if not accurate:
-        reason = f"no run is known to keep {min_sqnr:g} dB" if times else "every run failed"
-        return f"Nothing can be recommended: {reason}."
-    best = min(accurate, key=lambda setting: times[setting] / setting.batch_size)
-    options = "".join(f", {name}={value!r}" for name, value in best.options(common).items())
-    options += ", calibration=samples" if best.is_calibrated else ""
-    how = f"vitrify.compile(model{options})" if best.compile else "the model as it is"
-    line = f"Recommended: {how} at batch size {best.batch_size}"
-    line += f": {1e3 * times[best] / best.batch_size:.3g} ms an item"
-    if best.compile and (eager := times.get(Setting(best.batch_size))):
-        line += f", {eager / times[best]:.2f}x as fast as eager"
-    return f"{line}."
-
-
-def _is_accurate(row: Row, most_error: float) -> bool:
-    if row.measured is None:
-        return False
-    if row.measured.error is None:
-        return not (row.setting.quantization or row.setting.sparsify)
-    return not row.setting.compile or row.measured.error <= most_error

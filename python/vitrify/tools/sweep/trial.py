@@ -1,12 +1,11 @@
-"""One run of a sweep: the process that loads the model, compiles it, and times it."""
+"""What lives in each worker of a sweep: the model, compiled under one setting."""
 
 import contextlib
 import dataclasses
 import math
-import pickle
 import statistics
-import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,75 +14,115 @@ from torch import Tensor
 
 import vitrify
 from vitrify._torch import tracing
-from vitrify.errors import summarise
 from vitrify.execution.comparison import leaves
-from vitrify.frontend.inplace import walk
-from vitrify.tools.cli import UsageError, models
-from vitrify.tools.sweep.processes import Request
-from vitrify.tools.sweep.rows import Measurement, Row
-
-_LEAST_CALLS = 3
-"""The median of these is not moved by a second call that compiles again."""
+from vitrify.frontend.inplace import inplace, walk
+from vitrify.tools.cli import UsageError, drawing, models
+from vitrify.tools.reports.study import map_leaves
+from vitrify.tools.sweep import devices
+from vitrify.tools.sweep.rows import Conditions, Measurement, Row, Setting, Subject
 
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def measure(request: Request) -> Row:
-    setting = request.setting
-    example = models.load(request.model, setting.batch_size)
-    start = time.perf_counter()
-    if setting.compile:
-        options = setting.options(request.options)
-        if setting.is_calibrated:
-            options["calibration"] = lambda model: model(*example.args, **example.kwargs)
-        example = dataclasses.replace(example, model=vitrify.compile(example.model, **options))
-    _call(example)
-    first_call_time = time.perf_counter() - start
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Dynamo wraps the error that explains a failure in one that does not."""
+    try:
+        yield
+    except Exception as error:
+        raise tracing.backends_error(error) or error from None
 
-    _forget_peak_memory()
-    times: list[float] = []
-    while len(times) < _LEAST_CALLS or sum(times) < request.seconds:
+
+class Trial:
+    def __init__(self, subject: Subject, setting: Setting) -> None:
+        self._subject, self._setting = subject, setting
+
+    @_explained()
+    def write_reference(self, path: Path) -> Conditions | UsageError:
+        """Saves the model's answer in float32. A `UsageError` is one that no setting would help."""
+        try:
+            self._load()
+        except UsageError as error:
+            return error
+        self._device.keep_float32()
+        self._example = _in_float32(self._example)
+        output, _ = self._call()
+        torch.save(_flatten(output), path)
+        return Conditions(self._device.name, drawing.describe(self._example, output))
+
+    @_explained()
+    def start(self, reference: Path) -> Row:
+        """Compiles, and then checks a second call, which might have compiled again."""
+        self._load()
+        setting, example, start = self._setting, self._example, time.perf_counter()
+        if setting.compile:
+            options = setting.options(self._subject.options)
+            if setting.is_calibrated:
+                options["calibration"] = lambda model: model(*example.args, **example.kwargs)
+            compiled = vitrify.compile(example.model, **options)
+            self._example = dataclasses.replace(example, model=compiled)
+        self._call()
+        first_call_time = time.perf_counter() - start
+
+        self._device.forget_peak()
+        output, seconds = self._call()
+        memory = self._device.peak_bytes() / 1e9
+        counts = vitrify.statistics()
+        if setting.compile and not counts.runs:
+            return Row(setting, note="none of the model was compiled")
+        error = _error(_flatten(output), torch.load(reference)) if reference.exists() else None
+        note = f"fallbacks to PyTorch: {counts.fallbacks}" if counts.fallbacks else ""
+        return Row(setting, Measurement(memory, seconds, first_call_time, error), note)
+
+    @_explained()
+    def repeat(self, seconds: float) -> tuple[float, float]:
+        """Calls for so long, and at least once. Gives the median time, and the peak gigabytes."""
+        self._device.forget_peak()
+        times = [self._call()[1]]
+        total = times[0]
+        while total < seconds:
+            times.append(self._call()[1])
+            total += times[-1]
+        return statistics.median(times), self._device.peak_bytes() / 1e9
+
+    def has_room(self) -> bool:
+        return self._device.has_room()
+
+    def _load(self) -> None:
+        subject, batch = self._subject, self._setting.batch_size
+        self._device = devices.find(subject.device)
+        example = drawing.apply(subject.drawing, models.load(subject.model, batch), batch)
+        self._example = self._device.place(example)
+
+    def _call(self) -> tuple[Any, float]:
+        example = self._example
         torch.manual_seed(0)  # A pipeline then draws the same noise in every run.
-        start = time.perf_counter()
-        output = _call(example)
-        times.append(time.perf_counter() - start)
-    memory = _peak_memory()
-
-    counts = vitrify.statistics()
-    if setting.compile and not counts.runs:
-        return Row(setting, note="none of the model was compiled")
-    answer = _flatten(output)
-    if not setting.compile:
-        torch.save(_in_float32(example, answer), request.reference)
-    error = _error(answer, torch.load(request.reference)) if request.reference.exists() else None
-    note = f"fallbacks to PyTorch: {counts.fallbacks}" if counts.fallbacks else ""
-    return Row(setting, Measurement(memory, statistics.median(times), first_call_time, error), note)
+        with torch.no_grad():
+            self._device.synchronize()
+            start = time.perf_counter()
+            output = example.model(*example.args, **example.kwargs)
+            self._device.synchronize()
+            return output, time.perf_counter() - start
 
 
-def _call(example: models.Example) -> Any:
-    with torch.no_grad():
-        return example.model(*example.args, **example.kwargs)
-
-
-def _in_float32(example: models.Example, answer: Tensor) -> Tensor:
-    """The answer that a model of 16-bit floats would give if it were widened."""
-    modules = walk.modules(example.model).values()
+def _in_float32(example: models.Example) -> models.Example:
+    """Widens a model of 16-bit floats, in place."""
+    modules = walk.modules(inplace.owner(example.model)).values()
     if not any(p.dtype in _HALVES for module in modules for p in module.parameters(recurse=False)):
-        return answer
+        return example
 
     def widen(value: Any) -> Any:
         return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
 
     for module in modules:
         module.float()
-    kwargs = {name: widen(value) for name, value in example.kwargs.items()}
-    torch.manual_seed(0)
-    return _flatten(_call(models.Example(example.model, tuple(map(widen, example.args)), kwargs)))
+    args, kwargs = map_leaves((example.args, example.kwargs), widen)
+    return dataclasses.replace(example, args=args, kwargs=kwargs)
 
 
 def _flatten(output: Any) -> Tensor:
     """All the floats in an output, or if it has none, all its other numbers."""
-    tensors = [x for x in leaves(output) if isinstance(x, Tensor) and not x.is_complex()]
+    tensors = [x.cpu() for x in leaves(output) if isinstance(x, Tensor) and not x.is_complex()]
     tensors = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
     return torch.cat([torch.empty(0), *(tensor.flatten().float() for tensor in tensors)])
 
@@ -98,30 +137,3 @@ def _error(actual: Tensor, expected: Tensor) -> float | None:
     if (difference := (actual[finite] - wanted).norm()) == 0:
         return 0.0
     return float((difference / wanted.norm()).nan_to_num(math.inf, math.inf))
-
-
-def _forget_peak_memory() -> None:
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def _peak_memory() -> float:
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields["VmHWM"].removesuffix("kB")) * 1024 / 1e9
-
-
-def main(question: Path, answer: Path) -> None:
-    request: Request = pickle.loads(question.read_bytes())
-    outcome: Row | UsageError
-    try:
-        outcome = measure(request)
-    except UsageError as error:
-        outcome = error
-    except Exception as error:
-        # Dynamo wraps the error that explains a failure in one that does not.
-        outcome = Row(request.setting, note=summarise(tracing.backends_error(error) or error))
-    answer.write_bytes(pickle.dumps(outcome))
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))

@@ -1,7 +1,9 @@
 """An object that lives in a process of its own, which runs only while it is being called.
 
 Thread pools spin for a while after their work ends, and not every one can be told not to. A
-stopped process cannot spin. It also keeps one engine's crash, caches and memory from the others.
+stopped process cannot spin. It also keeps one object's crash, caches and memory from the others.
+
+The process runs this file alone and does not import Vitrify, which would count in a peer's memory.
 """
 
 import contextlib
@@ -15,19 +17,32 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+_START = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+
 
 class WorkerError(Exception):
     """The worker raised an exception, died or hung. The message is one line."""
 
 
+class WorkerHung(WorkerError):
+    """It has been ended."""
+
+
+class WorkerDied(WorkerError):
+    def __init__(self, status: int) -> None:
+        names = {-number: number.name for number in signal.Signals}
+        super().__init__(f"died with {names.get(status, f'exit status {status}')}")
+        self.was_killed = status == -signal.SIGKILL
+
+
 class Worker:
-    def __init__(self, log: Path, environment: Mapping[str, str], timeout: float) -> None:
+    def __init__(self, log: Path, environment: Mapping[str, str], timeout: float | None) -> None:
         """The process appends all that it prints to `log`. `timeout` bounds each call."""
-        self._timeout = timeout
+        self.timeout = timeout
         self._connection, theirs = Pipe()
         with theirs, log.open("a") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-u", "-c", _START, __file__, str(theirs.fileno())],
                 env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -62,15 +77,13 @@ class Worker:
         self._signal(signal.SIGCONT)
         try:
             self._connection.send((target, args))
-            if not self._connection.poll(self._timeout):
+            if not self._connection.poll(self.timeout):
                 self.close()
-                raise WorkerError(f"no answer in {self._timeout:g} s")
+                raise WorkerHung(f"no answer in {self.timeout:g} s")
             result = self._connection.recv()
         except (EOFError, OSError):
             self._signal(signal.SIGKILL)
-            code = self._process.wait()
-            cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-            raise WorkerError(f"died with {cause}") from None
+            raise WorkerDied(self._process.wait()) from None
         self._signal(signal.SIGSTOP)
         os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         if isinstance(result, str):
@@ -81,33 +94,6 @@ class Worker:
         """Signals the worker and its children, such as a compiler's pool."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
-
-
-class Objects:
-    """What a worker holds in order to hold several objects, by name."""
-
-    def __init__(self) -> None:
-        self._held: dict[str, object] = {}
-
-    def create(self, name: str, factory: Callable[..., object], *args: object) -> None:
-        self._held.pop(name, None)
-        self._held[name] = factory(*args)
-
-    def call(self, name: str, method: str, *args: object) -> Any:
-        return getattr(self._held[name], method)(*args)
-
-
-class Proxy:
-    """Stands for a worker, whose object lives in the `Objects` of another."""
-
-    def __init__(self, worker: Worker, name: str) -> None:
-        self._worker, self._name = worker, name
-
-    def create(self, factory: Callable[..., object], *args: object) -> None:
-        self._worker.call("create", self._name, factory, *args)
-
-    def call(self, method: str, *args: object) -> Any:
-        return self._worker.call("call", self._name, method, *args)
 
 
 def _first_cause(error: BaseException) -> str:
@@ -135,10 +121,10 @@ def _serve(connection: Connection) -> None:
                 held = None  # Frees the last one first.
                 held = target(*args)
                 connection.send([None])
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             traceback.print_exc()
             connection.send(_first_cause(error))
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[2])))
