@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import json
 import math
@@ -16,7 +17,8 @@ from torch.utils.data import DataLoader
 
 import vitrify
 from vitrify.execution.comparison import leaves, worst_error
-from vitrify.tools.reports import roofline
+from vitrify.frontend.inplace import walk
+from vitrify.tools.reports import profile, roofline
 from vitrify.tools.reports.roofline import Roofline
 
 PAUSE = 0.25
@@ -85,10 +87,46 @@ def test_names_a_slow_scheduler():
     launches = {timing.kernel.module: timing.launches for timing in report.kernels}
     assert launches == {"encoder.linear": 1, "denoiser.linear": 3, "coder.linear": 1}
     assert report.kernel_seconds + report.outside_seconds == pytest.approx(report.seconds)
-    assert re.search(r"\n denoiser +Block .*\n   linear +Linear ", str(report))
     assert all(module.eager_seconds for module in report.modules)
     # Both sides drew the same noise.
     assert report.error < 1e-5
+
+
+def test_the_parts_add_up_to_the_total_on_a_busy_machine(monkeypatch):
+    """Each call is held up for 6 s, in another of its three kernels."""
+    record, stalled = profile._record, iter(range(3))
+
+    def with_a_stall(subject, names):
+        call, victim = record(subject, names), next(stalled)
+        visits = []
+        for position, visit in enumerate(call.visits):
+            ((number, start, _),) = visit.launches
+            seconds = 7 if position == victim else 1
+            launches = [(number, start, seconds)]
+            visits.append(dataclasses.replace(visit, seconds=seconds + 0.5, launches=launches))
+        return dataclasses.replace(call, seconds=11.5 + victim / 2, visits=visits)
+
+    monkeypatch.setattr(profile, "_record", with_a_stall)
+    report = vitrify.profile(Pipeline(), (torch.randn(2, 16), 1), calls=3)
+    assert (report.seconds, report.spread) == (12, (11.5, 12.5))
+    for table in (report.kernels, report.parts):
+        assert [row.seconds for row in table] == pytest.approx([2, 2, 2])
+    assert sum(activity.seconds for activity in report.outside) == pytest.approx(6)
+    assert (report.kernel_seconds, report.outside_seconds) == pytest.approx((6, 6))
+    assert "12.0 s a call (11.5 s to 12.5 s)" in str(report)
+
+
+def test_a_pipelines_parts_come_first_and_modules_have_the_paths_that_options_take():
+    pipe, x = Pipeline(), torch.randn(2, 16)
+    pipe.denoiser = nn.Sequential(Block(), Block())
+    parts, _, modules, _ = vitrify.profile(pipe, (x, 1), calls=1).tables()
+    *names, last = (row[0] for row in parts.rows)
+    assert (sorted(names), last) == (["coder.decode", "denoiser", "encoder"], "outside the kernels")
+    paths = [row[0] for row in modules.rows]
+    assert paths[paths.index("denoiser.1") + 1] == "denoiser.1.linear"
+    assert set(paths) <= set(walk.modules(pipe))
+    layers = vitrify.explain(pipe, (x, 1), quantization={"denoiser.1.linear": "int8wo"}).layers
+    assert [layer.name for layer in layers if layer.scheme != "none"] == ["denoiser.1.linear"]
 
 
 def test_names_a_slow_data_loader():

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from vitrify.tools.reports.roofline import Roofline
 from vitrify.tools.reports.runs import Catalogue, Kernel, Recorder, Visit
 from vitrify.tools.reports.sampler import Sampler
 from vitrify.tools.reports.study import Study, setting, study
-from vitrify.tools.reports.timings import Activity, KernelTiming, ModuleTiming, Profile
+from vitrify.tools.reports.timings import Activity, KernelTiming, ModuleTiming, PartTiming, Profile
 
 _T = TypeVar("_T")
 
@@ -66,6 +66,10 @@ class _Work:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
 
+    def slowed(self, factor: float) -> "_Work":
+        bound = self.compute_bound_seconds * factor
+        return replace(self, seconds=self.seconds * factor, compute_bound_seconds=bound)
+
     def timing(self) -> dict[str, Any]:
         seconds = max(self.seconds, 1e-9)
         return {
@@ -104,26 +108,32 @@ def profile(
     machine = roofline.measure(_core.threads_beside_pytorch(torch.get_num_threads()))
     catalogue = Catalogue(names)
 
+    typical = _median(compiled, lambda call: call.seconds)
     work = _work_of_kernels(compiled, catalogue, machine)
-    kernels = [KernelTiming(**w.timing(), kernel=k, launches=w.launches) for k, w in work.items()]
-    in_eager = {path: median_low(each.get(path, 0) for each in hooked) for path in hooked[0]}
-    modules = list(_modules(work, names, in_eager))
-    in_kernels = sum(kernel.seconds for kernel in kernels)
     in_python = median_low(call.seconds - call.segment_seconds for call in compiled)
     launching = median_low(call.segment_seconds - call.kernel_seconds for call in compiled)
-    outside = [Activity(*what, in_python * share) for what, share in shares.items()]
-    outside += [Activity(_LAUNCHING, "", launching)] if launching else []
-    for table in (kernels, modules, outside):
+    # Medians do not add up, least of all on a busy machine. So they only share the call out.
+    factor = typical.seconds / (sum(w.seconds for w in work.values()) + in_python + launching)
+    work = {kernel: done.slowed(factor) for kernel, done in work.items()}
+    outside = [Activity(*what, factor * in_python * share) for what, share in shares.items()]
+    outside += [Activity(_LAUNCHING, "", factor * launching)] if launching else []
+
+    kernels = [KernelTiming(**w.timing(), kernel=k, launches=w.launches) for k, w in work.items()]
+    in_eager = {path: median_low(each.get(path, 0) for each in hooked) for path in hooked[0]}
+    modules, parts = list(_modules(work, names, in_eager)), _parts(work)
+    for table in (parts, kernels, modules, outside):
         table.sort(key=lambda row: -row.seconds)
-    typical = _median(compiled, lambda call: call.seconds)
     return Profile(
         name=subject.name,
         seconds=typical.seconds,
+        spread=_spread([call.seconds for call in compiled]),
         eager_seconds=median_low(eager),
+        eager_spread=_spread(eager),
         error=comparison.worst_error(actual, expected),
-        kernel_seconds=in_kernels,
-        outside_seconds=in_python + launching,
-        bottleneck=_bottleneck(in_kernels + in_python + launching, work, outside),
+        kernel_seconds=sum(kernel.seconds for kernel in kernels),
+        outside_seconds=sum(activity.seconds for activity in outside),
+        bottleneck=_bottleneck(typical.seconds, parts, outside),
+        parts=parts,
         kernels=kernels,
         modules=modules,
         outside=outside,
@@ -144,6 +154,12 @@ def _repeat(call: Callable[[], _T], seconds: float, count: int | None = None) ->
 
 def _median(items: Sequence[_T], seconds: Callable[[_T], float]) -> _T:
     return sorted(items, key=seconds)[(len(items) - 1) // 2]
+
+
+def _spread(times: Sequence[float]) -> tuple[float, float] | None:
+    """The ends of the middle half."""
+    ordered, outer = sorted(times), len(times) // 4
+    return (ordered[outer], ordered[-1 - outer]) if len(times) > 1 else None
 
 
 def _record(subject: Study, names: Names) -> _Call:
@@ -228,12 +244,16 @@ def _modules(
             )
 
 
-def _bottleneck(seconds: float, work: Mapping[Kernel, _Work], outside: Sequence[Activity]) -> str:
-    """The greatest activity outside, if most time is spent there, and else the greatest part."""
-    parts: dict[str, _Work] = defaultdict(_Work)
+def _parts(work: Mapping[Kernel, _Work]) -> list[PartTiming]:
+    totals: dict[str, _Work] = defaultdict(_Work)
     for kernel, done in work.items():
-        parts[kernel.part].add(done)
-    if 2 * sum(part.seconds for part in parts.values()) < seconds:
+        totals[kernel.part].add(done)
+    return [PartTiming(**total.timing(), name=name) for name, total in totals.items()]
+
+
+def _bottleneck(seconds: float, parts: Sequence[PartTiming], outside: Sequence[Activity]) -> str:
+    """The greatest activity outside, if most time is spent there, and else the greatest part."""
+    if 2 * sum(part.seconds for part in parts) < seconds:
         worst = outside[0]
         place = f" at {worst.location}" if worst.location else ""
         share = percent(sum(activity.seconds for activity in outside) / seconds)
@@ -241,9 +261,8 @@ def _bottleneck(seconds: float, work: Mapping[Kernel, _Work], outside: Sequence[
             f"time outside the kernels ({share} of the call), above all in {worst.name}{place} "
             f"({percent(worst.seconds / seconds)})"
         )
-    name, part = max(parts.items(), key=lambda item: item[1].seconds)
-    timing = part.timing()
+    part = parts[0]
     return (
-        f"the kernels of {name} ({percent(part.seconds / seconds)} of the call), mostly bound by "
-        f"{timing['bound']}, at {percent(timing['roofline_share'])} of the roofline"
+        f"the kernels of {part.name} ({percent(part.seconds / seconds)} of the call), mostly bound "
+        f"by {part.bound}, at {percent(part.roofline_share)} of the roofline"
     )

@@ -48,6 +48,13 @@ class KernelTiming(Timing):
 
 
 @dataclass(frozen=True)
+class PartTiming(Timing):
+    """Of the kernels of one part of a pipeline, or of the whole of any other model."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class ModuleTiming(Timing):
     """Of the kernels of a module, and of the modules inside it."""
 
@@ -68,18 +75,22 @@ class Activity:
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
-    """Each time is for one call, and is a median of its own, so the parts only nearly add up."""
+    """Each time is for one call. `kernels`, or `parts`, and `outside` add up to `seconds`."""
 
     name: str
     seconds: float
+    spread: tuple[float, float] | None
+    """The ends of the middle half of the calls; None if only one was timed."""
     eager_seconds: float
+    eager_spread: tuple[float, float] | None
     error: float | None
     """Against eager's result, relative to its largest magnitude; None if it holds no numbers."""
     kernel_seconds: float
     outside_seconds: float
     bottleneck: str
+    parts: list[PartTiming]
+    """Slowest first, like the next three."""
     kernels: list[KernelTiming]
-    """Slowest first, like the next two."""
     modules: list[ModuleTiming]
     outside: list[Activity]
     roofline: Roofline
@@ -107,8 +118,9 @@ class Profile(Report):
     def summary(self) -> Iterator[str]:
         error = "" if self.error is None else f"; relative error {self.error:.1e}"
         yield (
-            f"{self.name}: {duration(self.seconds)} a call, against eager's "
-            f"{duration(self.eager_seconds)} ({self.eager_seconds / self.seconds:.2f}x){error}."
+            f"{self.name}: {duration(self.seconds)} a call{_between(self.spread)}, against eager's "
+            f"{duration(self.eager_seconds)}{_between(self.eager_spread)}: "
+            f"{self.eager_seconds / self.seconds:.2f}x{error}."
         )
         yield (
             f"In kernels: {duration(self.kernel_seconds)}. Outside them: "
@@ -122,6 +134,10 @@ class Profile(Report):
         )
 
     def tables(self) -> Iterator[Table]:
+        if any(part.name != self.name for part in self.parts):
+            rows = [[x.name, *self._time(x.seconds), *x.cells()] for x in self.parts]
+            rows.append(["outside the kernels", *self._time(self.outside_seconds), "", "", "", ""])
+            yield Table("Parts", ["part", ">time", ">share", *_RATES], rows)
         yield Table(
             "Outside the kernels",
             ["activity", ">time", ">share", "at"],
@@ -130,13 +146,13 @@ class Profile(Report):
         )
         rows = [
             [
-                label,
+                x.name or self.name,
                 x.type,
                 *self._time(x.seconds),
                 "" if x.eager_seconds is None else duration(x.eager_seconds),
                 *x.cells(),
             ]
-            for label, x in self._module_tree()
+            for x in self._module_tree()
         ]
         headers = ["module", "type", ">time", ">share", ">eager", *_RATES]
         yield Table("Modules", headers, rows, SHOWN_ROWS)
@@ -153,21 +169,22 @@ class Profile(Report):
         headers = ["module", "fused operations", "algorithm", ">time", ">share", *_RATES]
         yield Table("Kernels", headers, rows, SHOWN_ROWS)
 
-    def _module_tree(self) -> Iterator[tuple[str, ModuleTiming]]:
-        """The slowest modules under their parents, and then the rest by their paths."""
-        ranks = {module.name: rank for rank, module in enumerate(self.modules[:SHOWN_ROWS])}
-        lines = {name: [path for path in ancestry(name) if path in ranks] for name in ranks}
-        for name in sorted(ranks, key=lambda name: [ranks[path] for path in lines[name]]):
-            *outer, _ = lines[name]
-            own = name.removeprefix(f"{outer[-1]}.") if outer else name
-            yield "  " * len(outer) + (own or self.name), self.modules[ranks[name]]
-        yield from ((module.name, module) for module in self.modules[SHOWN_ROWS:])
+    def _module_tree(self) -> list[ModuleTiming]:
+        """The slowest modules, each after its parent, and then the rest."""
+        slowest, rest = self.modules[:SHOWN_ROWS], self.modules[SHOWN_ROWS:]
+        ranks = {module.name: rank for rank, module in enumerate(slowest)}
+        slowest.sort(key=lambda x: [ranks[path] for path in ancestry(x.name) if path in ranks])
+        return slowest + rest
 
     def _share(self, seconds: float) -> str:
-        return f"{seconds / (self.kernel_seconds + self.outside_seconds):.1%}"
+        return f"{seconds / self.seconds:.1%}"
 
     def _time(self, seconds: float) -> list[str]:
         return [duration(seconds), self._share(seconds)]
+
+
+def _between(spread: tuple[float, float] | None) -> str:
+    return f" ({duration(spread[0])} to {duration(spread[1])})" if spread else ""
 
 
 def _short(location: str) -> str:
