@@ -210,6 +210,19 @@ def test_shows_each_layers_quantization():
     assert "int8dq" in str(report)
 
 
+@pytest.mark.parametrize("scheme", ["int8wo", "int8sq"])
+def test_names_the_layers_of_every_block_that_one_graph_serves(scheme):
+    pipe, x = Pipeline(), torch.randn(2, 16)
+    pipe.denoiser = nn.Sequential(Block(), Block(), Block())
+    options = {"quantization": {"denoiser.1": scheme}, "calibration": [(x,)], "regional": True}
+    layers = vitrify.explain(pipe, (x,), **options).layers
+    assert [(layer.name, layer.scheme) for layer in layers if layer.part == "denoiser"] == [
+        ("denoiser.0.linear", "none"),
+        ("denoiser.1.linear", scheme),
+        ("denoiser.2.linear", "none"),
+    ]
+
+
 def test_names_from_the_model_stay_text():
     report = vitrify.explain(Named(), (torch.randn(2, 16),))
     assert report.kernels[0].module == f"layers.{HOSTILE}"

@@ -18,8 +18,10 @@ from torch.utils.data import DataLoader
 import vitrify
 from vitrify.execution.comparison import leaves, worst_error
 from vitrify.frontend.inplace import walk
+from vitrify.frontend.inplace.call_hooks import CallHook
 from vitrify.tools.reports import profile, roofline
 from vitrify.tools.reports.roofline import Roofline
+from vitrify.tools.reports.study import Study
 
 PAUSE = 0.25
 """A sleep that dwarfs the few microseconds that these models compute for, and any stall."""
@@ -114,6 +116,25 @@ def test_the_parts_add_up_to_the_total_on_a_busy_machine(monkeypatch):
     assert sum(activity.seconds for activity in report.outside) == pytest.approx(6)
     assert (report.kernel_seconds, report.outside_seconds) == pytest.approx((6, 6))
     assert "12.0 s a call (11.5 s to 12.5 s)" in str(report)
+
+
+@pytest.mark.parametrize(("later", "ratio"), [(8, "4.00x;"), (1, "0.50x, within the spread;")])
+def test_a_change_of_load_shows_in_eagers_spread(monkeypatch, later, ratio):
+    model, record, call_eagerly, is_later = Block(), profile._record, Study.call_eagerly, []
+
+    def compiled(*arguments):
+        is_later.append(True)
+        return dataclasses.replace(record(*arguments), seconds=2, visits=[])
+
+    def eager(subject):
+        assert CallHook.of(model) is None
+        return dataclasses.replace(call_eagerly(subject), seconds=later if is_later else 8)
+
+    monkeypatch.setattr(profile, "_record", compiled)
+    monkeypatch.setattr(Study, "call_eagerly", eager)
+    report = vitrify.profile(model, (torch.randn(2, 16),), calls=4)
+    assert report.eager_spread == (later, 8)
+    assert ratio in str(report)
 
 
 def test_a_pipelines_parts_come_first_and_modules_have_the_paths_that_options_take():

@@ -209,11 +209,14 @@ def _guarded_line(frame: tracing.Frame) -> str:
 
 
 def _layers(part: str, trail: _Trail) -> Iterator[QuantizedLayer]:
+    settled = {id(visit.site.record) for visit in trail.visits if visit.layers}
+    segments = (
+        x for graph in trail.graphs.values() for x in graph.segments if id(x) not in settled
+    )
     found = (
         QuantizedLayer(part, layer.name, layer.kind, tuple(layer.shape), layer.scheme, layer.note)
-        for graph in trail.graphs.values()
-        for segment in graph.segments
-        for layer in segment.layers
+        for layers in (*(x.layers for x in trail.visits), *(x.layers for x in segments))
+        for layer in layers
     )
     yield from dict.fromkeys(found)
 

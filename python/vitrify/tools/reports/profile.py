@@ -95,7 +95,9 @@ def profile(
     with study(model, args, kwargs, options) as subject:
         names = Names(subject.name, subject.modules)
         expected = list(comparison.leaves(subject.call_eagerly().result))
-        eager = _repeat(lambda: subject.call_eagerly().seconds, _TIMED_SECONDS, calls)
+        # Half of eager's calls come after the compiled ones, so that a change of load shows.
+        before, after = (None, None) if calls is None else (calls - calls // 2, calls // 2)
+        eager = _time_eager(subject, before)
         hooked = _repeat(lambda: _time_modules(subject, names), _PROBED_SECONDS)
 
         with setting(watching.watcher, recorder := Recorder(names)):
@@ -105,6 +107,8 @@ def profile(
             raise OptionError("profile times work on the CPU; for a GPU, use torch.profiler")
         compiled = _repeat(lambda: _record(subject, names), _TIMED_SECONDS, calls)
         shares = _sample(subject)
+        subject.restore()
+        eager += [] if after == 0 else _time_eager(subject, after)
     machine = roofline.measure(_core.threads_beside_pytorch(torch.get_num_threads()))
     catalogue = Catalogue(names)
 
@@ -150,6 +154,10 @@ def _repeat(call: Callable[[], _T], seconds: float, count: int | None = None) ->
             break
         made.append(call())
     return made
+
+
+def _time_eager(subject: Study, count: int | None) -> list[float]:
+    return _repeat(lambda: subject.call_eagerly().seconds, _TIMED_SECONDS / 2, count)
 
 
 def _median(items: Sequence[_T], seconds: Callable[[_T], float]) -> _T:

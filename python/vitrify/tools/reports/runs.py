@@ -11,6 +11,7 @@ from torch import Tensor
 from vitrify import _core
 from vitrify.frontend.dynamo.watching import Call, Run, Site
 from vitrify.lowering import nodes
+from vitrify.records import LayerRecord
 from vitrify.tools.reports.names import Names, common_ancestor
 
 _PRODUCT = re.compile(r"mm$|convolution|attention")
@@ -32,6 +33,8 @@ class Visit:
     """The number of each kernel that ran, its start and its length."""
     prepared_bytes: int
     """Of the weights that this run prepared."""
+    layers: Sequence[LayerRecord]
+    """Those whose schemes this run settled. One segment may serve the layers of many blocks."""
 
     @property
     def kernel_seconds(self) -> float:
@@ -51,6 +54,7 @@ class Recorder:
         if self._is_running:  # A first call may run the model again, to calibrate it.
             return run(*arguments)
         entered, held = time.monotonic(), _core.prepared_bytes()
+        layers = site.record.layers
         results: list[Tensor] = []
         start = end = 0.0
 
@@ -75,6 +79,7 @@ class Recorder:
                 end - start,
                 [(number, at - lag, seconds) for number, at, seconds in launches],
                 _core.prepared_bytes() - held,
+                () if site.record.layers is layers else site.record.layers,
             )
             self._names.note_run(site, visit.module)
             self.visits.append(visit)

@@ -62,7 +62,7 @@ class Study:
         ]
 
     def call_eagerly(self) -> Outcome:
-        """Call this before `compile`, which puts a little Python in eager's way."""
+        """Until `restore`, `compile` puts a little Python in its way."""
         with torch.compiler.set_stance("force_eager"):
             return self._call(self._plain)
 
@@ -73,6 +73,10 @@ class Study:
             if hook is None or hook.compiler.settings != settings:
                 compiled = inplace.compile(target, settings, path)
                 self._compiled = compiled if target is self._plain else self._compiled
+
+    def restore(self) -> None:
+        for target, _, _ in self._settings:
+            inplace.restore(target)
 
     def call_compiled(self) -> Outcome:
         try:

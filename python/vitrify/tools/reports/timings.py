@@ -117,10 +117,14 @@ class Profile(Report):
 
     def summary(self) -> Iterator[str]:
         error = "" if self.error is None else f"; relative error {self.error:.1e}"
+        ours, theirs = self.spread, self.eager_spread
+        is_noise = ours and theirs and ours[0] <= theirs[1] and theirs[0] <= ours[1]
+        ratio = (
+            f"{self.eager_seconds / self.seconds:.2f}x{', within the spread' if is_noise else ''}"
+        )
         yield (
             f"{self.name}: {duration(self.seconds)} a call{_between(self.spread)}, against eager's "
-            f"{duration(self.eager_seconds)}{_between(self.eager_spread)}: "
-            f"{self.eager_seconds / self.seconds:.2f}x{error}."
+            f"{duration(self.eager_seconds)}{_between(self.eager_spread)}: {ratio}{error}."
         )
         yield (
             f"In kernels: {duration(self.kernel_seconds)}. Outside them: "

@@ -34,6 +34,8 @@ def _explained() -> Iterator[None]:
 
 
 class Trial:
+    _example: models.Example
+
     def __init__(self, subject: Subject, setting: Setting) -> None:
         self._subject, self._setting = subject, setting
 
