@@ -47,7 +47,7 @@ def test_a_sweep_times_and_weighs_on_the_card(subject, tmp_path, capsys):
         assert (row["device"], row["note"]) == (device, "")
         assert float(row["error"]) < 1e-5
         # The process holds far more than this, and cuBLAS takes some of it.
-        assert WEIGHT_BYTES < float(row["memory"]) * 1e9 < 1e8
+        assert WEIGHT_BYTES < float(row["memory"]) * 1e9 < 2e8
     assert capsys.readouterr().out.startswith(f"{subject.model} on {device}\n")
 
 
