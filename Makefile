@@ -3,6 +3,7 @@
 #   make demo        compile a pretrained ResNet-50 and label a picture     ARGS="photo.jpg"
 #   make demo-gpu    the same on cuda:0: on the card if there is one, and else on the interpreter
 #   make test        run the C++ and Python tests                           ARGS="-k conv"
+#   make test-slice  run a seeded slice of the slow sweeps                  ARGS="--slice-seed 7"
 #   make test-gpu    run the CUDA target's tests on a card                  ARGS="--slow"
 #   make test-standin    run them with no card, as `make test` does         ARGS="--slow"
 #   make bench-gpu   time models on a card, beside eager and Inductor       ARGS="resnet50"
@@ -39,12 +40,14 @@ SYSTEM := build/system-packages
 # The compiler's tests lend other rows of the processor table to the host, which here shows nothing.
 TEST_ARM = GTEST_FILTER='-*/like_*' ctest --test-dir build/arm --parallel $(JOBS) \
              --output-on-failure --no-tests=error --tests-regex '^(cpu|compiler)$$'
+# A process for each core takes whole files, and about 2 GB. Idle threads leave the cores to others.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadfile
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
                          -name '*.[ch]pp' -o -name '*.[ch]' | sort)
 
 .PHONY: wheel test-wheel test-torch
 .PHONY: standin demo-gpu test-gpu test-standin bench-gpu gpu-kit
-.PHONY: test-sanitized test-emulated fuzz
+.PHONY: test-slice test-sanitized test-emulated fuzz
 .PHONY: build extension test test-all demo bench bench-language bench-start operations lint format setup clean
 # Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
 .NOTPARALLEL:
@@ -61,8 +64,11 @@ standin: build/configured
 
 test: $(EXTRA)/test build standin
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 	$(if $(findstring tests/,$(ARGS)),,scripts/test-standin.sh $(BIN)/python $(ARGS))
+
+test-slice: $(EXTRA)/test extension
+	$(PYTEST) --dist load --slice 120 tests/python/operators $(ARGS)
 
 test-standin: $(EXTRA)/test $(EXTRA)/oracles extension standin
 	scripts/test-standin.sh $(BIN)/python $(ARGS)

@@ -36,8 +36,6 @@ def report(seed, program, kind):
 @pytest.mark.parametrize("isa", ISAS)
 def test_random_programs_give_eagers_answers(isa, monkeypatch):
     monkeypatch.setenv("VITRIFY_ISA", isa)
-    # Dynamo flushes the processor's caches to time its guards, which is a tenth of a small graph.
-    monkeypatch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, raising=False)
     runs = vitrify.statistics().runs
     failures = []
     for seed in seeds_for(isa):

@@ -7,6 +7,8 @@ import pytest
 import torch
 from sweep import ENTRIES, QUICK, QUICK_SAMPLES, UNTESTED, accepted_errors, check_entry
 
+pytestmark = pytest.mark.sweep
+
 SAMPLES = {torch.float32: 12, torch.bfloat16: 3, torch.int32: 3, torch.bool: 3}
 """How many of an entry's samples the whole sweep takes, for each dtype."""
 

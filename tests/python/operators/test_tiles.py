@@ -104,6 +104,7 @@ def image(draw):
 SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 40))]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("make", [convolution, matmul, attention, reduction, image])
 def test_agrees_with_eager(make, seed):
