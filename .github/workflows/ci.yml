@@ -27,3 +27,17 @@ jobs:
           key: objects-${{ github.sha }}
           restore-keys: objects-
       - run: .ci/run
+
+  sanitizers:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    env:
+      CCACHE_DIR: ${{ github.workspace }}/.cache/ccache
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/cache@v4
+        with:
+          path: .cache
+          key: sanitized-${{ github.sha }}
+          restore-keys: sanitized-
+      - run: make test-sanitized
