@@ -91,6 +91,15 @@ def test_every_thread_of_a_worker_is_stopped_between_calls(tmp_path):
     assert not Path(f"/proc/{worker.pid}").exists()
 
 
+def test_a_peers_process_does_not_hold_vitrify(tmp_path):
+    worker = Worker(tmp_path / "log", {}, timeout=60)
+    try:
+        worker.create(eval, "set(__import__('fake_engines') and __import__('sys').modules)")
+        assert worker.call("intersection", ["vitrify", "benchmarks"]) == {"benchmarks"}
+    finally:
+        worker.close()
+
+
 def test_a_worker_that_hangs_is_ended(tmp_path):
     worker = Worker(tmp_path / "log", {}, timeout=0.2)
     with pytest.raises(WorkerError, match=r"no answer in 0\.2 s"):
