@@ -40,7 +40,7 @@ from benchmarks.results import (
     relative_error,
 )
 from benchmarks.suites import ENGINES, SUITES
-from benchmarks.worker import Worker, WorkerError
+from vitrify.tools.sweep.worker import Worker, WorkerError
 
 # A slice of no length is one call to warm up and one that is timed.
 SCHEDULE = Schedule(rounds=3, slice_seconds=0)
@@ -89,6 +89,15 @@ def test_every_thread_of_a_worker_is_stopped_between_calls(tmp_path):
     finally:
         worker.close()
     assert not Path(f"/proc/{worker.pid}").exists()
+
+
+def test_a_peers_process_does_not_hold_vitrify(tmp_path):
+    worker = Worker(tmp_path / "log", {}, timeout=60)
+    try:
+        worker.create(eval, "set(__import__('fake_engines') and __import__('sys').modules)")
+        assert worker.call("intersection", ["vitrify", "benchmarks"]) == {"benchmarks"}
+    finally:
+        worker.close()
 
 
 def test_a_worker_that_hangs_is_ended(tmp_path):
