@@ -31,7 +31,7 @@ VITRIFY_API const char* vitrify_version(void);
 
 /* Errors ---------------------------------------------------------------------------------------*/
 
-/* Later releases may add codes. */
+/* The kinds of failure. Later releases may add codes. */
 typedef int32_t vitrify_code;
 enum {
   VITRIFY_OK = 0,                 /* The code of NULL, which is no error. */
@@ -45,8 +45,10 @@ enum {
   VITRIFY_INTERNAL_ERROR = 8      /* A fault in Vitrify. */
 };
 
+/* A failure, with its code and its message. */
 typedef struct vitrify_error vitrify_error;
 
+/* What kind of failure it is. */
 VITRIFY_API vitrify_code vitrify_error_code(const vitrify_error* error);
 /* For people to read: its words may change. It lasts as long as the error. */
 VITRIFY_API const char* vitrify_error_message(const vitrify_error* error);
@@ -55,7 +57,7 @@ VITRIFY_API void vitrify_error_free(vitrify_error* error);
 
 /* Tensors --------------------------------------------------------------------------------------*/
 
-/* Later releases may add dtypes. */
+/* The types of element. Later releases may add dtypes. */
 typedef int32_t vitrify_dtype;
 enum {
   VITRIFY_BOOL = 1, /* One byte. Any but zero is true. */
@@ -100,6 +102,7 @@ typedef struct vitrify_options {
 
 /* Programs -------------------------------------------------------------------------------------*/
 
+/* A loaded program: its machine code, its weights and its state. */
 typedef struct vitrify_program vitrify_program;
 
 /* Verifies a file, generates code for this processor or takes it from the cache, and prepares the
@@ -129,9 +132,10 @@ typedef struct vitrify_port {
   int32_t is_written;            /* 1 for an input that each call overwrites, or else 0. */
 } vitrify_port;
 
+/* How many tensors a call takes, and gives. Weights and state are not among them. */
 VITRIFY_API size_t vitrify_input_count(const vitrify_program* program);
 VITRIFY_API size_t vitrify_output_count(const vitrify_program* program);
-/* These give NULL for a position past the last. */
+/* These describe one of them, or give NULL for a position past the last. */
 VITRIFY_API const vitrify_port* vitrify_input(const vitrify_program* program, size_t position);
 VITRIFY_API const vitrify_port* vitrify_output(const vitrify_program* program, size_t position);
 
@@ -170,9 +174,9 @@ VITRIFY_API const void* vitrify_file(const vitrify_program* program, const char*
 
 /* Entries and sessions -------------------------------------------------------------------------*/
 
-/* The functions above call a loaded program's first entry. */
+/* How many ways there are to call it. A program that was just loaded calls the first. */
 VITRIFY_API size_t vitrify_entry_count(const vitrify_program* program);
-/* NULL for a position past the last. */
+/* An entry's name, or NULL for a position past the last. */
 VITRIFY_API const char* vitrify_entry_name(const vitrify_program* program, size_t position);
 
 /* A program that calls another entry, on the same weights and the same state. Each is freed by
@@ -187,8 +191,10 @@ VITRIFY_FALLIBLE vitrify_error* vitrify_session(const vitrify_program* program,
 
 /* Tensors that the library allocates -----------------------------------------------------------*/
 
+/* A list of tensors that owns their elements. The caller frees it. */
 typedef struct vitrify_tensors vitrify_tensors;
 
+/* How many it holds. */
 VITRIFY_API size_t vitrify_tensors_count(const vitrify_tensors* tensors);
 /* An array of that many, which are row-major and last as long as `tensors`. */
 VITRIFY_API const vitrify_tensor* vitrify_tensors_data(const vitrify_tensors* tensors);
@@ -232,7 +238,7 @@ typedef struct vitrify_request {
 #define VITRIFY_REQUEST_INIT \
   {sizeof(vitrify_request), 0, NULL, 0, NULL, NULL, NULL, 0, -1, -1, -1, -1, -1, -1}
 
-/* Later releases may add reasons. */
+/* The values of a piece's `end`. Later releases may add reasons. */
 enum {
   VITRIFY_GOES_ON = 0,
   VITRIFY_ENDS_AT_TOKEN = 1, /* The model has finished. */
@@ -251,6 +257,7 @@ typedef struct vitrify_piece {
   int32_t end;
 } vitrify_piece;
 
+/* One request that is being answered. The caller frees it. */
 typedef struct vitrify_generation vitrify_generation;
 
 /* Starts to answer a request, with a KV cache of its own. It may outlive the program. */

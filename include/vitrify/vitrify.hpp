@@ -21,6 +21,7 @@ inline namespace v1 {
 
 using Shape = std::vector<int64_t>;
 
+/// What every failure throws, with the code and the message of its `vitrify_error`.
 class Error : public std::runtime_error {
  public:
   Error(vitrify_code code, const std::string& message) : std::runtime_error(message), code_(code) {}
@@ -162,6 +163,7 @@ struct Options {
 /// A loaded program. Any number of threads may use it at once. Failures throw `Error`.
 class Program {
  public:
+  /// Verifies a file, generates code for this processor, and prepares the weights.
   static Program load(const std::string& path, const Options& options = {}) {
     const vitrify_options converted = convert(options);
     vitrify_program* handle = nullptr;
@@ -169,6 +171,7 @@ class Program {
     return Program(handle);
   }
 
+  /// The same for the contents of a file, which are copied.
   static Program load_bytes(const void* data, size_t size, const Options& options = {}) {
     const vitrify_options converted = convert(options);
     vitrify_program* handle = nullptr;
@@ -179,6 +182,7 @@ class Program {
   const std::vector<Port>& inputs() const noexcept { return inputs_; }
   const std::vector<Port>& outputs() const noexcept { return outputs_; }
 
+  /// Checks the inputs, and reads none of their elements.
   std::vector<Shape> output_shapes(const std::vector<Tensor>& inputs) const {
     const std::vector<vitrify_tensor> given = views(inputs);
     std::vector<Shape> shapes;
@@ -198,6 +202,7 @@ class Program {
     return adopt(outputs);
   }
 
+  /// Writes the outputs to the caller's tensors, as `vitrify_run` does.
   void run_into(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                 const Options& options = {}) const {
     require_writable_inputs(inputs);
@@ -209,6 +214,7 @@ class Program {
                               outputs.size(), &converted));
   }
 
+  /// Copies new values for some weights or state, by their names in the model's state_dict.
   void refit(const std::map<std::string, Tensor>& tensors, const Options& options = {}) {
     std::vector<const char*> names;
     std::vector<vitrify_tensor> given;
@@ -220,8 +226,10 @@ class Program {
     detail::check(vitrify_refit(get(), names.data(), given.data(), given.size(), &converted));
   }
 
+  /// Returns the state to what it was when loaded, or last refitted.
   void reset_state() { detail::check(vitrify_reset_state(get())); }
 
+  /// Later calls draw their random numbers as PyTorch on the CPU would after this seed.
   void seed(uint64_t seed) { detail::check(vitrify_seed(get(), seed)); }
 
   std::vector<std::string> entries() const {
@@ -230,12 +238,14 @@ class Program {
     return names;
   }
 
+  /// A program that calls another of `entries`, on the same weights and the same state.
   Program entry(const std::string& name) const {
     vitrify_program* handle = nullptr;
     detail::check(vitrify_entry(get(), name.c_str(), &handle));
     return Program(handle);
   }
 
+  /// A program with the same code and weights, and with state and random numbers of its own.
   Program session() const {
     vitrify_program* handle = nullptr;
     detail::check(vitrify_session(get(), &handle));

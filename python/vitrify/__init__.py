@@ -65,9 +65,17 @@ def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
     """Compiles in place the modules inside any object, and returns that object.
 
     Each module compiles when it is first called with tensors. Given a function, returns a compiled
-    one; given only options, returns a decorator. It takes the backend's options, `mode`, `dynamic`
-    and `fullgraph` as `torch.compile` does, and `regional`, which says whether repeated blocks
-    are compiled on their own.
+    one; given only options, returns a decorator.
+
+    Args:
+        target: A module, a pipeline, a predictor or any other object that holds modules; one of
+            its methods; or a function.
+        options: The backend's options; `mode`, `dynamic` and `fullgraph`, as for `torch.compile`;
+            and `regional`, which says whether repeated blocks are compiled on their own.
+
+    Raises:
+        OptionError: An option's name or value is not valid.
+        TypeError: The target holds no module, or is a generator function or an `async` one.
     """
     from vitrify.frontend.inplace import inplace
 
@@ -102,10 +110,21 @@ def export(
 ) -> Program:
     """Compiles `model(*args, **kwargs)` into a program that runs, and is saved, without PyTorch.
 
-    `model` is a module, one of its methods, a function, an `ExportedProgram` or the path of a .pt2
-    file. An `Input` may stand for any tensor, and `dynamic_shapes` is that of `torch.export`. It
-    checks the program against eager, and leaves the model as it was. Raises `CompilationError`,
-    which lists every obstacle.
+    It checks the program against eager, and leaves the model as it was.
+
+    Args:
+        model: A module, one of its methods, a function, an `ExportedProgram` or the path of a
+            .pt2 file.
+        args: Example arguments, in which an `Input` may stand for any tensor. Numbers, strings
+            and None become constants.
+        kwargs: The same, by name.
+        dynamic_shapes: That of `torch.export`. It is how inputs share a size that varies.
+        options: The backend's options, such as `quantization`.
+
+    Raises:
+        CompilationError: Something cannot be compiled, or the program differs from eager. It
+            lists every obstacle.
+        OptionError: An option's name or value is not valid.
     """
     from vitrify.frontend.export import driver
 
@@ -115,11 +134,19 @@ def export(
 def export_application(model: Any, beside: Any = None, /, **options: Any) -> Program:
     """Exports a whole use of a library's model, from text, sound or a picture to its answer.
 
-    `model` is a language model of transformers, with its tokenizer as `beside`; Whisper, with its
-    processor; one of torchvision's R-CNNs, with a picture; a `SentenceTransformer`; a pipeline of
-    Stable Diffusion, SDXL or PixArt; or docTR's `OCRPredictor`, or one of its models.
+    Args:
+        model: A language model of transformers, Whisper, a `SentenceTransformer`, a pipeline of
+            Stable Diffusion, SDXL or PixArt, one of torchvision's R-CNNs, or docTR's
+            `OCRPredictor` or one of its models.
+        beside: A language model's tokenizer, Whisper's processor, or for an R-CNN a picture of the
+            size that the program will take.
+        options: Those of `export`. A pipeline also takes `height`, `width`,
+            `num_inference_steps`, `guidance_scale` and `max_sequence_length`, and a
+            `SentenceTransformer` a `prompt` to put before each text. All are fixed in the file.
 
-    It takes the options of `export`, and a pipeline also those of its call, such as `height`.
+    Raises:
+        CompilationError: A program cannot do all that this model does.
+        TypeError: The model is of none of these kinds, or lacks what goes beside it.
     """
     from vitrify import applications
 

@@ -19,11 +19,15 @@ NOT_FINITE = 127
 
 
 class Int8Cache(DynamicCache):  # type: ignore[misc]
-    """Each row holds its codes and then its scales, so all that moves or drops rows still works."""
+    """A KV cache of int8, which takes the place of transformers' `DynamicCache`.
+
+    Each row holds its codes and then its scales, so all that moves or drops rows still works.
+    """
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        """Stores a layer's new keys and values, and gives all that it holds. The model calls it."""
         keys, values = super().update(_encode(key_states), _encode(value_states), *args, **kwargs)
         return _decode(keys, key_states), _decode(values, value_states)
 

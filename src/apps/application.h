@@ -12,7 +12,7 @@
 #include "text/tokenizer.h"
 
 /// What a program's file `application.json` says: which inputs are made from text, and how to
-/// generate. docs/applications.md specifies it. Nothing here knows a model or a library.
+/// generate. docs/file-format.md specifies it. Nothing here knows a model or a library.
 namespace vitrify::apps {
 
 /// One text of a call, and the inputs that a tokenizer makes of it.

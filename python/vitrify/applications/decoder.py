@@ -1,6 +1,6 @@
 """The entries of a transformers model that generates: a decoder over a KV cache, and its encoder.
 
-docs/applications.md has the names that the runtime relies on.
+docs/file-format.md has the names that the runtime relies on.
 """
 
 import inspect

@@ -32,6 +32,7 @@ class Piece:
     """One token of one row."""
 
     row: int
+    """The position of its prompt in the batch."""
     token: int
     text: str
     """What it adds to the row's text, in whole characters, and so perhaps nothing yet."""

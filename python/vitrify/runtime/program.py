@@ -29,7 +29,9 @@ class Port:
     """A size that varies is text, such as "batch" or "2*batch"."""
     min_shape: tuple[int, ...]
     opt_shape: tuple[int, ...]
+    """The sizes for which the code is tuned."""
     max_shape: tuple[int | None, ...]
+    """None is no bound."""
     is_written: bool
     """Whether it is an input that a call overwrites."""
 
@@ -70,6 +72,7 @@ class Program:
 
     @property
     def entries(self) -> tuple[str, ...]:
+        """The names of the ways to call it."""
         return tuple(self._model.entries)
 
     def entry(self, name: str) -> Program:
@@ -101,14 +104,17 @@ class Program:
 
     @property
     def generates(self) -> bool:
+        """Whether it has `generate` and `stream`."""
         return self._application.generates
 
     @property
     def inputs(self) -> tuple[Port, ...]:
+        """The tensors that a call takes, in the order of `run`. Weights are not among them."""
         return self._inputs
 
     @property
     def outputs(self) -> tuple[Port, ...]:
+        """The tensors that a call gives, in the order of `run`."""
         return self._outputs
 
     @property
@@ -260,7 +266,14 @@ class Program:
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Program:
     """Reads a saved program, and generates its code for this processor or takes it from the cache.
 
-    Raises `BadFile` if the file is damaged, foreign or too new. Nothing in a file is executed.
+    Nothing in a file is executed, and the program does not depend on the file afterwards.
+
+    Args:
+        path: A file that `Program.save` or `vitrify export` wrote.
+        threads: The program's `threads`.
+
+    Raises:
+        BadFile: The file is damaged, foreign or too new.
     """
     archive = _core.Archive.open(path)
     try:
@@ -277,8 +290,11 @@ def combine(
 ) -> Program:
     """One program with an entry for each of these. They share the tensors that they have in common.
 
-    `sizes` fixes, for some entries, some of the sizes that vary, which gives code for that case.
-    `files` are carried along.
+    Args:
+        entries: Programs, by the names that they will have. The result calls the first.
+        sizes: For some entries, fixed values for some of the sizes that vary, as in
+            `{"step": {"batch": 1}}`. That gives code for that case.
+        files: Texts or bytes to carry along, by name.
     """
     sizes = sizes or {}
     if unknown := sizes.keys() - entries.keys():
