@@ -21,6 +21,8 @@
 #   make lint        check formatting, clang-tidy, ruff, mypy and the imports
 #   make format      reformat all code
 #   make operations  sweep PyTorch's operator samples, and write docs/operations.md
+#   make docs        build the manual as a site, in build/site
+#   make pages       write the generated parts of the manual anew           ARGS="stages"
 #   make setup       install all that the other targets need, but for the peers
 #   make clean       remove what was built, and keep $(VENV)
 
@@ -44,6 +46,7 @@ CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
 
 .PHONY: wheel test-wheel test-torch
 .PHONY: standin demo-gpu test-gpu test-standin bench-gpu gpu-kit
+.PHONY: docs pages
 .PHONY: test-sanitized test-emulated fuzz
 .PHONY: build extension test test-all demo bench bench-language bench-start operations lint format setup clean
 # Two installers must not share one environment. Ninja and clang-tidy use $(JOBS) themselves.
@@ -134,8 +137,14 @@ operations: $(EXTRA)/test extension
 	  tests/python/operators/test_database.py -k test_no_answer_is_wrong
 	$(BIN)/python scripts/describe_operations.py build/operations.xml > docs/operations.md
 
+docs: $(EXTRA)/docs
+	$(BIN)/mkdocs build
+
+pages: $(EXTRA)/torch extension
+	$(BIN)/python -m scripts.docs $(ARGS)
+
 # mypy reads the annotations of the packages that the source imports.
-lint: $(EXTRA)/lint $(EXTRA)/demo build/configured
+lint: $(EXTRA)/lint $(EXTRA)/demo build/configured docs
 	@echo clang-format
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check

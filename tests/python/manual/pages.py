@@ -61,12 +61,16 @@ def make_names():
     }
 
 
+def run_block(block, title, names):
+    fallbacks = vitrify.statistics().fallbacks
+    exec(compile(block, title, "exec"), names)
+    assert vitrify.statistics().fallbacks == fallbacks, f"not compiled:\n{block}"
+
+
 def run(page):
     """Each block has a new model, and the other names that earlier blocks left."""
     names = make_names()
     for number, block in enumerate(read_blocks(page), 1):
-        if needs_a_cluster(block):
-            continue
-        names["model"], before = make_names()["model"], vitrify.statistics()
-        exec(compile(block, f"{page.name}, block {number}", "exec"), names)
-        assert vitrify.statistics().fallbacks == before.fallbacks, f"not compiled:\n{block}"
+        if not needs_a_cluster(block):
+            names["model"] = make_names()["model"]
+            run_block(block, f"{page.name}, block {number}", names)

@@ -1,0 +1,1 @@
+"""What builds, tests and describes the project."""
