@@ -70,8 +70,9 @@ def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
     Args:
         target: A module, a pipeline, a predictor or any other object that holds modules; one of
             its methods; or a function.
-        options: The backend's options; `mode`, `dynamic` and `fullgraph`, as for `torch.compile`;
-            and `regional`, which says whether repeated blocks are compiled on their own.
+        options: The backend's options; `mode`, `dynamic`, `fullgraph` and `guard_filter_fn`, as for
+            `torch.compile`; and `regional`, which says whether repeated blocks are compiled on
+            their own.
 
     Raises:
         OptionError: An option's name or value is not valid.
