@@ -30,7 +30,9 @@ class Port:
     """A size that varies is text, such as "batch" or "2*batch"."""
     min_shape: tuple[int, ...]
     opt_shape: tuple[int, ...]
+    """The sizes for which the code is tuned."""
     max_shape: tuple[int | None, ...]
+    """None is no bound."""
     is_written: bool
     """Whether it is an input that a call overwrites."""
 
@@ -92,6 +94,7 @@ class Program:
 
     @property
     def entries(self) -> tuple[str, ...]:
+        """The names of the ways to call it."""
         return tuple(self._model.entries)
 
     def entry(self, name: str) -> Program:
@@ -123,14 +126,17 @@ class Program:
 
     @property
     def generates(self) -> bool:
+        """Whether it has `generate` and `stream`."""
         return self._application().generates
 
     @property
     def inputs(self) -> tuple[Port, ...]:
+        """The tensors that a call takes, in the order of `run`. Weights are not among them."""
         return self._inputs
 
     @property
     def outputs(self) -> tuple[Port, ...]:
+        """The tensors that a call gives, in the order of `run`."""
         return self._outputs
 
     @property
@@ -315,10 +321,16 @@ def load(
 ) -> Program:
     """Reads a saved program, and generates its code or takes it from the cache.
 
-    `device` is "cpu", "cuda" or a GPU such as "cuda:1", as text or as a `torch.device`.
+    Nothing in a file is executed, and the program does not depend on the file afterwards.
 
-    Raises `BadFile` if the file is damaged, foreign or too new, and `DeviceError` if the GPU cannot
-    be used. Nothing in a file is executed.
+    Args:
+        path: A file that `Program.save` or `vitrify export` wrote.
+        threads: The program's `threads`.
+        device: "cpu", "cuda" or a GPU such as "cuda:1", as text or as a `torch.device`.
+
+    Raises:
+        BadFile: The file is damaged, foreign or too new.
+        DeviceError: The GPU cannot be used.
     """
     archive = _core.Archive.open(path)
     try:
@@ -335,8 +347,11 @@ def combine(
 ) -> Program:
     """One program with an entry for each of these. They share the tensors that they have in common.
 
-    `sizes` fixes, for some entries, some of the sizes that vary, which gives code for that case.
-    `files` are carried along.
+    Args:
+        entries: Programs, by the names that they will have. The result calls the first.
+        sizes: For some entries, fixed values for some of the sizes that vary, as in
+            `{"step": {"batch": 1}}`. That gives code for that case.
+        files: Texts or bytes to carry along, by name.
     """
     sizes = sizes or {}
     if unknown := sizes.keys() - entries.keys():
