@@ -44,6 +44,8 @@ TEST_ARM = GTEST_FILTER='-*/like_*' ctest --test-dir build/arm --parallel $(JOBS
              --output-on-failure --no-tests=error --tests-regex '^(cpu|compiler)$$'
 # A process for each core takes whole files, and about 2 GB. Idle threads leave the cores to others.
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadfile
+HAS_GPU = $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
+ON_STANDIN = LD_PRELOAD=$(abspath build/standin/libcuda.so.1) $(BIN)/python tests/gpu/on_standin.py
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
                          -name '*.[ch]pp' -o -name '*.[ch]' | sort)
 
@@ -73,10 +75,10 @@ test: $(EXTRA)/test build standin
 test-slice: $(EXTRA)/test extension
 	$(PYTEST) --dist load --slice 120 tests/python/operators $(ARGS)
 
-test-standin: $(EXTRA)/test $(EXTRA)/oracles extension standin
+test-standin: $(EXTRA)/test $(EXTRA)/oracles build standin
 	scripts/test-standin.sh $(BIN)/python $(ARGS)
 
-test-gpu: $(EXTRA)/test extension
+test-gpu: $(EXTRA)/test build
 	$(BIN)/python -m pytest -o testpaths=tests/gpu $(ARGS)
 
 # The C++ tests take each instruction set by themselves.
@@ -114,17 +116,18 @@ demo: $(EXTRA)/demo extension
 	@$(BIN)/python examples/demo.py $(ARGS)
 
 demo-gpu: $(EXTRA)/demo extension
-	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+	@if $(HAS_GPU); then \
 	  $(BIN)/python examples/demo.py --device cuda:0 $(ARGS); \
 	else \
 	  $(MAKE) --no-print-directory standin && \
 	  echo "There is no GPU, so the kernels run on the PTX interpreter, and nothing is timed." && \
-	  LD_PRELOAD=$(abspath build/standin/libcuda.so.1) $(BIN)/python tests/gpu/on_standin.py \
-	    examples/demo.py --device cuda:0 --untimed $(ARGS); \
+	  $(ON_STANDIN) examples/demo.py --device cuda:0 --untimed $(ARGS); \
 	fi
 
 bench-gpu: $(EXTRA)/workloads extension
-	@$(BIN)/python -m benchmarks.gpu $(ARGS)
+	@if $(HAS_GPU); then $(BIN)/python -m benchmarks.gpu $(ARGS); else \
+	  $(MAKE) --no-print-directory standin && $(ON_STANDIN) tests/gpu/survey.py $(ARGS); \
+	fi
 
 gpu-kit: $(EXTRA)/build
 	scripts/build-gpu-kit.sh $(BIN)

@@ -1,9 +1,23 @@
-"""Guided steps of diffusion models at their real sizes, on the current default device."""
+"""The models on which a GPU is judged, at their real sizes, on the current default device."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks import workloads
 from benchmarks.workloads import Call, Workload
+
+
+def _batched(name: str, batch: int) -> Workload:
+    model, inputs = workloads.build(name)
+    return model, tuple(torch.cat([x] * batch) for x in inputs)
+
+
+def _resized(name: str, side: int) -> Workload:
+    model, (latents, *rest) = workloads.build(name)
+    return model, (torch.randn(*latents.shape[:2], side, side), *rest)
 
 
 def sdxl() -> Workload:
@@ -52,3 +66,18 @@ def pixart_sigma() -> Workload:
 
     inputs = map(torch.rand, ((2, 4, 128, 128), (2,), (2, 300, 4096)))
     return Call(transformer, step).eval(), (*inputs, torch.ones(2, 300, dtype=torch.int64))
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "resnet50": partial(_batched, "resnet50", 1),
+    "bert": partial(_batched, "bert", 1),
+    "llm_token": partial(_batched, "llm_token", 1),
+    "resnet50_64": partial(_batched, "resnet50", 64),
+    "bert_64": partial(_batched, "bert", 64),
+}
+DIFFUSION: dict[str, Callable[[], Workload]] = {
+    "sd_512": partial(_resized, "sd_unet", 64),
+    "vae_1024": partial(_resized, "sd_vae", 128),
+    "pixart_sigma": pixart_sigma,
+    "sdxl": sdxl,
+}

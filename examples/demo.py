@@ -86,6 +86,8 @@ def main() -> None:
         expected = model(x).cpu()
         start = time.perf_counter()
         options: dict[str, Any] = {"require_full_compilation": True, "gpu": "vitrify"}
+        if arguments.untimed:
+            options["gpu_kernels"] = "vitrify"
         compiled = torch.compile(model, backend="vitrify", options=options)
         actual = compiled(x).cpu()
         first_call = time.perf_counter() - start

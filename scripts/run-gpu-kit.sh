@@ -25,7 +25,7 @@ run_part() {
     sanitize="timeout 235 compute-sanitizer --error-exitcode 1 --kernel-name kne=kernel"
     $sanitize --tool memcheck $pytest $templates && $sanitize --tool racecheck $pytest $templates
     ;;
-  timings) timeout 470 $python ${TIMINGS:--m benchmarks.gpu} --json "$OUT/timings.json" ;;
+  timings) timeout 470 $python ${TIMINGS:--m benchmarks.gpu --engines eager vitrify int8dq reduce-overhead} --json "$OUT/timings.json" ;;
   *) echo "There is no part '$1'." && return 2 ;;
   esac
 }

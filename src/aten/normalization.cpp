@@ -50,11 +50,22 @@ Tensors rms_norm(Wide x, const Shape& normalized, Parameter weight, optional<dou
   return {affine(x * scale, weight, std::nullopt), scale};
 }
 
-/// The input is never reshaped, since its channels are innermost in memory. Each row gives its
+/// Flattened pixels are cut into rows again, since a row for each channel is too few to share out.
+Tensor in_rows(const Tensor& x) {
+  constexpr int64_t row = 128;
+  constexpr int64_t least_rows = 32;
+  if (x.rank() == 2) return x.unsqueeze(-1);
+  const optional<Extent> rows = divide_exactly(x.size(-1), row);
+  return x.rank() == 3 && rows && provably_less_equal(least_rows, *rows)
+             ? x.reshape_axes(2, 1, {*rows, row})
+             : x;
+}
+
+/// The channels are never reshaped, since they are innermost in memory. Each row gives its
 /// mean and its centred sum of squares, and those are combined for each group by Chan's formula.
 Tensors group_norm(Wide input, Parameter weight, Parameter bias, Ignored /*batch*/,
                    Ignored /*channels*/, Ignored /*pixels*/, int64_t groups, double eps) {
-  const Tensor x = input.rank() == 2 ? input.unsqueeze(-1) : input;
+  const Tensor x = in_rows(input);
   const Axes row = x.axes({-1});
   const Extent members = floor_div(x.size(1), groups);
   const auto grouped = [&](const Tensor& rows) {

@@ -116,10 +116,7 @@ void Fuser::visit(Value value) {
   } else if (const auto* pad = node.as<op::Pad>()) {
     visit_pad(value, *pad);
   } else if (node.is<op::Broadcast>() && is_awkward_to_broadcast(value)) {
-    // The copy stands for the whole broadcast: its offset ignores the repeated axes.
-    const Value operand = node.operands[0];
-    const Placement copy = allocate(operand, build::all_axes(node.type.rank()));
-    place(value, copy, {write(operand, copy)});
+    copy_for_broadcast(value);
   } else {
     expect(is_view(node) || node.is<op::Constant, op::Size, op::Iota>(),
            "algorithms are chosen before fusion");
@@ -146,13 +143,35 @@ bool Fuser::is_awkward_to_broadcast(Value broadcast) const {
   return divides;
 }
 
+/// The copy stands for the whole broadcast: its offset ignores the repeated axes. It shares the
+/// kernel before it if that is a map of its shape, as a group norm's means do with its scales.
+void Fuser::copy_for_broadcast(Value broadcast) {
+  const Value operand = graph_[broadcast].operands[0];
+  const Shape shape = graph_.shape(operand);
+  const Placement copy = allocate(operand, build::all_axes(graph_.rank(operand)));
+  const int last = static_cast<int>(result_.groups.size()) - 1;
+  const auto can_share = [&](const Group& group) {
+    return group.kind == Group::Kind::Loops && !group.anchor && group.reduced.empty() &&
+           group.domain == shape && group.rank + 1 == next_rank_;
+  };
+  if (!policy_.fuses || last < 0 || sources_[operand].contains(last) ||
+      !can_share(result_.groups[last])) {
+    return place(broadcast, copy, {write(operand, copy)});
+  }
+  for (const int source : sources_[operand]) is_read_[source] = true;
+  result_.groups[last].writes.push_back({operand, generic_index(shape), copy});
+  place(broadcast, copy, {last});
+}
+
 /// Whether this is a simple function of one value in memory, such as its square, that only a
-/// reduction reads. A producer that cannot producer the reduction would have to store both.
+/// reduction reads. A producer that cannot take in the reduction would have to store both.
 bool Fuser::belongs_to_reduction(Value value) const {
   const Node& node = graph_[value];
   const Uses& uses = uses_[value];
+  const bool widens = policy_.stores_narrow && is_widening_cast(graph_, graph_[node.operands[0]]);
+  const int read_cost = load_cost + (widens ? info(ElementOp::Cast).cost : 0);
   return node.is<op::Map>() && node.operands.front() == node.operands.back() &&
-         node.operands.size() <= 2 && costs_[value] <= 2 * load_cost + 1 && uses.outputs == 0 &&
+         node.operands.size() <= 2 && costs_[value] <= 2 * read_cost + 1 && uses.outputs == 0 &&
          uses.nodes.size() == 1 && graph_[uses.nodes[0]].is<op::Reduce>();
 }
 
@@ -172,7 +191,9 @@ void Fuser::visit_elementwise(Value value) {
 
   const Demand& demand = demands_[value];
   const bool is_one_element = product(node.type.shape) == 1 && sources_[value].empty();
-  const int limit = demand.repeated && !is_one_element ? cheap_cost : most_inlined_cost;
+  // What is stored narrow is widened and rounded around its operations.
+  const int casts = policy_.stores_narrow ? 2 * info(ElementOp::Cast).cost : 0;
+  const int limit = demand.repeated && !is_one_element ? cheap_cost + casts : most_inlined_cost;
   if (policy_.fuses && !demand.in_memory && costs_[value] <= limit) return;
   note(value, search);
   const int group = start({.domain = node.type.shape, .order = inherited(value)}, value);

@@ -35,6 +35,7 @@ class Fuser {
   // fuse.cpp: the walk, and the values that kernels compute.
   void find_demands();
   void visit(Value value);
+  void copy_for_broadcast(Value broadcast);
   bool is_awkward_to_broadcast(Value broadcast) const;
   bool belongs_to_reduction(Value value) const;
   void visit_elementwise(Value value);

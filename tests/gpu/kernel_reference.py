@@ -83,7 +83,9 @@ class Kernel:
         if word == "index":
             return index(text.removeprefix("index "), variables)
         if word == "result":
-            return self._result(variables, memory)
+            spread = torch.broadcast_tensors(*variables.values())
+            flat = {name: each.flatten() for name, each in zip(variables, spread, strict=True)}
+            return self._result(flat, memory).view(spread[0].shape)
         if word == "reduce":
             return self._reduce(rest[0], operands[0], variables, memory, given)
         if not operands:
@@ -115,6 +117,8 @@ class Kernel:
             ).flatten()
         terms = self.value(operand, variables, memory, given)
         terms = terms.expand(torch.broadcast_shapes(*(v.shape for v in variables.values())))
+        if function == "mul":
+            return terms.prod(1, keepdim=True)
         fold = {"add": torch.sum, "max": torch.amax, "min": torch.amin}[function]
         return fold(terms, tuple(range(1, terms.dim())), keepdim=True)
 

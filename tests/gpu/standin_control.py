@@ -67,6 +67,7 @@ class Counters:
 
 class Launch(NamedTuple):
     stream: int
+    function: int
     device: int
     grid: tuple[int, ...]
     block: tuple[int, ...]
@@ -91,6 +92,7 @@ class _Counters(ctypes.Structure):
 class _Launch(ctypes.Structure):
     _fields_ = (
         ("stream", c_uint64),
+        ("function", c_uint64),
         ("device", c_int),
         ("shared_bytes", c_uint32),
         ("grid", c_uint32 * 3),
@@ -105,6 +107,7 @@ _settings = {
     "skips_kernels": False,
     "checks_unwritten": True,
     "counts_traffic": False,
+    "surveys": False,
 }
 
 
@@ -117,9 +120,13 @@ def is_active() -> bool:
     return hasattr(_process, "standin_counters")
 
 
-def counters() -> Counters:
+def counters(of: Launch | None = None) -> Counters:
+    """Of everything, or the work of one kernel that ran under `surveying`."""
     raw = _Counters()
-    _call("standin_counters", byref(raw))
+    if of is None:
+        _call("standin_counters", byref(raw))
+    else:
+        _call("standin_surveyed", c_void_p(of.function), byref(raw))
     return Counters(
         raw.launches,
         raw.waits,
@@ -143,7 +150,15 @@ def launches() -> list[Launch]:
     records, count = (_Launch * _REMEMBERED_LAUNCHES)(), c_size_t(_REMEMBERED_LAUNCHES)
     _call("standin_launches", records, byref(count))
     return [
-        Launch(r.stream, r.device, tuple(r.grid), tuple(r.block), r.shared_bytes, r.kernel.decode())
+        Launch(
+            r.stream,
+            r.function,
+            r.device,
+            tuple(r.grid),
+            tuple(r.block),
+            r.shared_bytes,
+            r.kernel.decode(),
+        )
         for r in records[: count.value]
     ]
 
@@ -222,6 +237,11 @@ def allowing_unwritten_reads() -> contextlib.AbstractContextManager[None]:
 def counting_traffic() -> contextlib.AbstractContextManager[None]:
     """Counts requests, sectors and bank conflicts, which slows the interpreter."""
     return _setting("counts_traffic", True)
+
+
+def surveying() -> contextlib.AbstractContextManager[None]:
+    """Runs each kernel only once after `reset_counters`, and counts its work apart."""
+    return _setting("surveys", True)
 
 
 def _view(tensor: torch.Tensor, start: int, dtype: torch.dtype) -> torch.Tensor:

@@ -43,7 +43,7 @@ def test_an_old_card_gets_one_message_and_eagers_answers():
 def test_an_old_driver_is_named():
     source = "from vitrify.tools.cli import doctor; print(doctor._gpus())"
     told = printed_by(source, STANDIN_DRIVER="10020")
-    assert "the NVIDIA driver is for CUDA 10.2, and Vitrify needs 11.0 or later" in told
+    assert "the NVIDIA driver is for CUDA 10.2, and Vitrify needs 12.0 or later" in told
 
 
 def test_a_forked_child_is_told_why_it_cannot_go_on():
@@ -72,18 +72,26 @@ def test_doctor_lists_the_cards_and_tries_one(capsys):
 def test_explain_shows_each_kernel_down_to_its_ptx():
     model = on_gpu(nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU()).half())
     x = on_gpu(torch.randn(1, 8, 6, 6).half())
-    report = vitrify.explain(model, (x,), gpu="vitrify")
+    report = vitrify.explain(model, (x,), gpu="vitrify", gpu_kernels="vitrify")
     assert report.coverage == 1 and "cuda:0" in str(report)
     kernel = report.kernels[-1]
-    assert (kernel.device, kernel.algorithm, kernel.precision) == (
-        "cuda:0",
-        "implicit GEMM",
-        "float16",
-    )
+    assert (kernel.device, kernel.precision) == ("cuda:0", "float16")
+    assert kernel.algorithm.startswith("implicit GEMM by ")
     assert kernel.operations == ["convolution", "relu"]
-    assert "mma.sync.aligned.m16n8k16" in kernel.assembly()
+    assert "mma" in kernel.assembly()
 
 
-def test_profile_does_not_put_a_gpu_on_the_processors_roofline():
-    with pytest.raises(vitrify.OptionError, match=r"torch\.profiler"):
-        vitrify.profile(on_gpu(nn.Linear(8, 8)), (on_gpu(torch.randn(2, 8)),), gpu="vitrify")
+@pytest.mark.caching
+def test_profile_puts_each_kernel_on_the_cards_roofline(tmp_path):
+    model = on_gpu(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Dropout()).half())
+    x = on_gpu(torch.randn(32, 64).half())
+    report = vitrify.profile(model, (x,), calls=2, gpu="vitrify", gpu_kernels="vitrify")
+    assert report.roofline.processor == torch.cuda.get_device_name(0)
+    assert report.error < 4e-3, "each call draws the same numbers"
+    product = max(report.kernels, key=lambda timing: timing.flops)
+    assert product.kernel.device == "cuda:0" and product.flops >= 2 * 32 * 64 * 64
+    assert 0 < product.roofline_share < 1
+    assert report.kernel_seconds + report.outside_seconds == pytest.approx(report.seconds)
+    assert "on the tensor cores" in str(report)
+    report.save_html(tmp_path / "page.html")
+    assert "nearest cache" not in (tmp_path / "page.html").read_text()

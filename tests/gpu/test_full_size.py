@@ -4,15 +4,19 @@ The whole step runs once on sampled blocks, which checks their accesses against 
 Then each distinct kernel runs on made-up numbers, and what those blocks write is held to its IR.
 """
 
+import dataclasses
+
+import gates
 import pytest
 import standin_control
 import torch
 from gpu_checks import GPU, compile_on_gpu
 from kernel_reference import Kernel, index
 from means import driver_api
-from torch.utils._pytree import tree_map
+from survey import survey_inductor, survey_ours, untouched_on_gpu
 
 from benchmarks import full_size
+from benchmarks.workloads import Call
 from vitrify import _core
 
 pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("no_gradients")]
@@ -21,10 +25,8 @@ BLOCKS = 4
 CANDIDATES = 1 << 18
 """Random points, among which some fall in those blocks."""
 POINTS = 48
-POOL = 1 << 27
-"""Elements, which is more than any activation of these steps has."""
-OPERAND_POOL = 3 << 27
-"""SDXL's keys and values for the prompt all come from one joined weight."""
+POOL = 5 << 27
+"""Elements, which is more than any tensor of these steps has."""
 MARGIN = 1 << 21
 TOLERANCE = 4e-3
 """Four roundings of float16, over the largest of the results."""
@@ -40,7 +42,7 @@ class Pools:
         if (dtype, is_signed) not in self._pools:
             # The period is a prime, so no stride hides behind it.
             pattern = torch.randn(1000003) / 2 if is_signed else torch.rand(1000003) + 0.75
-            pool = torch.empty(OPERAND_POOL if is_signed else POOL, dtype=dtype, device=GPU)
+            pool = torch.empty(POOL, dtype=dtype, device=GPU)
             view = standin_control.host_view(pool, writes=True)
             for part in view.split(len(pattern)):
                 part.copy_(pattern[: len(part)])
@@ -111,22 +113,10 @@ def check_step(model, inputs):
     return len(launches), len(distinct)
 
 
-def untouched_on_gpu(build):
-    """In float16. No page of the weights is ever written."""
-    with torch.device("meta"):
-        model, inputs = build()
-
-    def place(x):
-        dtype = torch.float16 if x.is_floating_point() else x.dtype
-        return torch.empty(x.shape, dtype=dtype, device=GPU)
-
-    return model.half().to_empty(device=GPU), tree_map(place, inputs)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["pixart_sigma", "sdxl"])
+@pytest.mark.parametrize("name", full_size.DIFFUSION)
 def test_sampled_blocks_of_every_kernel(name, record_property):
-    launches, kernels = check_step(*untouched_on_gpu(getattr(full_size, name)))
+    launches, kernels = check_step(*untouched_on_gpu(full_size.DIFFUSION[name]))
     record_property("launches", launches)
     record_property("kernels", kernels)
     assert kernels > 10
@@ -147,3 +137,44 @@ def test_the_comparison_passes_a_right_kernel_and_fails_a_wrong_one():
         check_blocks(text, ptx, launch, pools)
         with pytest.raises(AssertionError):
             check_blocks(text.replace("= add", "= sub"), ptx, launch, pools)
+
+
+def attention(_, x):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+def geglu(layer, x):
+    values, gate = layer(x).chunk(2, -1)
+    return values * torch.nn.functional.gelu(gate)
+
+
+LAYERS = {
+    "gated": lambda: (Call(torch.nn.Linear(640, 5120), geglu), (torch.rand(8192, 640),)),
+    "convolution": lambda: (
+        torch.nn.Sequential(
+            torch.nn.Conv2d(256, 256, 3, padding=1), torch.nn.BatchNorm2d(256)
+        ).eval(),
+        (torch.rand(8, 256, 64, 64).contiguous(memory_format=torch.channels_last),),
+    ),
+    "attention": lambda: (Call(torch.nn.Identity(), attention), (torch.rand(2, 20, 1024, 64),)),
+}
+
+
+@pytest.mark.caching
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_large_layer_is_one_kernel_that_passes_the_gates(name, capability, plan_for):
+    plan_for(capability)
+    (kernel,) = survey_ours(*untouched_on_gpu(LAYERS[name]))["kernels"]
+    assert kernel["seconds"] > gates.LAUNCH_SECONDS and kernel["tritons_loop"]
+    assert kernel["failures"] == []
+    figures = gates.Figures(*(kernel[each.name] for each in dataclasses.fields(gates.Figures)))
+    slow = dataclasses.replace(figures, main_loop=2 * figures.tritons_loop, used=0.5)
+    assert slow.failures() == ["sectors", "main loop"]
+
+
+@pytest.mark.caching
+def test_inductors_bytes_include_its_frozen_weights():
+    counts = survey_inductor(*untouched_on_gpu(LAYERS["gated"]))
+    weights, given, between, result = 5120 * 641, 8192 * 640, 8192 * 5120, 8192 * 2560
+    assert counts == {"launches": 2, "bytes": 2 * (weights + given + 2 * between + result)}

@@ -128,6 +128,7 @@ def test_a_driver_that_is_out_of_memory_gives_the_same_error(network):
     compiled(on_gpu(x))
     with (
         standin_control.failing("cuLaunchKernel", 2, after=1),
+        standin_control.failing("cuGraphLaunch", 2),
         pytest.raises(torch.OutOfMemoryError),
     ):
         compiled(on_gpu(x))

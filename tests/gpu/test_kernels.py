@@ -389,3 +389,31 @@ def test_accesses_are_wide_and_products_use_the_tensor_cores(name):
     assert {width for width, count in counts.global_bytes.items() if count} == {16}
     assert counts.bank_conflicts in (0, None)
     assert (counts.matrix_instructions > 0) == (name not in ("map", "norm"))
+
+
+def rotary(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+@half_and_single
+@pytest.mark.parametrize(
+    ("function", "shapes", "launches"),
+    [
+        (rotary, [(2, 3, 5, 16), (5, 16), (5, 16)], 1),
+        (lambda x, w: F.silu(F.group_norm(x, 4, w)), [(2, 24, 16, 16), (24,)], 4),
+        (lambda x, w: F.group_norm(x.mT, 4, w), [(1, 4096, 24), (24,)], 4),
+        (lambda x, w: F.conv2d(x, w), [(2, 3, 9, 9), (8, 3, 3, 3)], 3),
+    ],
+    ids=["rotary", "group norm", "group norm of flattened pixels", "three colours"],
+)
+def test_small_assemblies_take_no_launch_of_their_own(function, shapes, launches, dtype):
+    inputs = in_dtype([randn(shape) for shape in shapes], dtype)
+    compiled = check(function, inputs, dtype=dtype)
+    assert len(kernels_of(compiled, *on_gpu(inputs))) <= launches
+
+
+def test_a_pool_pads_its_halves_without_widening_them():
+    x = randn(1, 8, 9, 9).half()
+    compiled = check(lambda x: F.max_pool2d(x, 3, 2, 1), (x,), dtype=torch.float16)
+    assert not any("store float32" in text for text in kernels_of(compiled, on_gpu(x)))

@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 
 pytestmark = [pytest.mark.caching, pytest.mark.usefixtures("no_gradients")]
 
+OURS = {"gpu": "vitrify", "gpu_kernels": "vitrify"}
 HALF_TOLERANCE = 1e-2
 """Ten roundings of float16, for the error's norm over the result's."""
 
@@ -21,7 +22,7 @@ HALF_TOLERANCE = 1e-2
 def assert_generates_alike(model, ids, **settings):
     settings |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     expected = model.generate(ids, **settings)
-    compiled, runs = compile_fully(on_gpu(model), gpu="vitrify"), vitrify.statistics().runs
+    compiled, runs = compile_fully(on_gpu(model), **OURS), vitrify.statistics().runs
     actual = compiled.generate(ids.to(GPU), **settings)
     assert vitrify.statistics().runs >= runs + len(expected.logits)
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
@@ -61,7 +62,7 @@ def test_pretrained_bert_fills_a_mask_like_eager():
     )
     model = transformers.AutoModelForMaskedLM.from_pretrained(name)
     expected = model(**batch).logits
-    compiled = compile_fully(on_gpu(model), gpu="vitrify")
+    compiled = compile_fully(on_gpu(model), **OURS)
     for dtype, tolerance in ((torch.float32, TOLERANCE), (torch.float16, HALF_TOLERANCE)):
         runs = vitrify.statistics().runs
         actual = compiled.to(dtype)(**on_gpu(dict(batch))).logits.cpu().float()
@@ -87,7 +88,7 @@ def seeded(name):
 @pytest.mark.parametrize("name", ["stable_diffusion", "sdxl", "pixart_sigma", "deepfloyd_if"])
 def test_a_pipeline_draws_like_eager(name):
     pipe, draw, expected = seeded(name)
-    draw(compile_fully(pipe.to(GPU), gpu="vitrify"))
+    draw(compile_fully(pipe.to(GPU), **OURS))
     with only_compiled_work():
         assert relative_error(draw(pipe), expected) <= TOLERANCE
 
@@ -96,7 +97,7 @@ def test_a_pipeline_draws_like_eager(name):
 def test_a_pipeline_in_float16_draws_like_eager():
     pipe, draw, _ = seeded("stable_diffusion")
     expected = draw(pipe.to(GPU, torch.float16))
-    draw(compile_fully(pipe, gpu="vitrify"))
+    draw(compile_fully(pipe, **OURS))
     with only_compiled_work():
         assert relative_error(draw(pipe), expected) <= HALF_TOLERANCE
 
@@ -106,7 +107,7 @@ def test_a_pipeline_whose_models_take_turns_on_the_gpu():
     pipe, draw, expected = seeded("stable_diffusion")
     pipe.enable_model_cpu_offload()
     held = vitrify.statistics().prepared_bytes
-    draw(compile_fully(pipe, gpu="vitrify"))
+    draw(compile_fully(pipe, **OURS))
     with only_compiled_work():
         assert relative_error(draw(pipe), expected) <= TOLERANCE
     assert vitrify.statistics().prepared_bytes <= held
@@ -120,7 +121,7 @@ def test_a_model_that_accelerate_moves_in_and_out_leaves_nothing_on_the_gpu():
     )
     expected = model(x)
     model, hook = accelerate.cpu_offload_with_hook(model, GPU)
-    compile_fully(model, gpu="vitrify")
+    compile_fully(model, **OURS)
     for _ in range(2):
         before = vitrify.statistics()
         assert relative_error(model(x).cpu(), expected) <= TOLERANCE

@@ -15,6 +15,7 @@ import transformers
 from borrowed import Foreign
 from eager_schemes import decibels
 from gpu_checks import GPU, assert_near, compile_on_gpu, kernels_of, on_gpu
+from tf32 import allow_tf32
 from torch import nn, randn
 
 import vitrify
@@ -286,3 +287,13 @@ def test_python_needs_no_pytorch(saved):
     subprocess.run(
         [sys.executable, "-c", code, saved[1]], cwd=Path(vitrify.__file__).parents[1], check=True
     )
+
+
+@pytest.mark.parametrize("convolution", [False, True])
+def test_export_works_under_the_newer_tf32_flags_and_keeps_them(convolution):
+    allow_tf32(convolution=convolution, matmul=False)
+    before = torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision
+    x = randn(3)
+    assert_same(vitrify.export(lambda x: x * 2, [x])(x), x * 2)
+    after = torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision
+    assert after == before

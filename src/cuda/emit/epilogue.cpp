@@ -30,23 +30,49 @@ class Epilogue {
     const Loop& rows = kernel_.loop(Role::Row);
     const Loop& columns = kernel_.loop(Role::Column);
     const int vectors = kernel_.block_columns() / kernel_.width;
-    builder_.loop(
-        builder_.thread(), builder_.number(tile_.result_rows() * vectors), kernel_.threads,
-        [&](const Value& number) {
-          const Value turn = unsigned_div(number, vectors);
-          const Value column = (number - turn * vectors) * kernel_.width;
-          const Value row = is_split_ && vectors % 8 == 4 ? half_the_banks_apart(turn) : turn;
-          BodyEmitter batch = corner_.batch;
-          const Value i = corner_.row + builder_.to_index(row);
-          const Value j = corner_.column + builder_.to_index(column);
-          builder_.when((i < batch.index(rows.extent)) & (j < batch.index(columns.extent)), [&] {
-            finish(batch.with(rows.variable, i).with(columns.variable, j),
-                   staging_ + row * pitch_ + offset_of(column));
-          });
-        });
+    // A thread keeps to its column, so it loads a bias once. Rows are taken in pairs.
+    const int across = std::min(vectors, kernel_.threads);
+    const int down = std::max(kernel_.threads / across / 2 * 2, 1);
+    const Value first_turn = unsigned_div(builder_.thread(), across);
+    const Value first_vector = builder_.thread() - first_turn * across;
+    builder_.loop(first_vector, builder_.number(vectors), across, [&](const Value& vector) {
+      const Value column = vector * kernel_.width;
+      const Value j = corner_.column + builder_.to_index(column);
+      BodyEmitter own = corner_.batch;
+      builder_.when((first_turn < down) & (j < own.index(columns.extent)), [&] {
+        BodyEmitter strip = own.with(columns.variable, j);
+        load_vectors(strip, loads_of_columns(strip));
+        builder_.loop(
+            first_turn, builder_.number(tile_.result_rows()), down, [&](const Value& turn) {
+              const Value row = is_split_ && vectors % 8 == 4 ? half_the_banks_apart(turn) : turn;
+              const Value i = corner_.row + builder_.to_index(row);
+              BodyEmitter element = strip;
+              builder_.when(i < element.index(rows.extent), [&] {
+                finish(element.with(rows.variable, i), staging_ + row * pitch_ + offset_of(column));
+              });
+            });
+      });
+    });
   }
 
  private:
+  /// The loads that are the same for every row.
+  std::vector<int> loads_of_columns(const BodyEmitter& strip) const {
+    std::vector<int> loads;
+    for (int position = 0; position < std::ssize(kernel_.body); ++position) {
+      const Instruction& step = kernel_.body[position];
+      const auto is_steady = [&](const Loop& loop) {
+        return loop.role == Role::Parallel || loop.role == Role::Column ||
+               !strip.depends_on(position, loop.variable);
+      };
+      if (step.as<instruction::Load>() && step.operands.empty() &&
+          std::ranges::all_of(kernel_.loops, is_steady)) {
+        loads.push_back(position);
+      }
+    }
+    return loads;
+  }
+
   /// Of a column in its row. If a vector takes two loads, its second half lies apart, so that
   /// neighbouring threads read neighbouring chunks.
   template <typename Column>

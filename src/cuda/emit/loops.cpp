@@ -20,9 +20,6 @@ namespace {
 using codegen::Value;
 using codegen::Values;
 
-/// Each place in shared memory has room for the widest type.
-constexpr int exchanged_bytes = 8;
-
 class LoopEmitter {
  public:
   explicit LoopEmitter(const BodyEmitter& emitter)
@@ -184,6 +181,7 @@ class LoopEmitter {
 
     const DType dtype = values[0].dtype;
     const DType held = size_in_bytes(dtype) < 4 ? DType::I32 : dtype;
+    const int exchanged_bytes = size_in_bytes(held);
     const int pitch = points_ * exchanged_bytes;
     const Value own =
         builder_.shared_memory(std::ssize(values) * parts * pitch) + point_ * exchanged_bytes;

@@ -19,6 +19,7 @@ constexpr int64_t resident_threads = 1024;
 constexpr int64_t longest_run = 256;
 /// With fewer trips for each thread, sharing a row costs more than it saves.
 constexpr int64_t least_trips = 2;
+constexpr int64_t least_shared_row = 16;
 
 class Scheduler {
  public:
@@ -84,7 +85,11 @@ class Scheduler {
     kernel_.vector_variable = loop.variable;
     if (kernel_.has_range_along(loop)) return;
     const std::vector<Access> accesses = kernel_.accesses();
-    for (int width = widest_vector; width > 1 && kernel_.width == 1; width /= 2) {
+    // Neighbouring threads take neighbouring chunks of the largest tensor.
+    const int widest = kernel_.as<form::Loops>() && size_in_bytes(largest_access().dtype) == 4
+                           ? chunk_length(DType::F32)
+                           : widest_vector;
+    for (int width = widest; width > 1 && kernel_.width == 1; width /= 2) {
       const auto moves_whole = [&](const Access& access) {
         return access_width(access, loop, width) == width;
       };
@@ -95,21 +100,20 @@ class Scheduler {
     }
   }
 
+  /// The first of those with the most bytes.
+  Access largest_access() const {
+    return std::ranges::max(kernel_.accesses(), {}, [&](const Access& access) {
+      int64_t bytes = size_in_bytes(access.dtype);
+      for (const Loop& loop : kernel_.loops) {
+        if (access.offset.depends_on(loop.variable)) bytes *= length(loop.extent);
+      }
+      return bytes;
+    });
+  }
+
   /// Whether the largest of the tensors that are folded lies along the innermost reduced loop.
   bool reads_along_rows() const {
-    const Loop& inner = kernel_.loops.back();
-    int64_t most = 0;
-    bool is_along = false;
-    for (const Access& access : kernel_.accesses()) {
-      int64_t elements = 1;
-      for (const Loop& loop : kernel_.loops) {
-        if (access.offset.depends_on(loop.variable)) elements *= length(loop.extent);
-      }
-      if (elements <= most) continue;
-      most = elements;
-      is_along = stride_along(access.offset, inner.variable) == 1;
-    }
-    return is_along;
+    return stride_along(largest_access().offset, kernel_.loops.back().variable) == 1;
   }
 
   void schedule_loops() {
@@ -130,7 +134,7 @@ class Scheduler {
     };
     // Outside, a warp's threads still take neighbouring points.
     const int most = schedule.reducers_inside ? block_threads : block_threads / warp_size;
-    while (schedule.reducers < most && row >= warp_size &&
+    while (schedule.reducers < most && row >= least_shared_row &&
            trips >= least_trips * schedule.reducers && wants_more(schedule.reducers)) {
       schedule.reducers *= 2;
     }

@@ -111,7 +111,9 @@ double cycles(const TileSchedule& tile, const Target& target, const Matmul& how,
   const double working = static_cast<double>(turns) * (slices * slice + area / epilogue_rate);
   const double waiting = static_cast<double>(ceil_div(turns, resident)) * memory_latency *
                          (1 + slices / (tile.stages - 1));
-  return std::max(working + memory_latency, waiting);
+  // A block that has its multiprocessor alone waits for its first copies with nothing to do.
+  const auto starts = static_cast<double>(resident == 1 ? turns : 1);
+  return std::max(working + starts * memory_latency, waiting);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "cuda/select/algorithms.h"
 
+#include "cuda/select/assemblies.h"
 #include "cuda/select/gates.h"
 #include "cuda/select/products.h"
 #include "graph/build.h"
@@ -87,7 +88,7 @@ Graph choose_algorithms(const Graph& graph, const Target& target, const Referee&
   Graph plain = round_before_slicing(graph);
   // Simplifying drops the casts to float32 and back, after the library's results.
   if (referee) plain = passes::simplify(hold_contests(plain, referee));
-  plain = fold_gates(plain);
+  plain = lighten_assemblies(fold_gates(plain));
   Selector selector(plain, target);
   return passes::expand_encodings(
       passes::select_algorithms(plain, std::bind_front(&Selector::select, &selector)));

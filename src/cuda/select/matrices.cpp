@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/checked.h"
+#include "cuda/select/assemblies.h"
 #include "graph/build.h"
 #include "graph/views.h"
 #include "passes/hoist.h"
@@ -61,10 +63,20 @@ Values as_multiplied(Graph& graph, Values operands) {
 }
 
 Value in_whole_chunks(Graph& graph, Value value) {
+  constexpr int64_t most_selected = 4;
   const int length = chunk_length(graph.dtype(value));
   if (divide_exactly(graph.shape(value).back(), length)) return value;
-  return graph.add(op::Materialize{},
-                   {build::pad_to_multiple(graph, value, graph.rank(value) - 1, length)});
+  const int last = graph.rank(value) - 1;
+  Shape shape = graph.shape(value);
+  if (!shape[last].is_constant() || shape[last].constant_term() > most_selected) {
+    return graph.add(op::Materialize{}, {build::pad_to_multiple(graph, value, last, length)});
+  }
+  // So few, such as a picture's colours, that one thread writes the whole chunk.
+  const int64_t count = std::exchange(shape[last], 1).constant_term();
+  Values parts(checked::round_up(count, length),
+               build::full(graph, shape, Scalar::integer(graph.dtype(value), 0)));
+  for (int64_t i = 0; i < count; ++i) parts[i] = build::slice(graph, value, last, i, 1);
+  return graph.add(op::Materialize{}, {concat_by_selects(graph, parts, last)});
 }
 
 Value add_parts(Graph& graph, Value parts) {

@@ -19,10 +19,18 @@ STANDIN_EXPORT int standin_counters(Counters* counters) {
   return control(__func__, [&] { *counters = state().counters; });
 }
 
+STANDIN_EXPORT int standin_surveyed(const void* function, Counters* counters) {
+  return control(__func__, [&] {
+    if (!state().surveyed.contains(function)) refuse(invalid_value, "it has not been surveyed");
+    counters->kernels = state().surveyed[function];
+  });
+}
+
 STANDIN_EXPORT int standin_reset_counters() {
   return control(__func__, [] {
     state().counters = {};
     state().launches.clear();
+    state().surveyed.clear();
   });
 }
 
@@ -68,11 +76,12 @@ STANDIN_EXPORT int standin_inject(const char* symbol, int status, uint64_t after
 }
 
 STANDIN_EXPORT int standin_configure(uint64_t memory_limit, uint64_t sampled_blocks,
-                                     bool skips_kernels, bool checks_unwritten,
-                                     bool counts_traffic) {
+                                     bool skips_kernels, bool checks_unwritten, bool counts_traffic,
+                                     bool surveys) {
   return control(__func__, [&] {
     state().memory_limit = memory_limit;
     state().skips_kernels = skips_kernels;
+    state().surveys = surveys;
     state().options = {sampled_blocks, checks_unwritten && sampled_blocks == 0, checks_unwritten,
                        counts_traffic};
   });

@@ -146,8 +146,9 @@ Work bind_kernel(Function* function, const ptx::Extent& grid, const ptx::Extent&
   }
   return [function, request = std::move(request)] {
     if (state().skips_kernels) return;
+    if (state().surveys && state().surveyed.contains(function)) return;
     ptx::run(function->kernel, request, DeviceMemory(function->device), state().options,
-             state().counters.kernels);
+             state().surveys ? state().surveyed[function] : state().counters.kernels);
   };
 }
 
@@ -156,7 +157,12 @@ void launch(Function* function, const ptx::Extent& grid, const ptx::Extent& bloc
   Stream& stream = stream_for_work(handle);
   enqueue(stream, bind_kernel(function, grid, block, shared_bytes, arguments));
   ++state().counters.launches;
-  LaunchRecord record{reinterpret_cast<uint64_t>(handle), stream.device, shared_bytes, grid, block};
+  LaunchRecord record{reinterpret_cast<uint64_t>(handle),
+                      reinterpret_cast<uint64_t>(function),
+                      stream.device,
+                      shared_bytes,
+                      grid,
+                      block};
   function->kernel.name.copy(record.kernel, sizeof record.kernel - 1);
   state().launches.push_back(record);
   if (state().launches.size() > remembered_launches) state().launches.pop_front();

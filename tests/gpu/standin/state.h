@@ -73,7 +73,7 @@ struct Counters {
   ptx::Counts kernels;
 };
 struct LaunchRecord {
-  uint64_t stream;
+  uint64_t stream, function;
   int32_t device;
   uint32_t shared_bytes;
   ptx::Extent grid, block;
@@ -100,6 +100,9 @@ struct State {
   uint64_t memory_limit = ~uint64_t{0};
   ptx::Options options;
   bool skips_kernels = false;
+  // Each function then runs only once, and its work is counted apart.
+  bool surveys = false;
+  std::map<const void*, ptx::Counts> surveyed;
   std::string last_fault;
   int last_status = success;
 };

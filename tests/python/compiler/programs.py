@@ -202,7 +202,8 @@ def moved(tensor, device):
 def check(program, device="cpu"):
     """Raises unless the whole program compiles, and gives and writes eager's values."""
     torch.compiler.reset()
-    options = {"require_full_compilation": True, "gpu": "vitrify", **program.options}
+    options = {"require_full_compilation": True, "gpu": "vitrify", "gpu_kernels": "vitrify"}
+    options |= program.options
     module = program.module(device)
     compiled = torch.compile(module, backend="vitrify", fullgraph=True, options=options)
 

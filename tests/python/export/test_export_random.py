@@ -59,3 +59,20 @@ def test_a_compiled_model_draws_eagers_numbers(way):
         results.append([each(x), each(x), torch.rand(1)])
     torch.testing.assert_close(*results)
     assert vitrify.statistics().runs > runs
+
+
+def test_a_model_that_draws_may_also_keep_state():
+    class Walk(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            self.total += x + torch.rand(4)
+            return self.total * 2
+
+    model, x = Walk(), torch.randn(4)
+    program = vitrify.export(model, (x,)).seed(3)
+    torch.manual_seed(3)
+    for _ in range(3):
+        torch.testing.assert_close(program(x), model(x))

@@ -19,7 +19,7 @@ ERROR_RATIO = 4
 
 def compiled(function, *, full=True, fullgraph=True, dynamic=False):
     torch._dynamo.reset()
-    options = {"require_full_compilation": full, "gpu": "vitrify"}
+    options = {"require_full_compilation": full, "gpu": "vitrify", "gpu_kernels": "vitrify"}
     return torch.compile(
         function, backend="vitrify", fullgraph=fullgraph, dynamic=dynamic, options=options
     )

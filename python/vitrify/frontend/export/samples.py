@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,11 +51,12 @@ def later_calls(inputs: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
 
     One that remembers an input gives itself away only once that differs.
     """
-    generator = torch.Generator().manual_seed(1)
+    # PyTorch's draws would be taken for the model's own.
+    generator = np.random.default_rng(1)
 
     def other(x: Tensor) -> Tensor:
         if x.is_floating_point():
-            return (x * (1 - torch.rand(x.shape, generator=generator) / 2)).to(x.dtype)
+            return (x * (1 - torch.from_numpy(generator.random(x.shape)) / 2)).to(x.dtype)
         rolled = x.roll(1) if x.dim() else x
         return (x == 0).to(x.dtype) if rolled.equal(x) else rolled
 

@@ -110,6 +110,7 @@ def _self_test() -> str:
     # Small integers, whose products are exact even in TF32.
     x = (torch.arange(64.0) % 7 - 3).view(8, 8)
     options: dict[str, Any] = {"require_full_compilation": True, "gpu": "vitrify"}
+    options["gpu_kernels"] = "vitrify"
     compiled = torch.compile(layer, backend="vitrify", options=options)
     cards = _core.find_cards() if torch.cuda.is_available() and not torch.version.hip else []
     usable = [f"cuda:{ordinal}" for ordinal, card in enumerate(cards) if not card.obstacle][:1]

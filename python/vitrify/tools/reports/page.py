@@ -90,9 +90,9 @@ class _Axis:
 def _roofline(profile: Profile) -> Iterator[str]:
     machine = profile.roofline
     points = [kernel for kernel in profile.kernels if kernel.flops and kernel.bytes]
-    ridge = machine.gflops / machine.gb_per_second
+    ridge = machine.peak_gflops / machine.gb_per_second
     x = _Axis([*(k.flops / k.bytes for k in points), ridge / 10, ridge * 4], _LEFT, _RIGHT)
-    heights = [*(kernel.gflops for kernel in points), machine.gflops, machine.gflops / 10]
+    heights = [*(kernel.gflops for kernel in points), machine.peak_gflops, machine.peak_gflops / 10]
     y = _Axis(heights, _PLOT_BOTTOM, _PLOT_TOP)
     for tick in x.ticks():
         yield _line("grid", (x(tick), _PLOT_TOP), (x(tick), _PLOT_BOTTOM))
@@ -103,15 +103,16 @@ def _roofline(profile: Profile) -> Iterator[str]:
     yield _text((_LEFT + _RIGHT) / 2, _PLOT_BOTTOM + 34, "operations for each byte")
     yield f'<g transform="rotate(-90)">{_text(-(_PLOT_TOP + _PLOT_BOTTOM) / 2, 18, "GFLOPS")}</g>'
 
-    top = y(machine.gflops)
-    for kind, rate in (("cache", machine.bandwidth(0)), ("main", machine.gb_per_second)):
-        corner = max(machine.gflops / rate, x.low)
+    top = y(machine.peak_gflops)
+    roofs = ("cache", machine.bandwidth(0)), ("main", machine.gb_per_second)
+    for kind, rate in roofs[-len(machine.bandwidths) :]:
+        corner = max(machine.peak_gflops / rate, x.low)
         foot = min(max(x.low, y.low / rate), corner)
         slope = (x(foot), max(y(foot * rate), top)), (x(corner), top)
         yield _line(f"roof {kind}", *slope, (_RIGHT, top))
         source = "memory" if kind == "main" else "the nearest cache"
         yield _text(x(corner), top - 7, f"{figure(rate)} GB/s from {source}", "start")
-    yield _text(_RIGHT - 4, top - 7, f"{figure(machine.gflops)} GFLOPS", "end")
+    yield _text(_RIGHT - 4, top - 7, f"{figure(machine.peak_gflops)} GFLOPS", "end")
     for kernel in points:
         radius = max(2.5, 13 * math.sqrt(kernel.seconds / points[0].seconds))
         place = f'cx="{x(kernel.flops / kernel.bytes):.1f}" cy="{y(kernel.gflops):.1f}"'

@@ -21,7 +21,7 @@ from vitrify.tools.reports.names import Names, ancestry
 from vitrify.tools.reports.roofline import Roofline
 from vitrify.tools.reports.runs import Catalogue, Kernel, Recorder, Visit
 from vitrify.tools.reports.sampler import Sampler
-from vitrify.tools.reports.study import Study, setting, study
+from vitrify.tools.reports.study import Study, now, setting, study
 from vitrify.tools.reports.timings import Activity, KernelTiming, ModuleTiming, PartTiming, Profile
 
 _T = TypeVar("_T")
@@ -103,17 +103,17 @@ def profile(
         with setting(watching.watcher, recorder := Recorder(names)):
             subject.compile()
             actual = list(comparison.leaves(subject.call_compiled().result))
-        if any(visit.site.record.device != "cpu" for visit in recorder.visits):
-            raise OptionError("profile times work on the CPU; for a GPU, use torch.profiler")
+        devices = {visit.site.record.device for visit in recorder.visits}
         compiled = _repeat(lambda: _record(subject, names), _TIMED_SECONDS, calls)
         shares = _sample(subject)
         subject.restore()
         eager += [] if after == 0 else _time_eager(subject, after)
-    machine = roofline.measure(_core.threads_beside_pytorch(torch.get_num_threads()))
+    # The first is the one that the report shows: a GPU's, if any took part.
+    machines = {device: _roofline(device) for device in sorted(devices or {"cpu"}, key=_is_host)}
     catalogue = Catalogue(names)
 
     typical = _median(compiled, lambda call: call.seconds)
-    work = _work_of_kernels(compiled, catalogue, machine)
+    work = _work_of_kernels(compiled, catalogue, machines)
     in_python = median_low(call.seconds - call.segment_seconds for call in compiled)
     launching = median_low(call.segment_seconds - call.kernel_seconds for call in compiled)
     # Medians do not add up, least of all on a busy machine. So they only share the call out.
@@ -141,9 +141,19 @@ def profile(
         kernels=kernels,
         modules=modules,
         outside=outside,
-        roofline=machine,
+        roofline=next(iter(machines.values())),
         _timeline=list(timeline.spans(typical.visits, catalogue, typical.start, typical.seconds)),
     )
+
+
+def _is_host(device: str) -> bool:
+    return device == "cpu"
+
+
+def _roofline(device: str) -> Roofline:
+    if _is_host(device):
+        return roofline.measure(_core.threads_beside_pytorch(torch.get_num_threads()))
+    return roofline.of_card(torch.device(device).index)
 
 
 def _repeat(call: Callable[[], _T], seconds: float, count: int | None = None) -> list[_T]:
@@ -195,9 +205,9 @@ def _time_modules(subject: Study, names: Names) -> dict[str, float]:
     """Eager's time in each module. One that is not called itself has that of its children."""
     events: list[tuple[nn.Module, bool, float]] = []
     with (
-        register_module_forward_pre_hook(lambda m, _: events.append((m, True, time.monotonic()))),
+        register_module_forward_pre_hook(lambda m, _: events.append((m, True, now()))),
         register_module_forward_hook(
-            lambda m, *_: events.append((m, False, time.monotonic())), always_call=True
+            lambda m, *_: events.append((m, False, now())), always_call=True
         ),
     ):
         subject.call_eagerly()
@@ -213,7 +223,7 @@ def _time_modules(subject: Study, names: Names) -> dict[str, float]:
 
 
 def _work_of_kernels(
-    calls: Sequence[_Call], catalogue: Catalogue, machine: Roofline
+    calls: Sequence[_Call], catalogue: Catalogue, machines: Mapping[str, Roofline]
 ) -> dict[Kernel, _Work]:
     """Each kernel's median over the calls, so that one interruption does not make it the worst."""
     weights: dict[str, int] = defaultdict(int)
@@ -223,6 +233,7 @@ def _work_of_kernels(
     for position, call in enumerate(calls):
         for visit in call.visits:
             kernels, steps = catalogue.kernels(visit), catalogue.steps(visit)
+            machine = machines[visit.site.record.device]
             for number, _, seconds in visit.launches:
                 launch = _launch(steps[number], seconds, weights[visit.part], machine)
                 by_call[kernels[number]][position].add(launch)

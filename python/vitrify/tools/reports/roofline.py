@@ -39,6 +39,10 @@ class Roofline:
     """Of a GPU's dense products in 16 bits."""
 
     @property
+    def peak_gflops(self) -> float:
+        return self.tensor_gflops or self.gflops
+
+    @property
     def gb_per_second(self) -> float:
         """From main memory."""
         return self.bandwidths[-1][1]

@@ -53,6 +53,7 @@ class Study:
         self._arguments = arguments
         self._settings = settings
         self._generators = [(torch.default_generator, torch.get_rng_state())]
+        self._generators += [(each, each.get_state()) for each in torch.cuda.default_generators]
         map_leaves(arguments, self._note_argument)
         self._buffers = [
             (module, name, buffer, buffer.clone())
@@ -128,10 +129,18 @@ def _was_written(buffer: Tensor, saved: Tensor) -> bool:
     return bool(((buffer != saved) & ~(buffer.isnan() & saved.isnan())).any())
 
 
+def now() -> float:
+    """`time.monotonic`, once the GPUs that hold tensors have done their work."""
+    for ordinal in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(ordinal):
+            torch.cuda.synchronize(ordinal)
+    return time.monotonic()
+
+
 def _timed(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
-    start = time.monotonic()
+    start = now()
     result = function(*args, **kwargs)
-    return Outcome(result, start, time.monotonic() - start)
+    return Outcome(result, start, now() - start)
 
 
 CALLER = _timed.__code__

@@ -132,9 +132,14 @@ class Profile(Report):
         )
         yield f"Bottleneck: {self.bottleneck}."
         machine = self.roofline
+        rates = f"{figure(machine.gflops)} GFLOPS"
+        how = f"threads: {machine.threads}"
+        if machine.tensor_gflops:
+            rates += f", {figure(machine.tensor_gflops)} on the tensor cores in 16 bits"
+            how = "from its clocks"
         yield (
-            f"Roofline: {figure(machine.gflops)} GFLOPS, and {figure(machine.gb_per_second)} GB/s "
-            f"from memory ({machine.processor}, {machine.isa}, threads: {machine.threads})."
+            f"Roofline: {rates}, and {figure(machine.gb_per_second)} GB/s from memory "
+            f"({machine.processor}, {machine.isa}, {how})."
         )
 
     def tables(self) -> Iterator[Table]:
