@@ -58,7 +58,7 @@ def generate(path: Path, cache: Path, threads: int) -> tuple[float, float]:
 
 def in_kernels(program: vitrify.Program) -> float:
     request, _ = read_request(PROMPT, {"max_tokens": TOKENS}, torch.get_num_threads())
-    generation = _core.Generation(program._model, program._application, request)
+    generation = _core.Generation(program._model, program._application(), request)
     return statistics.median(
         [*filter(None, (generation.time_kernels() for _ in range(TOKENS)))][2:]
     )

@@ -31,7 +31,7 @@ def _vitrify(model: nn.Module, scheme: str | None = None) -> Callable[..., Tenso
 
 
 def _inductor(model: nn.Module, mode: str) -> Callable[..., Tensor]:
-    compiled = torch.compile(model.to(memory_format=torch.channels_last), mode=mode)  # type: ignore[call-overload]
+    compiled = torch.compile(model.to(memory_format=torch.channels_last), mode=mode)
     frozen: Callable[..., Tensor] = config.patch(freezing=True)(compiled)
     return frozen
 

@@ -33,7 +33,7 @@ PYTHON = {
     },
     "Errors and warnings": {
         "errors.py": "OptionError InputError CompilationError FallbackWarning AccuracyWarning",
-        "_core.pyi": "BadFile",
+        "_core.pyi": "BadFile DeviceError",
     },
 }
 """The names in each section, by their files in the package."""

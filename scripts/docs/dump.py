@@ -16,7 +16,7 @@ from scripts.docs.regions import ROOT
 from scripts.docs.stages import PAGE
 from vitrify import _core
 
-H100 = _core.CudaTarget(multiprocessors=132, shared_bytes=227 << 10, capability=90)
+A100 = _core.CudaTarget(multiprocessors=108, shared_bytes=163 << 10)
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
         for path in Path(folder).glob("*/*.txt"):
             dumps["cpu"][path.stem.partition("-")[2]] = path.read_text()
     # The same graph and options, with another observer and card.
-    arguments: Any = *compiles.call_args.args[:7], dumps["cuda"].__setitem__, H100
+    arguments: Any = *compiles.call_args.args[:7], dumps["cuda"].__setitem__, A100
     _core.compile(*arguments)
     dumps["torch"] = ".".join(torch.__version__.split(".")[:2])
     dumps["llvm"] = _core.llvm_version().partition(".")[0]

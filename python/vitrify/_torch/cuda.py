@@ -28,9 +28,8 @@ def current_stream(ordinal: int) -> int:
 
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
     """It does not own its memory."""
-    storage: torch.UntypedStorage = torch._C._construct_storage_from_data_pointer(
-        address, device, size
-    )
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    assert isinstance(storage, torch.UntypedStorage)
     return storage
 
 

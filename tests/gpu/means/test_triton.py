@@ -62,7 +62,7 @@ def test_wgmma_from_registers():
 
 
 def test_a_tile_that_is_overwritten_before_its_wgmma_is_waited_for_is_a_race():
-    with pytest.raises(DriverError, match="race|in flight"):
+    with pytest.raises(DriverError, match=r"race|in flight"):
         linear(
             torch.float16,
             90,

@@ -35,7 +35,7 @@ def test_an_input_is_written_unless_it_is_read_only():
     program, x = vitrify.export(lambda x: x.add_(1) * 2, [torch.zeros(3)]), np.ones(3, "float32")
     assert np.from_dlpack(program(Shared(x))).tolist() == [4] * 3 and x.tolist() == [2] * 3
     x.flags.writeable = False
-    with pytest.raises(vitrify.InputError, match="read-?only"):
+    with pytest.raises(vitrify.InputError, match=r"read-?only"):
         program(Shared(x))
 
 

@@ -34,7 +34,7 @@ def _convolution(
     *tensors: Tensor,
 ) -> None:
     result, images, filters = (tensor.movedim(-1, 1) for tensor in tensors)
-    if not torch.backends.cudnn.is_acceptable(images):  # type: ignore[no-untyped-call]
+    if not torch.backends.cudnn.is_acceptable(images):
         none = [0] * len(padding)
         result.copy_(
             torch.convolution(

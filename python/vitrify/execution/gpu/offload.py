@@ -1,4 +1,4 @@
-"""`offload_weights` on a GPU: a weight that only preparing reads moves to pinned memory of the host.
+"""`offload_weights` on a GPU: a weight that only preparing reads moves to pinned host memory.
 
 The card reaches that memory by the same kind of address, so the tensor stays on its device for
 PyTorch. Anything that reads it still gets the right values, at the speed of the bus.
@@ -25,7 +25,7 @@ _homes: weakref.WeakKeyDictionary[UntypedStorage, _core.PinnedMemory | None] = (
 
 
 def place(tensor: Tensor, is_read: bool) -> bool:
-    """Moves a weight off the card or, if it `is_read` in every call, back. Says whether it moved."""
+    """Moves a weight off the card or, if it `is_read` in every call, back. Says whether it did."""
     owner, device = tensor.untyped_storage(), tensor.device
     size = owner.nbytes()
     if size < _LEAST_BYTES or torch.cuda.is_current_stream_capturing():

@@ -92,7 +92,7 @@ def store(named: Mapping[str, Tensor], keys: Collection[str]) -> Stored:
             raise refusal(
                 Obstacle(
                     f"the tensor {name!r} has no values on the CPU or an NVIDIA GPU",
-                    "Load the model's weights, call it once if it is lazy, and move it to one of those.",
+                    "Load the model's weights, call it once if it is lazy, and move it there.",
                 )
             )
     return Stored(named.items(), keys)
