@@ -202,6 +202,19 @@ def test_by_default_no_file_is_itself_in_memory(monkeypatch):
         assert not files_in(folder) and files_in("/var/tmp")
 
 
+@pytest.mark.parametrize("is_absolute", [True, False])
+def test_xdg_cache_home_counts_only_if_it_is_absolute(is_absolute, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        monkeypatch.chdir(folder)
+        monkeypatch.delenv("VITRIFY_CACHE_DIR", raising=False)
+        monkeypatch.setenv("HOME", folder)
+        monkeypatch.setenv("XDG_CACHE_HOME", f"{folder}/xdg" if is_absolute else "xdg")
+        model = build()
+        offloaded(model, True)
+        assert bool(files_in(f"{folder}/xdg/vitrify")) == is_absolute
+        assert bool(files_in(f"{folder}/.cache/vitrify")) != is_absolute
+
+
 def test_a_bad_setting_is_refused():
     with pytest.raises(vitrify.OptionError, match="True, False or a folder"):
         vitrify.options.parse({"offload_weights": 1})

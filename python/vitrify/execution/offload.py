@@ -103,7 +103,9 @@ def _new_file(folder: Path) -> IO[bytes]:
 
 
 def _new_file_on_a_disk() -> IO[bytes]:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    caches = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    if not caches.is_absolute():  # Its specification has a relative one ignored.
+        caches = Path(os.path.expanduser("~/.cache"))
     folders = Path(os.environ.get("VITRIFY_CACHE_DIR") or caches / "vitrify"), Path("/var/tmp")
     reasons = []
     for folder in folders:
