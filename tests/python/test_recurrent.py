@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import vitrify
+from vitrify.frontend.dynamo.backend import backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::vitrify.FallbackWarning")
 
@@ -112,6 +113,15 @@ def test_packed_sequences_give_eagers_answer():
         assert_runs_like_eager(compiled, model, torch.randn(4, 3, 5), torch.tensor(lengths))
 
 
+def test_the_backend_given_as_a_function_compiles_a_layer_too():
+    model, graphs = around(LAYERS["lstm"]().eval()), vitrify.statistics().graphs
+    options = {"require_full_compilation": True}
+    with torch.no_grad():
+        compiled = torch.compile(model, backend=backend, fullgraph=True, options=options)
+        assert_runs_like_eager(compiled, model, torch.randn(3, 4, 5))
+    assert vitrify.statistics().graphs == graphs + 1
+
+
 def test_other_backends_never_see_these_operations():
     from torch._dynamo.backends.common import aot_autograd
 
@@ -123,7 +133,7 @@ def test_other_backends_never_see_these_operations():
 
     compile_partly(torch.relu)
     with torch.no_grad(), torch._dynamo.config.patch(allow_rnn=True):
-        backend = aot_autograd(fw_compiler=record)
-        torch.compile(around(nn.GRU(5, 6)), backend=backend)(torch.randn(2, 3, 5))
+        other = aot_autograd(fw_compiler=record)
+        torch.compile(around(nn.GRU(5, 6)), backend=other)(torch.randn(2, 3, 5))
     assert any("sigmoid" in target for target in targets)
     assert not any("vitrify" in target for target in targets)
