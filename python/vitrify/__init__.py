@@ -65,9 +65,9 @@ def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
     """Compiles in place the modules inside any object, and returns that object.
 
     Each module compiles when it is first called with tensors. Given a function, returns a compiled
-    one; given only options, returns a decorator. It takes the backend's options, `mode`, `dynamic`
-    and `fullgraph` as `torch.compile` does, and `regional`, which says whether repeated blocks
-    are compiled on their own.
+    one; given only options, returns a decorator. It takes the backend's options, `mode`,
+    `dynamic`, `fullgraph` and `guard_filter_fn` as `torch.compile` does, and `regional`, which says
+    whether repeated blocks are compiled on their own.
     """
     from vitrify.frontend.inplace import inplace
 

@@ -258,6 +258,23 @@ def test_torch_compile_has_the_same_guards_unless_they_are_filtered():
     assert not torch.allclose(*answers(guard_filter_fn=lambda guards: [False] * len(guards)))
 
 
+def test_compiling_in_place_takes_a_filter_too_whatever_the_cache_holds():
+    def follows_a_change(**options):
+        torch.compiler.reset()
+        model, eager, x = Model().eval(), Model().eval(), torch.randn(3, 4)
+        eager.load_state_dict(model.state_dict())
+        assert_runs_like_eager(vitrify.compile(model, **options), eager, x)
+        model.config.gate = eager.config.gate = False
+        return torch.allclose(model(x), eager(x), atol=1e-5)
+
+    assert follows_a_change()
+    assert not follows_a_change(guard_filter_fn=lambda guards: [False] * len(guards))
+    assert follows_a_change(guard_filter_fn=lambda guards: [True] * len(guards))
+    assert follows_a_change()
+    with pytest.raises(vitrify.OptionError, match="guard_filter_fn must be a function"):
+        vitrify.compile(Model(), guard_filter_fn=True)
+
+
 def test_the_stance_that_skips_guards_still_finds_the_right_graph():
     model, x = Model().eval(), torch.randn(3, 4)
     compiled = torch.compile(model, backend="vitrify")

@@ -45,6 +45,8 @@ class Frame:
     is_whole: bool
     """Whether a graph break is an error."""
     compile_id: Any
+    filters_guards: bool
+    """Whether the user has given a `guard_filter_fn`."""
 
     @staticmethod
     def note(message: str) -> None:
@@ -91,6 +93,7 @@ def install() -> None:
                 keywords,
                 given["one_graph"],
                 given["compile_id"],
+                given["hooks"].guard_filter_fn is not None,
             )
             with module_calls.seeing_through():
                 return around_frames[0](frame, trace)

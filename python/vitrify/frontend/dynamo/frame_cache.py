@@ -56,7 +56,8 @@ def key_of(
 ) -> str | None:
     """The classes only keep apart the models that share a decorator. `has_varied` keeps a process
     whose sizes are fixed from another's slower code for sizes that vary."""
-    if not storing.is_on(options):
+    # What is kept has all the guards, and loading it would pass a filter by.
+    if not storing.is_on(options) or frame.filters_guards:
         return None
     classes = [type(x).__qualname__ for x in arguments if isinstance(x, nn.Module)]
     marks = [dynamism.marks_of(x) for x in arguments if isinstance(x, Tensor)]

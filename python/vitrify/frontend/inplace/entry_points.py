@@ -33,6 +33,7 @@ class Settings:
     dynamic: bool | None
     fullgraph: bool
     regional: bool | None
+    guard_filter_fn: Callable[..., Any] | None = None
 
     @property
     def allows_python(self) -> bool:
@@ -58,13 +59,16 @@ class Compiler:
         key = function, owner, module_calls.global_hooks()  # Dynamo has no guard on those.
         if (compiled := self._compiled.get(key)) is None:
             keywords: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
+            options: dict[str, Any] = dict(self.settings.options)
+            if self.settings.guard_filter_fn is not None:
+                options["guard_filter_fn"] = self.settings.guard_filter_fn
             with locks.hooking:
                 compiled = torch.compile(
                     function,
                     backend=backend,  # Looking up a name imports all of PyTorch's own backends.
                     dynamic=self.settings.dynamic,
                     fullgraph=self.settings.fullgraph,
-                    options=dict(self.settings.options),  # type: ignore[arg-type]
+                    options=options,
                     **keywords,
                 )
             regions.drop_graphs_with(compiled)

@@ -28,8 +28,11 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
     for name, value in switches.items():
         if value is not None and not isinstance(value, bool):
             raise OptionError(f"{name} must be True, False or None, not {value!r}")
+    guard_filter = options.pop("guard_filter_fn", None)
+    if guard_filter is not None and not callable(guard_filter):
+        raise OptionError(f"guard_filter_fn must be a function or None, not {guard_filter!r}")
     mode = options.pop("mode", None)
-    parsed = parse(options, mode, others=_SWITCHES)
+    parsed = parse(options, mode, others=(*_SWITCHES, "guard_filter_fn"))
     if mode is not None:  # `torch.compile` takes a mode or options, and not both.
         options["mode"] = mode
     if parsed.torch_executed_ops:  # Their names can be pickled.
@@ -38,7 +41,8 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
         options["calibration"] = parsed.calibration
     if parsed.is_automatic and switches["regional"] is None:
         switches["regional"] = False  # Accuracy is judged on a graph's outputs.
-    return Settings(options, switches["dynamic"], bool(switches["fullgraph"]), switches["regional"])
+    is_whole = bool(switches["fullgraph"])
+    return Settings(options, switches["dynamic"], is_whole, switches["regional"], guard_filter)
 
 
 def compile(target: Any, settings: Settings, path: str = "") -> Any:
