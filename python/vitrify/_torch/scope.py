@@ -28,6 +28,9 @@ SETTINGS = {
     "allow_rnn": True,
     # Otherwise a hook that is added after the first call never runs.
     "skip_nnmodule_hook_guards": False,
+    # Otherwise, for a backend that is given as a function, tensors keep weak references from the
+    # trace, and `swap_tensors` refuses them.
+    "invalidate_compile_context_weakrefs": True,
 }
 
 
@@ -128,7 +131,7 @@ def _apply_settings() -> Callable[[], object]:
     changes: dict[str, Any] = {
         name: value
         for name, value in SETTINGS.items()
-        if getattr(config, name) == entries[name].default
+        if name in entries and getattr(config, name) == entries[name].default
     }
     undo: Callable[[], object] = config._make_closure_patcher(**changes)()
     return undo

@@ -17,6 +17,7 @@ PYTORCHS = {
     "accumulated_recompile_limit": 256,
     "allow_rnn": False,
     "skip_nnmodule_hook_guards": True,
+    "invalidate_compile_context_weakrefs": None,
     "force_compile_during_fx_trace": False,
 }
 
