@@ -1,13 +1,15 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+                                             ${SKBUILD_SABI_COMPONENT})
 if(NOT nanobind_ROOT)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                   OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
-find_package(nanobind CONFIG REQUIRED)
+find_package(nanobind CONFIG REQUIRED NO_CMAKE_FIND_ROOT_PATH)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
-target_link_libraries(_core PRIVATE vitrify_aten vitrify_apps)
+# The stable ABI is taken only where pyproject.toml asks for it: in a wheel, from Python 3.12 on.
+nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_link_libraries(_core PRIVATE vitrify_aten vitrify_apps ${CMAKE_DL_LIBS})
 vitrify_warnings(_core)
 
 # The process may hold another LLVM or C++ library, so nothing but the entry point is exported.

@@ -6,6 +6,7 @@
 #include <utility>
 #include "base/error.h"
 #include "base/hash.h"
+#include "interpreter.h"
 
 namespace vitrify::bindings {
 namespace {
@@ -75,12 +76,12 @@ TensorInterface::Call TensorInterface::begin(const nb::args& arguments, nb::hand
             std::vector<runtime::Argument>(inputs_.size())};
   for (size_t id = 0; id < symbols_; ++id) call.sizes[id] = nb::cast<int64_t>(arguments[id]);
   call.weights = weights_of(arguments);
-  const bool are_current =
-      call.weights->are_current(PySequence_Fast_ITEMS(arguments.ptr()) + symbols_);
+  PyObject* const* tensors = interpreter::items_of_tuple(arguments) + symbols_;
+  const bool are_current = call.weights->are_current(tensors);
   for (size_t position = 0; position < inputs_.size(); ++position) {
     Slot& slot = inputs_[position];
     BoundWeight& bound = call.weights->each[position];
-    const nb::handle given = PyTuple_GET_ITEM(arguments.ptr(), symbols_ + position);
+    const nb::handle given = tensors[position];
     call.tensors[position] = nb::borrow(given);
     if (bound.tensor == given.ptr() && (are_current || bound.snapshot.holds())) {
       call.inputs[position] = bound.argument;
@@ -118,7 +119,7 @@ std::shared_ptr<TensorInterface::BoundWeights> TensorInterface::weights_of(
   const PyObject* key =
       first == inputs_.end()
           ? nullptr
-          : PyTuple_GET_ITEM(arguments.ptr(), symbols_ + (first - inputs_.begin()));
+          : interpreter::items_of_tuple(arguments)[symbols_ + (first - inputs_.begin())];
   std::shared_ptr<BoundWeights>& weights = weights_[key];
   if (!weights) weights = std::make_shared<BoundWeights>(std::vector<BoundWeight>(inputs_.size()));
   return weights;

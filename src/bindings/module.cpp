@@ -1,9 +1,11 @@
 #include "bindings.h"
+#include "interpreter.h"
 
 NB_MODULE(_core, module) {
   using namespace vitrify::bindings;
   // PyTorch keeps compiled functions until the process ends.
   nb::set_leak_warnings(false);
+  interpreter::examine();
   bind_errors(module);
   bind_graph(module);
   bind_compiler(module);

@@ -1,3 +1,4 @@
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <stdexcept>
@@ -20,8 +21,8 @@ namespace {
 
 /// Runs Python's signal handlers, which only the first thread does. What one raises stays pending.
 bool has_signal_raised() {
-  if (gettid() != getpid()) return false;
-  const cpu::WorkingMemoryInUse reserved;  // A handler may run programs.
+  if (syscall(SYS_gettid) != getpid()) return false;  // glibc 2.28 has no `gettid`.
+  const cpu::WorkingMemoryInUse reserved;             // A handler may run programs.
   const nb::gil_scoped_acquire locked;
   return PyErr_CheckSignals() != 0;
 }

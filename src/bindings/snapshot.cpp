@@ -3,8 +3,12 @@
 #include <cstddef>
 #include <optional>
 
+#include "interpreter.h"
+
 namespace vitrify::bindings {
 namespace {
+
+using interpreter::field;
 
 constexpr size_t word = sizeof(uint64_t);
 
@@ -30,8 +34,8 @@ constexpr size_t version_field = 5;
 /// Sizes and strides of a higher rank lie elsewhere.
 constexpr uint64_t most_inline_rank = 5;
 
-const uint64_t* follow(const void* object, size_t field) {
-  return static_cast<const uint64_t* const*>(object)[field];
+const uint64_t* follow(const void* object, size_t number) {
+  return static_cast<const uint64_t* const*>(object)[number];
 }
 
 }  // namespace
@@ -46,6 +50,7 @@ void Snapshot::watch(const void* begin, size_t bytes) {
 void Snapshot::append(const Snapshot& other) {
   places_.insert(places_.end(), other.places_.begin(), other.places_.end());
   copies_.insert(copies_.end(), other.copies_.begin(), other.copies_.end());
+  flags_.insert(flags_.end(), other.flags_.begin(), other.flags_.end());
 }
 
 void Snapshot::remember(const nb::tuple& objects) {
@@ -58,7 +63,7 @@ nb::object Snapshot::recall() const {
   if (!objects) throw nb::python_error();
   if (!holds()) return nb::none();
   for (Py_ssize_t i = 0; i < std::ssize(remembered_); ++i) {
-    PyTuple_SET_ITEM(objects.ptr(), i, Py_NewRef(remembered_[i]));
+    PyTuple_SetItem(objects.ptr(), i, Py_NewRef(remembered_[i]));
   }
   return objects;
 }
@@ -83,47 +88,56 @@ int64_t Snapshot::first_change() const {
 
 void Snapshot::watch_class_of(nb::handle object) { watch(&object.ptr()->ob_type, word); }
 
-void Snapshot::watch_fields(nb::handle object) {
+bool Snapshot::watch_fields(nb::handle object) {
+  if (!interpreter::facts.is_known) return false;
   // The rest of a function holds the interpreter's notes, which change as it runs.
-  const size_t end = PyFunction_Check(object.ptr()) ? offsetof(PyFunctionObject, func_doc)
-                                                    : Py_TYPE(object.ptr())->tp_basicsize;
+  const size_t end = object.type().is(interpreter::facts.function_type)
+                         ? interpreter::function_doc
+                         : *field<size_t>(object.type(), interpreter::type_instance_size);
   watch_class_of(object);
   watch(object.ptr() + 1, end - sizeof(PyObject));
+  return true;
 }
 
 bool Snapshot::watch_dict_of(nb::handle object) {
-  PyObject* const* slot = _PyObject_GetDictPtr(object.ptr());
+  if (interpreter::facts.dict_slot == nullptr) return false;
+  PyObject* const* slot = interpreter::facts.dict_slot(object.ptr());
   if (slot == nullptr || *slot == nullptr) return false;
   watch(static_cast<const void*>(slot), word);
   return true;
 }
 
 bool Snapshot::watch_class(nb::handle type) {
+  if (!interpreter::facts.is_known || !type.is_type()) return false;
   // A change takes the tag away, and a look-up gives the class one that none has had.
-  const auto* fields = reinterpret_cast<const PyTypeObject*>(type.ptr());
   nb::hasattr(type, nb::steal(PyUnicode_InternFromString("__call__")));
-  if (!PyType_Check(type.ptr()) || fields->tp_version_tag == 0) return false;
-  watch(&fields->tp_version_tag, sizeof fields->tp_version_tag);
+  const auto* tag = field<unsigned>(type, interpreter::type_version);
+  if (*tag == 0) return false;
+  watch(tag, sizeof *tag);
   return true;
 }
 
 bool Snapshot::watch_items(nb::handle container) {
+  if (!interpreter::facts.is_known) return false;
   PyObject* const object = container.ptr();
-  if (PyList_Check(object) || PyTuple_Check(object)) {
-    const size_t fields =
-        PyList_Check(object) ? offsetof(PyListObject, allocated) : sizeof(PyVarObject);
+  if (const bool is_list = PyList_Check(object); is_list || PyTuple_Check(object)) {
+    const size_t fields = is_list ? interpreter::list_items + word : sizeof(PyVarObject);
+    PyObject* const* items = is_list ? *field<PyObject**>(container, interpreter::list_items)
+                                     : interpreter::items_of_tuple(container);
     watch(&object->ob_type, fields - offsetof(PyObject, ob_type));
-    watch(static_cast<const void*>(PySequence_Fast_ITEMS(object)), Py_SIZE(object) * word);
+    watch(static_cast<const void*>(items), Py_SIZE(object) * word);
     return true;
   }
-#if PY_VERSION_HEX < 0x030E0000
-  if (PyDict_Check(object)) {
-    // Its size, and then its version (PEP 509), which no other state of any dictionary has had.
-    watch(&reinterpret_cast<const PyDictObject*>(object)->ma_used + 1, word);
+  if (!PyDict_Check(object)) return false;
+  if (interpreter::facts.has_dict_versions) {
+    watch(field<uint64_t>(container, interpreter::dict_version), word);
     return true;
   }
-#endif
-  return false;
+  const auto flag = interpreter::change_flag_of(container);
+  if (flag == nullptr) return false;
+  flags_.push_back(flag);
+  watch(flag.get(), word);
+  return true;
 }
 
 bool Snapshot::watch_tensor(nb::handle tensor) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "bindings.h"
@@ -17,7 +18,7 @@ namespace vitrify::bindings {
 class Snapshot {
  public:
   /// Its class, and the attributes that lie in it, rather than in its dictionary.
-  void watch_fields(nb::handle object);
+  bool watch_fields(nb::handle object);
   void watch_class_of(nb::handle object);
   /// Which dictionary holds its attributes.
   bool watch_dict_of(nb::handle object);
@@ -52,6 +53,7 @@ class Snapshot {
 
   std::vector<Place> places_;
   std::vector<uint64_t> copies_;
+  std::vector<std::shared_ptr<const uint64_t>> flags_;  ///< Some places are these.
   std::vector<PyObject*> remembered_;
 };
 
