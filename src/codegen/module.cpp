@@ -13,6 +13,7 @@
 
 #include <mutex>
 #include <new>
+#include <type_traits>
 
 #include "base/error.h"
 #include "codegen/backend.h"
@@ -24,6 +25,9 @@ namespace {
 /// Part of the key of cached code. Raise it whenever this file would make other code of the same
 /// IR.
 constexpr int pipeline_version = 3;
+
+/// How LLVM's functions take a triple.
+using TripleName = std::conditional_t<LLVM_VERSION_MAJOR >= 21, llvm::Triple, std::string>;
 
 void start_llvm() {
 #ifdef VITRIFY_LLVM_X86
@@ -67,7 +71,7 @@ std::string describe(const Machine& target) {
 }
 
 std::unique_ptr<llvm::TargetMachine> make_machine(const Machine& target) {
-  const std::string triple(target.triple);
+  const TripleName triple{std::string(target.triple)};
   std::string error;
   const llvm::Target* back_end = llvm::TargetRegistry::lookupTarget(triple, error);
   if (back_end == nullptr) {
@@ -91,7 +95,7 @@ llvm::TargetMachine& machine_for(const Machine& target) {
 /// Rewrites `module` on the way.
 std::string generate(llvm::Module& module, const Machine& target, llvm::CodeGenFileType kind) {
   llvm::TargetMachine& machine = machine_for(target);
-  module.setTargetTriple(machine.getTargetTriple().str());
+  module.setTargetTriple(TripleName(machine.getTargetTriple().str()));
   module.setDataLayout(machine.createDataLayout());
 
   llvm::SmallString<0> output;

@@ -1,5 +1,6 @@
 #include "cuda/emit/builder.h"
 
+#include <llvm/Config/llvm-config.h>
 #include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/IntrinsicsNVPTX.h>
 
@@ -38,6 +39,10 @@ llvm::Function* declare_kernel(llvm::Module& module, int slots, int symbols, int
   function->setDoesNotThrow();
   function->setConvergent();
   // Told of no least number of resident blocks, ptxas may spill to fit in more.
+#if LLVM_VERSION_MAJOR >= 21
+  function->addFnAttr("nvvm.maxntid", std::to_string(threads));
+  function->addFnAttr("nvvm.minctasm", "1");
+#else
   for (const auto& [name, number] : {std::pair{"maxntidx", threads}, {"minctasm", 1}}) {
     llvm::Constant* value = llvm::ConstantInt::get(llvm::Type::getInt32Ty(context), number);
     module.getOrInsertNamedMetadata("nvvm.annotations")
@@ -45,6 +50,7 @@ llvm::Function* declare_kernel(llvm::Module& module, int slots, int symbols, int
             context, {llvm::ValueAsMetadata::get(function), llvm::MDString::get(context, name),
                       llvm::ValueAsMetadata::get(value)}));
   }
+#endif
   return function;
 }
 
