@@ -69,7 +69,8 @@ Safetensors read_safetensors(const Bytes& bytes, const HeaderCheck& check) {
   const Json json = within([] { return "its header is damaged"; },
                            [&] { return parse_json(header.text().substr(length_bytes)); });
   Safetensors contents;
-  if (json.contains(metadata_key)) {
+  // MLX writes null where there is none.
+  if (json.contains(metadata_key) && !json[metadata_key].is_null()) {
     for (const auto& [key, value] : as_object(json[metadata_key])) {
       contents.metadata[key] = as_text(value);
     }

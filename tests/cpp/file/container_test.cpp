@@ -64,6 +64,13 @@ TEST(Safetensors, CopyATensorThatIsMisaligned) {
   EXPECT_TRUE(array.view().is_dense());
 }
 
+TEST(Safetensors, TakeNullMetadataForNone) {
+  const Safetensors contents = read_safetensors(container(
+      R"({"__metadata__":null,"a":{"dtype":"I32","shape":[1],"data_offsets":[0,4]}})", "abcd"));
+  EXPECT_TRUE(contents.metadata.empty());
+  EXPECT_EQ(contents.arrays.at("a").bytes.text(), "abcd");
+}
+
 TEST(Safetensors, RefuseWhatIsMalformed) {
   const auto entry = [](const char* dtype, const char* shape, const char* offsets) {
     return container(fmt::format(R"({{"a":{{"dtype":"{}","shape":{},"data_offsets":{}}}}})", dtype,
