@@ -12,8 +12,10 @@
 #   make bench-language  time quantized language models beside llama.cpp   ARGS="--tokens 4096"
 #   make bench-start time vitrify-run's first answer, beside ONNX Runtime's ARGS="bert"
 #   make build       build the extension, libvitrify, vitrify-run and the C++ tests
-#   make wheel       build a self-contained wheel into dist/
-#   make test-wheel  install it, and the last commit, into new environments, and use them
+#   make wheel       build self-contained wheels into dist/                 WHEEL_FOR=aarch64
+#   make test-wheel  install them, and the last commit, into new environments, and use them
+#   make test-lowest run the core of the tests with the lowest release of every dependency
+#   make test-llvm   run the tests of generated code with the oldest and the newest LLVM
 #   make test-torch  run the core of the tests under the oldest PyTorch that is supported
 #   make test-sanitized  run the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-emulated   run the C++ tests on AArch64, and saved programs there and without AVX
@@ -23,11 +25,19 @@
 #   make operations  sweep PyTorch's operator samples, and write docs/operations.md
 #   make setup       install all that the other targets need, but for the peers
 #   make clean       remove what was built, and keep $(VENV)
+#
+# wheel, test-wheel, test-lowest, test-llvm and test-all fetch their tools from conda-forge. They
+# need micromamba, and say how to get it.
 
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 60
+WHEEL_FOR ?= $(shell uname -m)
+# The last one's wheel serves all later releases.
+WHEEL_PYTHONS ?= 3.10 3.11 3.12
+# If set, test-wheel takes the wheels in dist/ as they are.
+WHEELS_BUILT ?=
 
 BIN := $(abspath $(VENV))/bin
 # One empty file for each extra of pyproject.toml that has been installed.
@@ -35,6 +45,8 @@ EXTRA := $(VENV)/extras
 DEEPFLOYD := $(VENV)/deepfloyd-installed
 OLD_LIBRARIES := build/old-libraries
 OLD_TORCH := build/old-torch
+OLDEST_LLVM := 18
+NEWEST_LLVM := 22
 SYSTEM := build/system-packages
 # The compiler's tests lend other rows of the processor table to the host, which here shows nothing.
 TEST_ARM = GTEST_FILTER='-*/like_*' ctest --test-dir build/arm --parallel $(JOBS) \
@@ -42,7 +54,7 @@ TEST_ARM = GTEST_FILTER='-*/like_*' ctest --test-dir build/arm --parallel $(JOBS
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
                          -name '*.[ch]pp' -o -name '*.[ch]' | sort)
 
-.PHONY: wheel test-wheel test-torch
+.PHONY: wheel test-wheel test-torch test-lowest test-llvm
 .PHONY: standin demo-gpu test-gpu test-standin bench-gpu gpu-kit
 .PHONY: test-sanitized test-emulated fuzz
 .PHONY: build extension test test-all demo bench bench-language bench-start operations lint format setup clean
@@ -72,7 +84,7 @@ test-gpu: $(EXTRA)/test extension
 
 # The C++ tests take each instruction set by themselves.
 test-all: $(EXTRA)/test $(EXTRA)/oracles $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ray $(OLD_LIBRARIES)/installed \
-          build standin wheel test-torch test-sanitized build/arm/built
+          build standin wheel test-torch test-lowest test-llvm test-sanitized build/arm/built
 	@scripts/install-system-packages.sh $(PYTHON) cluster
 	$(TEST_ARM)
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
@@ -81,13 +93,20 @@ test-all: $(EXTRA)/test $(EXTRA)/oracles $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ra
 	scripts/test-each-isa.sh $(BIN)/python $(ARGS)
 
 wheel: $(EXTRA)/wheel
-	scripts/build-wheel.sh $(BIN)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh $(BIN) $(WHEEL_FOR) $(WHEEL_PYTHONS)
 
-test-wheel: $(EXTRA)/test wheel
+test-wheel: $(EXTRA)/test $(EXTRA)/wheel $(if $(WHEELS_BUILT),,wheel)
 	$(BIN)/python -m pytest --slow tests/python/install/test_wheel.py $(ARGS)
 
 test-torch: $(OLD_TORCH)/installed extension
 	scripts/test-core.sh $(OLD_TORCH)/bin/python $(ARGS)
+
+test-lowest: $(EXTRA)/build
+	@scripts/install-system-packages.sh $(PYTHON) cluster
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/test-lowest.sh $(BIN) $(OLDEST_LLVM) $(ARGS)
+
+test-llvm: $(SYSTEM)
+	scripts/test-llvm.sh $(JOBS) $(OLDEST_LLVM) $(NEWEST_LLVM)
 
 test-sanitized: build/sanitized/configured
 	@cmake --build build/sanitized --parallel $(JOBS)
@@ -153,7 +172,7 @@ format: $(EXTRA)/lint
 setup: $(EXTRA)/build $(EXTRA)/test $(EXTRA)/lint
 
 clean:
-	rm -rf build build-kit build-wheel dist python/vitrify/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-kit build-wheel* dist python/vitrify/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(SYSTEM): scripts/install-system-packages.sh
 	@$< $(PYTHON)

@@ -20,7 +20,8 @@ endforeach()
 
 # LLVM is found through llvm-config, since its CMake package demands libraries that Vitrify does
 # not use. Set LLVM_CONFIG to choose among several installations.
-find_program(LLVM_CONFIG NAMES llvm-config-20 llvm-config-19 llvm-config-18 llvm-config)
+find_program(LLVM_CONFIG NAMES llvm-config-20 llvm-config-19 llvm-config-18 llvm-config-22
+                               llvm-config-21 llvm-config)
 set(llvm_advice "On Debian or Ubuntu: sudo apt-get install llvm-19-dev libzstd-dev zlib1g-dev")
 if(NOT LLVM_CONFIG)
   message(FATAL_ERROR "Vitrify needs LLVM 18 or later, and found no llvm-config. ${llvm_advice}")
@@ -56,6 +57,11 @@ ask_llvm_config(llvm_include_dir --includedir)
 ask_llvm_config(llvm_libraries --libfiles ${llvm_components})
 target_include_directories(llvm SYSTEM INTERFACE ${llvm_include_dir})
 target_link_libraries(llvm INTERFACE ${llvm_libraries} Threads::Threads ${CMAKE_DL_LIBS})
+
+if(VITRIFY_LLVM_NEEDS_NEWER_GLIBC)
+  add_library(newer_glibc STATIC ${CMAKE_CURRENT_LIST_DIR}/newer_glibc.c)
+  target_link_libraries(llvm INTERFACE newer_glibc)
+endif()
 
 # Of the system libraries that LLVM was built with, these components call only a few.
 ask_llvm_config(llvm_system_libraries --system-libs)

@@ -11,25 +11,57 @@ jobs:
   check:
     uses: ./.github/workflows/ci.yml
 
-  wheel:
+  dependencies:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
-    # A wheel needs at least the C library that it was built with, and this system's is older.
-    container: python:${{ matrix.python }}-bookworm
-    strategy:
-      matrix:
-        python: ["3.10", "3.11", "3.12", "3.13"]
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
-      - run: make test-wheel
+      - uses: mamba-org/setup-micromamba@v2
+      # The test of Ray gives its cluster a network of its own, through a user namespace.
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make test-lowest test-llvm
+
+  build:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    # The wheels for AArch64 are cross-compiled, with this release's static libraries.
+    container: python:3.12-bookworm
+    strategy:
+      matrix:
+        architecture: [x86_64, aarch64]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make wheel WHEEL_FOR=${{ matrix.architecture }}
       - uses: actions/upload-artifact@v4
         with:
-          name: wheel-${{ matrix.python }}
+          name: wheels-${{ matrix.architecture }}
           path: dist/*.whl
           if-no-files-found: error
 
+  test:
+    needs: build
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 90
+    strategy:
+      matrix:
+        include:
+          - { architecture: x86_64, runner: ubuntu-24.04 }
+          - { architecture: aarch64, runner: ubuntu-24.04-arm }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheels-${{ matrix.architecture }}
+          path: dist
+      - run: make test-wheel WHEELS_BUILT=yes
+
   attach:
-    needs: [check, wheel]
+    needs: [check, dependencies, test]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

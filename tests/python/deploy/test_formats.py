@@ -108,4 +108,6 @@ import pickle, sys
 assert pickle.loads(b"cvitrify.serving.program\\nfrom_bytes\\n.").__name__ == "from_bytes"
 assert "torch" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "python", check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(vitrify.__file__).parents[1], check=True
+    )

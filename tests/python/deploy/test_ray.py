@@ -59,7 +59,7 @@ def test_a_cluster_of_two_nodes(tmp_path):
     (tmp_path / "manual.py").write_text("".join(filter(pages.needs_a_cluster, blocks)))
     (tmp_path / "torch.py").write_text("raise ModuleNotFoundError('no node has PyTorch')")
 
-    folders = [tmp_path, ROOT / "python", os.environ.get("PYTHONPATH", "")]
+    folders = [tmp_path, Path(vitrify.__file__).parents[1], os.environ.get("PYTHONPATH", "")]
     # The path of a socket must be short.
     with tempfile.TemporaryDirectory() as sockets:
         variables = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "RAY_TMPDIR": sockets}

@@ -1,7 +1,9 @@
 """What a user installs, in new environments outside the checkout. `make test-wheel` runs these."""
 
 import importlib.metadata
+import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -11,15 +13,29 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging import tags, utils
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
 UV = Path(sys.executable).with_name("uv")
 TORCH = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
+HOST = platform.machine()
+WHEELS = sorted(ROOT.glob("dist/*.whl"))
+ARCHITECTURES = sorted({HOST} | {wheel.stem.partition("_2_28_")[2] for wheel in WHEELS})
+# Those that a supported PyTorch has.
+PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 MAX_BYTES = 40_000_000
 # Those of the libraries that manylinux promises which the extension may use.
-ON_EVERY_SYSTEM = r"ld-linux.*|lib(c|m|dl|pthread|gcc_s|z)\.so\.\d"
+ON_EVERY_SYSTEM = r"ld-linux.*|lib(c|m|dl|pthread|rt|gcc_s|z)\.so\.\d"
+# These lead to the model hub, and to what has been fetched from it.
+HUB = {"HF_HOME": str(Path.home() / ".cache/huggingface")} | {
+    name: value
+    for name, value in os.environ.items()
+    if re.fullmatch(r"HF_.*|SSL_CERT_.*|REQUESTS_CA_BUNDLE|.*_proxy", name, re.IGNORECASE)
+}
+
+each_wheel = pytest.mark.parametrize("built", WHEELS, ids=lambda wheel: wheel.stem)
 
 
 def check(*command, **options):
@@ -40,7 +56,7 @@ class Environment:
         check(UV, "pip", "install", "--python", self.bin / "python", *packages, cwd=self.folder)
 
     def run(self, program, *arguments):
-        variables = {"PATH": str(self.bin), "HOME": str(self.folder)}
+        variables = {"PATH": str(self.bin), "HOME": str(self.folder), **HUB}
         return check(self.bin / program, *arguments, cwd=self.folder, env=variables)
 
     def run_source(self, source):
@@ -59,12 +75,37 @@ class Environment:
             assert "libLLVM" not in pathlib.Path("/proc/self/maps").read_text()
         """)
 
+    def run_demo(self):
+        self.install("pillow", "timm", "torchvision", TORCH)
+        for name in ("demo.py", "coffee.jpg"):
+            shutil.copy(ROOT / "examples" / name, self.folder)
+        # It fails by itself if its answer is not eager's.
+        assert "espresso" in self.run("python", "demo.py", "--untimed")
+
+    def run_language_model(self, folder):
+        self.run_source(f"""
+            import importlib.util, json, pathlib, vitrify
+
+            assert not any(map(importlib.util.find_spec, ["torch", "transformers", "tokenizers"]))
+            prompt, text = json.loads(pathlib.Path("{folder}/eager.json").read_text())
+            assert vitrify.load("{folder}/model.vitrify").generate(prompt, max_tokens=12) == text
+        """)
+
+
+def the_wheel_among(accepted):
+    accepted = set(accepted)
+    found = [wheel for wheel in WHEELS if accepted & utils.parse_wheel_filename(wheel.name)[3]]
+    assert len(found) == 1, "run `make wheel` first"
+    return found[0]
+
+
+def tool(name):
+    return Path(check(ROOT / "scripts/fetch-tool.sh", name).strip())
+
 
 @pytest.fixture(scope="module")
 def wheel():
-    found = list(ROOT.glob("dist/*.whl"))
-    assert len(found) == 1, "run `make wheel` first"
-    return found[0]
+    return the_wheel_among(tags.sys_tags())
 
 
 @pytest.fixture(scope="module")
@@ -72,18 +113,40 @@ def with_torch(wheel, tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("with-torch"), wheel, TORCH)
 
 
-def test_the_wheel_is_small_and_holds_only_the_typed_package(wheel):
-    assert wheel.stat().st_size < MAX_BYTES
-    assert "manylinux" in wheel.name
-    names = zipfile.ZipFile(wheel).namelist()
+@pytest.fixture(scope="module")
+def language_model(with_torch, tmp_path_factory):
+    """A folder with a model that the wheel has saved, and what transformers makes of a prompt."""
+    folder = tmp_path_factory.mktemp("language-model")
+    with_torch.install(f"transformers=={importlib.metadata.version('transformers')}", TORCH)
+    with_torch.run_source(f"""
+        import json, pathlib, transformers, vitrify
+
+        name, prompt = "distilbert/distilgpt2", "Glass is made by melting"
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        vitrify.export_application(model, tokenizer).save("{folder}/model.vitrify")
+        tokens = tokenizer(prompt, return_tensors="pt").input_ids
+        made = model.generate(tokens, max_new_tokens=12, do_sample=False)[0, tokens.shape[1] :]
+        pathlib.Path("{folder}/eager.json").write_text(json.dumps([prompt, tokenizer.decode(made)]))
+    """)
+    assert json.loads((folder / "eager.json").read_text())[1].strip()
+    yield folder
+    shutil.rmtree(folder)
+
+
+@each_wheel
+def test_a_wheel_is_small_and_holds_only_the_typed_package(built):
+    assert built.stat().st_size < MAX_BYTES
+    names = zipfile.ZipFile(built).namelist()
     assert {"vitrify/py.typed", "vitrify/_core.pyi"} <= set(names)
     assert any(name.endswith("licenses/llvm.txt") for name in names)
     allowed = r".*/|vitrify/.*\.(pyi?|typed)|vitrify/_core\..*\.so|vitrify(\.libs|-.*-info)/.*"
     assert [name for name in names if not re.fullmatch(allowed, name)] == []
 
 
-def test_the_wheel_brings_every_library_that_it_needs(wheel, tmp_path):
-    zipfile.ZipFile(wheel).extractall(tmp_path)
+@each_wheel
+def test_a_wheel_brings_every_library_that_it_needs(built, tmp_path):
+    zipfile.ZipFile(built).extractall(tmp_path)
     libraries = list(tmp_path.rglob("*.so*"))
     dynamic = check(shutil.which("readelf", path=os.defpath), "--dynamic", *libraries)
     needed = set(re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic))
@@ -92,9 +155,44 @@ def test_the_wheel_brings_every_library_that_it_needs(wheel, tmp_path):
     assert [name for name in outside if not re.fullmatch(ON_EVERY_SYSTEM, name)] == []
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_wheel_for_later_pythons_keeps_to_the_stable_abi(architecture):
+    built = the_wheel_among([tags.Tag("cp312", "abi3", f"manylinux_2_28_{architecture}")])
+    check(UV.with_name("abi3audit"), "--strict", built)
+
+
+@pytest.mark.parametrize("release", PYTHONS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_python_has_a_wheel_that_runs_on_glibc_2_28(architecture, release, tmp_path):
+    """auditwheel cannot tell: a function that this glibc lacks has no version in the extension."""
+    version = tuple(map(int, release.split(".")))
+    abi = "cp" + release.replace(".", "")
+    built = the_wheel_among(tags.cpython_tags(version, [abi], [f"manylinux_2_28_{architecture}"]))
+    target = ["--python-version", release, "--python-platform", f"{architecture}-manylinux_2_28"]
+    site = ["--python", sys.executable, "--target", tmp_path / "site", "--only-binary", ":all:"]
+    check(UV, "pip", "install", *target, *site, built, "safetensors", cwd=tmp_path)
+
+    python = tool(f"python-{release}-{architecture}")
+    glibc = tool(architecture) / f"{architecture}-conda-linux-gnu/sysroot/lib64"
+    command = [] if architecture == HOST else [shutil.which(f"qemu-{architecture}")]
+    assert all(command), "install qemu-user"
+    command += [next(glibc.glob("ld-linux*")), "--library-path", f"{glibc}:{python}/lib"]
+    command += [python / "bin/python", Path(__file__).with_name("bare_use.py")]
+    variables = {"HOME": str(tmp_path), "PYTHONPATH": "site", "LD_BIND_NOW": "1"}
+    assert check(*command, ROOT / "tests/formats/2", cwd=tmp_path, env=variables) == "glibc 2.28\n"
+
+
 def test_the_readme_and_the_command_run_with_no_compiler(with_torch):
     with_torch.run_readme()
     assert "gave eager's answer" in with_torch.run("vitrify", "doctor")
+
+
+def test_the_demo_runs(with_torch):
+    with_torch.run_demo()
+
+
+def test_a_saved_language_model_runs_without_pytorch(wheel, language_model, tmp_path):
+    Environment(tmp_path, wheel).run_language_model(language_model)
 
 
 def test_a_saved_program_runs_with_nothing_but_numpy(wheel, with_torch, tmp_path):
@@ -155,8 +253,8 @@ def test_it_shares_a_process_with_other_copies_of_llvm(with_torch, first):
     """)
 
 
-def test_pip_builds_and_installs_the_last_commit(tmp_path):
-    environment = Environment(tmp_path, "pip", TORCH)
+def test_pip_builds_and_installs_the_last_commit(language_model, tmp_path):
+    environment = Environment(tmp_path, "pip")
     variables = os.environ | {"TMPDIR": str(tmp_path)}
     if shutil.which("ccache"):  # With the paths and flags of build/, little is compiled again.
         variables |= {
@@ -167,4 +265,6 @@ def test_pip_builds_and_installs_the_last_commit(tmp_path):
         }
     pip = [environment.bin / "python", "-m", "pip"]
     check(*pip, "install", f"git+file://{ROOT}", cwd=tmp_path, env=variables)
+    environment.run_language_model(language_model)
+    environment.run_demo()
     environment.run_readme()
