@@ -12,7 +12,8 @@
 #   make bench-language  time quantized language models beside llama.cpp   ARGS="--tokens 4096"
 #   make bench-start time vitrify-run's first answer, beside ONNX Runtime's ARGS="bert"
 #   make build       build the extension, libvitrify, vitrify-run and the C++ tests
-#   make wheel       build self-contained wheels into dist/                 WHEEL_FOR=aarch64
+#   make wheel       build a self-contained wheel for $(PYTHON) into dist/
+#   make wheels      build those for every Python                           WHEEL_FOR=aarch64
 #   make test-wheel  install them, and the last commit, into new environments, and use them
 #   make test-lowest run the core of the tests with the lowest release of every dependency
 #   make test-llvm   run the tests of generated code with the oldest and the newest LLVM
@@ -26,16 +27,14 @@
 #   make setup       install all that the other targets need, but for the peers
 #   make clean       remove what was built, and keep $(VENV)
 #
-# wheel, test-wheel, test-lowest, test-llvm and test-all fetch their tools from conda-forge. They
-# need micromamba, and say how to get it.
+# wheel, wheels, test-wheel, test-lowest, test-llvm and test-all fetch their tools from conda-forge.
+# They need micromamba, and say how to get it.
 
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 60
 WHEEL_FOR ?= $(shell uname -m)
-# The last one's wheel serves all later releases.
-WHEEL_PYTHONS ?= 3.10 3.11 3.12
 # If set, test-wheel takes the wheels in dist/ as they are.
 WHEELS_BUILT ?=
 
@@ -45,6 +44,7 @@ EXTRA := $(VENV)/extras
 DEEPFLOYD := $(VENV)/deepfloyd-installed
 OLD_LIBRARIES := build/old-libraries
 OLD_TORCH := build/old-torch
+BUILD_WHEELS = CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh $(BIN) $(WHEEL_FOR)
 OLDEST_LLVM := 18
 NEWEST_LLVM := 22
 SYSTEM := build/system-packages
@@ -54,7 +54,7 @@ TEST_ARM = GTEST_FILTER='-*/like_*' ctest --test-dir build/arm --parallel $(JOBS
 CPP_FILES = $(shell find $(wildcard benchmarks examples include src tests) \
                          -name '*.[ch]pp' -o -name '*.[ch]' | sort)
 
-.PHONY: wheel test-wheel test-torch test-lowest test-llvm
+.PHONY: wheel wheels test-wheel test-torch test-lowest test-llvm
 .PHONY: standin demo-gpu test-gpu test-standin bench-gpu gpu-kit
 .PHONY: test-sanitized test-emulated fuzz
 .PHONY: build extension test test-all demo bench bench-language bench-start operations lint format setup clean
@@ -84,7 +84,7 @@ test-gpu: $(EXTRA)/test extension
 
 # The C++ tests take each instruction set by themselves.
 test-all: $(EXTRA)/test $(EXTRA)/oracles $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ray $(OLD_LIBRARIES)/installed \
-          build standin wheel test-torch test-lowest test-llvm test-sanitized build/arm/built
+          build standin wheels test-torch test-lowest test-llvm test-sanitized build/arm/built
 	@scripts/install-system-packages.sh $(PYTHON) cluster
 	$(TEST_ARM)
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
@@ -93,9 +93,13 @@ test-all: $(EXTRA)/test $(EXTRA)/oracles $(DEEPFLOYD) $(EXTRA)/peers $(EXTRA)/ra
 	scripts/test-each-isa.sh $(BIN)/python $(ARGS)
 
 wheel: $(EXTRA)/wheel
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh $(BIN) $(WHEEL_FOR) $(WHEEL_PYTHONS)
+	$(BUILD_WHEELS) $$($(BIN)/python -c 'import sys; print(f"3.{min(sys.version_info.minor, 12)}")')
 
-test-wheel: $(EXTRA)/test $(EXTRA)/wheel $(if $(WHEELS_BUILT),,wheel)
+# The last one serves all later releases.
+wheels: $(EXTRA)/wheel
+	$(BUILD_WHEELS) 3.10 3.11 3.12
+
+test-wheel: $(EXTRA)/test $(EXTRA)/wheel $(if $(WHEELS_BUILT),,wheels)
 	$(BIN)/python -m pytest --slow tests/python/install/test_wheel.py $(ARGS)
 
 test-torch: $(OLD_TORCH)/installed extension

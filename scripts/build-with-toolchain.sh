@@ -26,6 +26,8 @@ if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache;
 
 # CMake would remember the last Python and the last LLVM.
 rm -rf "$folder/unrepaired" "$folder/CMakeCache.txt"
+# nanobind's stable ABI starts at 3.12, unless the C++ library is shared. Earlier Pythons ignore it.
 "$bin/uv" build --wheel --python "$python" --no-build-isolation -o "$folder/unrepaired" \
-  -C build-dir="$folder" -C cmake.define.CMAKE_TOOLCHAIN_FILE="$PWD/cmake/manylinux.cmake" \
+  -C wheel.py-api=cp312 -C build-dir="$folder" \
+  -C cmake.define.CMAKE_TOOLCHAIN_FILE="$PWD/cmake/manylinux.cmake" \
   -C cmake.define.VITRIFY_TOOLCHAIN="$toolchain" -C cmake.define.LLVM_CONFIG="$llvm_config"

@@ -32,7 +32,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - run: make wheel WHEEL_FOR=${{ matrix.architecture }}
+      - run: make wheels WHEEL_FOR=${{ matrix.architecture }}
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.architecture }}

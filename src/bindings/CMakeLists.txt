@@ -7,7 +7,7 @@ endif()
 find_package(nanobind CONFIG REQUIRED NO_CMAKE_FIND_ROOT_PATH)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-# The stable ABI is taken only where pyproject.toml asks for it: in a wheel, from Python 3.12 on.
+# The stable ABI is taken only where `wheel.py-api` asks for it, as `make wheel` does.
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 target_link_libraries(_core PRIVATE vitrify_aten vitrify_apps ${CMAKE_DL_LIBS})
 vitrify_warnings(_core)

@@ -15,6 +15,16 @@ struct Module::State {
   llvm::Module module{"kernel", context};
 };
 
+/// From LLVM 21 on, `CreateIntrinsic(id, {}, {})` is ambiguous, and 18 has no shorter form.
+struct IrBuilder : llvm::IRBuilder<> {
+  using llvm::IRBuilder<>::IRBuilder;
+  using llvm::IRBuilder<>::CreateIntrinsic;
+
+  llvm::CallInst* CreateIntrinsic(llvm::Intrinsic::ID id, std::nullptr_t, std::nullptr_t) {
+    return CreateIntrinsic(id, llvm::ArrayRef<llvm::Type*>(), llvm::ArrayRef<llvm::Value*>());
+  }
+};
+
 struct Builder::State {
   State(const Machine& machine, const Declare& declare);
 
@@ -27,7 +37,7 @@ struct Builder::State {
   llvm::BasicBlock* new_block() { return llvm::BasicBlock::Create(ir.getContext(), "", function); }
   std::unique_ptr<Module::State> product;
   llvm::Function* function = nullptr;
-  llvm::IRBuilder<> ir;
+  IrBuilder ir;
   /// Inserts in the entry block, which holds the locals and reads the arguments.
   llvm::IRBuilder<> entry;
 };

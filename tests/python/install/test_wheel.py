@@ -95,7 +95,7 @@ class Environment:
 def the_wheel_among(accepted):
     accepted = set(accepted)
     found = [wheel for wheel in WHEELS if accepted & utils.parse_wheel_filename(wheel.name)[3]]
-    assert len(found) == 1, "run `make wheel` first"
+    assert len(found) == 1, "run `make wheels` first"
     return found[0]
 
 

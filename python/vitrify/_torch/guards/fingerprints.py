@@ -22,6 +22,8 @@ from vitrify._torch.guards.program import is_constant
 
 _IMMUTABLE_TYPE = 1 << 8
 _OPERATIONS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_MARKERS = (object, getattr(builtins, "sentinel", object))
+"""Classes whose instances are nothing but an identity. The second came with Python 3.15."""
 
 
 class Unrecognisable(Exception):
@@ -43,7 +45,7 @@ def is_lasting(value: Any) -> bool:
             or type(owner).__name__ == "PyCapsule"
         )
         return is_free and "<locals>" not in getattr(value, "__qualname__", "")
-    return type(value) is object or type(value).__module__ in ("typing", "dataclasses")
+    return type(value) in _MARKERS or type(value).__module__ in ("typing", "dataclasses")
 
 
 def of_constant(value: Any) -> str:
