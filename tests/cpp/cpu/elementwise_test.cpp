@@ -218,13 +218,14 @@ TEST_P(Elementwise, OnlyActiveLanesRaiseForAZeroDivisor) {
   }
 }
 
-/// `function` of a vector and a constant, in place.
-Emit with_constant(ElementOp function, double value, bool constant_first) {
+/// `function` of a vector and a constant, from the first buffer to that in `result_slot`.
+Emit with_constant(ElementOp function, double value, bool constant_first, int result_slot = 0) {
   return [=](cpu::Builder& b) {
     const codegen::Pointer p = b.buffer(0, DType::F32, false);
     codegen::Values operands{b.load(p, 4), b.constant(Scalar::real(DType::F32, value))};
     if (constant_first) std::swap(operands[0], operands[1]);
-    b.store(p, codegen::emit_elementwise(function, DType::F32, operands));
+    b.store(b.buffer(result_slot, DType::F32, false),
+            codegen::emit_elementwise(function, DType::F32, operands));
   };
 }
 
@@ -272,7 +273,8 @@ TEST(ElementwiseAssembly, EveryTargetCompilesEveryOperationWithNoSupportLibrary)
 
 TEST(ElementwiseAssembly, ReluIsOneInstruction) {
   for (const char* isa : {"sse4", "avx2", "avx512"}) {
-    const std::string text = build(isa_named(isa), with_constant(Max, 0, false)).assembly();
+    // In place, LLVM 22 would only store zeros, under a mask.
+    const std::string text = build(isa_named(isa), with_constant(Max, 0, false, 1)).assembly();
     EXPECT_EQ(occurrences(text, "maxps"), 1) << text;
     EXPECT_EQ(occurrences(text, "cmp"), 0) << text;
   }
