@@ -24,8 +24,9 @@ else
 fi
 if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
 
-# CMake would remember the last Python and the last LLVM.
-rm -rf "$folder/unrepaired" "$folder/CMakeCache.txt"
+# CMake would remember the last Python and LLVM. The backend would see that it is another Python's,
+# and delete every object.
+rm -rf "$folder/unrepaired" "$folder/CMakeCache.txt" "$folder/.skbuild-info.json"
 # nanobind's stable ABI starts at 3.12, unless the C++ library is shared. Earlier Pythons ignore it.
 "$bin/uv" build --wheel --python "$python" --no-build-isolation -o "$folder/unrepaired" \
   -C wheel.py-api=cp312 -C build-dir="$folder" \

@@ -41,9 +41,12 @@ std::optional<int64_t> cache_bytes(int level) {
 // On Arm, LLVM knows none of these features, and the C library no cache's size.
 
 bool has_feature(std::string_view name) {
+  // Linux's HWCAP2_I8MM and HWCAP2_BF16, which older headers lack.
+  constexpr unsigned long i8mm = 1UL << 13;
+  constexpr unsigned long bf16 = 1UL << 14;
   if (name == "dotprod") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-  if (name == "i8mm") return (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
-  return name == "bf16" && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+  if (name == "i8mm") return (getauxval(AT_HWCAP2) & i8mm) != 0;
+  return name == "bf16" && (getauxval(AT_HWCAP2) & bf16) != 0;
 }
 
 Vendor vendor() { return Vendor::Other; }

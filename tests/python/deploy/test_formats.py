@@ -30,7 +30,9 @@ def check_answers(program, path):
     outputs = program.seed(0).run(*(inputs[port.name] for port in program.inputs))
     assert {port.name for port in program.outputs} == expected.keys()
     for port, output in zip(program.outputs, outputs, strict=True):
-        np.testing.assert_allclose(output, expected[port.name], rtol=1e-5, atol=1e-5, strict=True)
+        eager = expected[port.name]
+        assert (output.shape, output.dtype) == (eager.shape, eager.dtype)
+        np.testing.assert_allclose(output, eager, rtol=1e-5, atol=1e-5)
 
 
 def metadata(path):
