@@ -15,6 +15,8 @@ oldest_python=$(scripts/fetch-tool.sh "python-$release-$host")/bin/python
 "$bin/uv" venv --quiet --clear --python "$oldest_python" $folder
 install --compile-bytecode --resolution lowest-direct --group backend \
   --requirements pyproject.toml --extra torch --extra ray --extra chart
+# Ray Serve 2.51 fails with protobuf 7, which it does not rule out.
+install 'protobuf<7'
 # What only the tests need must not move those.
 "$bin/uv" pip freeze --quiet --python "$python" >$folder/held.txt
 install --constraints $folder/held.txt hypothesis ml-dtypes pytest safetensors xxhash
