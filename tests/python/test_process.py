@@ -76,7 +76,9 @@ def test_identical_graphs_are_compiled_once():
 
 def test_threads_may_call_while_others_compile():
     model = nn.Sequential(nn.Linear(16, 16), nn.ReLU())
-    compiled, runs = compile_fully(model), vitrify.statistics().runs
+    # Under fullgraph, PyTorch 2.11 sets a switch of the whole process, which threads leave on.
+    compiled = torch.compile(model, backend="vitrify", options={"require_full_compilation": True})
+    runs = vitrify.statistics().runs
 
     def work(rank):
         x = torch.randn(*[2] * rank, 16)

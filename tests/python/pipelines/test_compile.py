@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import pickle
+import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,6 +81,8 @@ def test_layers_compile_in_a_loop_that_dynamo_leaves_to_python():
     twin = Searcher()
     model = vitrify.compile(copy.deepcopy(twin))
     assert_runs_like_eager(model, twin, X)
+    if sys.version_info < (3, 11):  # There Dynamo gives the loop up only as the first call ends.
+        assert_runs_like_eager(model, twin, X)
     with only_compiled_work():
         model(X)
 
