@@ -30,7 +30,9 @@ def check_answers(program, path):
     outputs = program.seed(0).run(*(inputs[port.name] for port in program.inputs))
     assert {port.name for port in program.outputs} == expected.keys()
     for port, output in zip(program.outputs, outputs, strict=True):
-        np.testing.assert_allclose(output, expected[port.name], rtol=1e-5, atol=1e-5, strict=True)
+        eager = expected[port.name]
+        assert (output.shape, output.dtype) == (eager.shape, eager.dtype)
+        np.testing.assert_allclose(output, eager, rtol=1e-5, atol=1e-5)
 
 
 def metadata(path):
@@ -108,4 +110,6 @@ import pickle, sys
 assert pickle.loads(b"cvitrify.serving.program\\nfrom_bytes\\n.").__name__ == "from_bytes"
 assert "torch" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "python", check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(vitrify.__file__).parents[1], check=True
+    )
