@@ -59,4 +59,5 @@ nav:
       - internals/front-ends.md
       - internals/optimizations.md
       - internals/kernels.md
+      - internals/gpu-testing.md
       - repository/CONTRIBUTING.md

@@ -25,7 +25,7 @@ strip $kit/site/vitrify/_core.*
 "$bin/uv" pip install --quiet --python "$python" --target $kit/site --no-deps \
   --config-setting wheel.cmake=false --config-setting wheel.exclude=vitrify/ .
 tar c --exclude='*.so' -C python vitrify | tar x -C $kit/site
-cp -r tests/conftest.py tests/gpu tests/python $kit/tests
+cp -r tests/conftest.py tests/formats tests/gpu tests/python $kit/tests
 cp -r benchmarks pyproject.toml $kit
 cp scripts/run-gpu-kit.sh $kit/run
 find $kit -name __pycache__ -prune -exec rm -r {} +

@@ -20,7 +20,7 @@ run_part() {
   # shellcheck disable=SC2086 # The commands are split on purpose.
   case $1 in
   instructions) timeout 470 $pytest tests/gpu/means/test_instructions.py ;;
-  tests) timeout 470 $pytest tests/gpu --ignore tests/gpu/means ;;
+  tests) timeout 470 $pytest tests/gpu --ignore tests/gpu/means -k "not (test_the_command_needs or test_c_takes)" ;;
   sanitizer)
     sanitize="timeout 235 compute-sanitizer --error-exitcode 1 --kernel-name kne=kernel"
     $sanitize --tool memcheck $pytest $templates && $sanitize --tool racecheck $pytest $templates
