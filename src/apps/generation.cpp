@@ -13,6 +13,8 @@ namespace {
 
 /// A long prompt is read in parts, which bounds the memory of a call.
 constexpr int64_t most_positions_at_once = 1024;
+/// A token's text depends on no more than so many before it.
+constexpr int64_t context_tokens = 8;
 
 bool has_entry(const deploy::Model& model, std::string_view name) {
   return std::ranges::count(model.entries(), name, &file::Entry::name) > 0;
@@ -240,7 +242,7 @@ Piece Generation::finish_token(int64_t number, int64_t token) {
   Piece piece{number, token};
   if (std::cmp_equal(++row.written, max_tokens_)) piece.end = Piece::End::Length;
   if (std::ranges::count(config_.ends, token) > 0) piece.end = Piece::End::Token;
-  std::string text = config_.tokenizer->decode(std::span(row.tokens).last(row.written));
+  std::string text = config_.tokenizer->decode(std::span(row.tokens).last(++row.window));
   for (const std::string& stop : stop_) {
     const size_t found = text.find(stop, row.sent);
     if (found == std::string::npos) continue;
@@ -251,6 +253,14 @@ Piece Generation::finish_token(int64_t number, int64_t token) {
   const size_t end = row.has_ended ? text.size() : settled_length(text, stop_);
   if (end > row.sent) piece.text = text.substr(row.sent, end - row.sent);
   row.sent += piece.text.size();
+  if (row.window > 4 * context_tokens && row.sent == text.size()) {
+    // The last few stand for all, unless they start within a character or show nothing.
+    const std::string tail = config_.tokenizer->decode(std::span(row.tokens).last(context_tokens));
+    if (!tail.empty() && text.ends_with(tail)) {
+      row.window = context_tokens;
+      row.sent = tail.size();
+    }
+  }
   return piece;
 }
 

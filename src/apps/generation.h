@@ -51,7 +51,8 @@ class Generation {
   struct Row {
     std::vector<int64_t> tokens;  ///< Without padding.
     size_t written = 0;           ///< How many of them are the answer.
-    size_t sent = 0;              ///< Bytes of the answer's text.
+    size_t window = 0;            ///< How many of the last are decoded for each new one.
+    size_t sent = 0;              ///< Bytes of their text.
     bool has_ended = false;
   };
 

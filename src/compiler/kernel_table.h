@@ -103,7 +103,8 @@ class KernelTable {
       }
       commands.push_back(std::move(each));
     }
-    return std::make_shared<const runtime::Executable>(graph, plan.buffers, std::move(commands));
+    return std::make_shared<const runtime::Executable>(runtime::Interface::of(graph), plan.buffers,
+                                                       std::move(commands));
   }
 
   Kernels kernels_;

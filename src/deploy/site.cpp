@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "compiler/program_cache.h"
 #include "cpu/device/device.h"
 #include "cuda/device/memory.h"
 
@@ -13,7 +14,7 @@ class Processor final : public Site {
   std::optional<int> ordinal() const override { return std::nullopt; }
 
   Compiled compile(const Graph& graph, const CompileOptions& options) const override {
-    return vitrify::compile(graph, cpu::host_target(), options);
+    return recall_or_compile(graph, cpu::host_target(), options);
   }
   std::unique_ptr<runtime::Device> open(const CallOptions& options, uint64_t /*weights*/) override {
     require(options.stream == nullptr, "a stream was given, but the program is on the CPU");

@@ -12,13 +12,13 @@ namespace {
 /// Enough for the buckets of a server, or a pipeline's few shapes.
 constexpr size_t most_bindings = 16;
 
+}  // namespace
+
 std::span<const std::shared_ptr<const Executable>> regions_of(const Command& each) {
   if (const auto* branch = std::get_if<command::Branch>(&each.action)) return branch->sides;
   if (const auto* loop = std::get_if<command::Repeat>(&each.action)) return {&loop->body, 1};
   return {};
 }
-
-}  // namespace
 
 struct Executable::Binding {
   std::vector<int64_t> sizes;
@@ -85,8 +85,9 @@ class Executable::Frame {
     const auto frame = [&](size_t side, std::span<void* const> tensors, bool has_passed) {
       const Executable& region = *regions_of(commands_[position])[side];
       return Frame(region, *binding_.regions[position][side], device_,
-                   tensors.first(region.inputs_), tensors.subspan(region.inputs_),
-                   arena_ + binding_.regions_offset, has_passed);
+                   tensors.first(region.interface_.inputs),
+                   tensors.subspan(region.interface_.inputs), arena_ + binding_.regions_offset,
+                   has_passed);
     };
     const auto* loop = std::get_if<command::Repeat>(&commands_[position].action);
     // Where data steers, the run that passed may have gone another way.
@@ -110,17 +111,20 @@ class Executable::Frame {
   std::map<int, std::shared_ptr<Memory>> isolated_;  ///< By buffer, in place of the arena.
 };
 
-Executable::Executable(const Graph& graph, std::vector<Buffer> buffers,
+Interface Interface::of(const Graph& graph) {
+  Interface own{graph.symbols(), graph.checks(), graph.inputs().size(), {}};
+  for (const Output& output : graph.outputs()) {
+    own.output_bytes.push_back(product(graph.shape(output.value)) *
+                               size_in_bytes(graph.dtype(output.value)));
+  }
+  return own;
+}
+
+Executable::Executable(Interface interface, std::vector<Buffer> buffers,
                        std::vector<Command> commands)
-    : symbols_(graph.symbols()),
-      checks_(graph.checks()),
-      inputs_(graph.inputs().size()),
+    : interface_(std::move(interface)),
       buffers_(std::move(buffers)),
       commands_(std::move(commands)) {
-  for (const Output& output : graph.outputs()) {
-    output_bytes_.push_back(product(graph.shape(output.value)) *
-                            size_in_bytes(graph.dtype(output.value)));
-  }
   std::vector<std::vector<int>> uses;
   for (const Command& each : commands_) {
     // Commands that may run together count as one, so that their buffers share no memory.
@@ -141,16 +145,16 @@ Executable::Executable(const Graph& graph, std::vector<Buffer> buffers,
 }
 
 void Executable::check(std::span<const int64_t> sizes) const {
-  require(sizes.size() == symbols_.size(), "{} sizes were given for {} symbols", sizes.size(),
-          symbols_.size());
+  require(sizes.size() == interface_.symbols.size(), "{} sizes were given for {} symbols",
+          sizes.size(), interface_.symbols.size());
   for (size_t id = 0; id < sizes.size(); ++id) {
-    const Range range = symbols_[id].range;
+    const Range range = interface_.symbols[id].range;
     require(sizes[id] >= range.low, "the size s{} is {}, below its least of {}", id, sizes[id],
             range.low);
     require(sizes[id] <= range.high, "the size s{} is {}, above its most of {}", id, sizes[id],
             range.high);
   }
-  for (const auto& [slack, what] : checks_) {
+  for (const auto& [slack, what] : interface_.checks) {
     if (slack.evaluate(sizes) >= 0) continue;
     fail(ErrorKind::Invalid, "the sizes {} do not suit {}: {} must not be negative",
          to_string(Shape(sizes.begin(), sizes.end())), what, slack.to_string());
@@ -211,13 +215,15 @@ bool Executable::uses_input(int position) const {
 
 void Executable::run(Device& device, std::span<const int64_t> sizes,
                      std::span<const void* const> inputs, std::span<void* const> outputs) const {
-  require(inputs.size() == inputs_, "{} inputs were given, not {}", inputs.size(), inputs_);
-  require(outputs.size() == output_bytes_.size(), "{} outputs were given, not {}", outputs.size(),
-          output_bytes_.size());
+  require(inputs.size() == interface_.inputs, "{} inputs were given, not {}", inputs.size(),
+          interface_.inputs);
+  require(outputs.size() == interface_.output_bytes.size(), "{} outputs were given, not {}",
+          outputs.size(), interface_.output_bytes.size());
   const std::shared_ptr<const Binding> binding = bind(sizes);
   std::byte* arena = device.begin(binding->sizes, binding->arena_bytes, binding->scratch_bytes);
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i] != nullptr) device.will_fill(outputs[i], output_bytes_[i].evaluate(sizes));
+    if (outputs[i] != nullptr)
+      device.will_fill(outputs[i], interface_.output_bytes[i].evaluate(sizes));
   }
   Frame(*this, *binding, device, inputs, outputs, arena, binding->has_passed).run();
   if (device.end()) binding->has_passed = true;

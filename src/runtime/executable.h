@@ -47,10 +47,23 @@ struct Command {
   Integers origins;          ///< The byte of that buffer at which the slot points.
 };
 
+/// The sides of a branch, or the body of a loop.
+std::span<const std::shared_ptr<const Executable>> regions_of(const Command& each);
+
+/// What a call must bring.
+struct Interface {
+  static Interface of(const Graph& graph);
+
+  std::vector<Symbol> symbols;
+  std::map<Extent, std::string> checks;
+  size_t inputs = 0;
+  Shape output_bytes;
+};
+
 /// A graph as a list of commands. Any number of threads may run it at once.
 class Executable {
  public:
-  Executable(const Graph& graph, std::vector<Buffer> buffers, std::vector<Command> commands);
+  Executable(Interface interface, std::vector<Buffer> buffers, std::vector<Command> commands);
 
   /// Throws if the sizes fail a check, or a kernel reports a fault.
   void run(Device& device, std::span<const int64_t> sizes, std::span<const void* const> inputs,
@@ -59,6 +72,10 @@ class Executable {
   int64_t arena_bytes(std::span<const int64_t> sizes) const;
   /// Whether any command has the input at this position.
   bool uses_input(int position) const;
+
+  const Interface& interface() const { return interface_; }
+  const std::vector<Buffer>& buffers() const { return buffers_; }
+  const std::vector<Command>& commands() const { return commands_; }
 
  private:
   /// All that follows from the sizes. Calls mostly repeat them, so the latest few are kept.
@@ -76,10 +93,7 @@ class Executable {
   std::shared_ptr<const Binding> bind(std::span<const int64_t> sizes) const;
   void check(std::span<const int64_t> sizes) const;
 
-  std::vector<Symbol> symbols_;
-  std::map<Extent, std::string> checks_;
-  size_t inputs_;
-  Shape output_bytes_;
+  Interface interface_;
   std::vector<Buffer> buffers_;
   std::vector<Command> commands_;
   std::vector<Place> slots_;  ///< Those of all the commands, in order.

@@ -39,7 +39,7 @@ void execute(const GenerateCommand& command) {
     request.samples = sound.value().view();
   }
   file::Archive archive = deploy::open(command.program);
-  // Reading the tokenizer takes a third as long as compiling does, so the two are done at once.
+  // The tokenizer is read while the code is made and the weights are prepared.
   auto reading =
       std::async(std::launch::async, [files = archive.files] { return apps::Application(files); });
   const bool may_generate = std::ranges::count(archive.entries, "prompt", &file::Entry::name) > 0;

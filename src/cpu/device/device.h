@@ -9,6 +9,7 @@ namespace vitrify::cpu {
 
 struct CompiledKernel : runtime::CompiledKernel {
   std::shared_ptr<const Code> code;
+  Digest key;  ///< With which `find_code` gives it again.
 };
 
 /// This processor, for the calling thread. A launch is done when it returns.

@@ -9,6 +9,7 @@ namespace {
 std::shared_ptr<CompiledKernel> as_kernel(const Loaded& loaded, const Extent& scratch_bytes) {
   auto compiled = std::make_shared<CompiledKernel>();
   compiled->code = loaded.code;
+  compiled->key = loaded.key;
   compiled->scratch_bytes = scratch_bytes;
   compiled->is_new = loaded.origin == Origin::Compiled;
   return compiled;

@@ -160,6 +160,19 @@ def test_it_stops_before_a_text_that_spans_tokens(llama):
     assert [piece.end for piece in pieces] == [None] * 4 + ["stop"]
 
 
+@pytest.mark.parametrize("name", [SMOL, "google-t5/t5-small"])
+def test_the_pieces_of_a_long_answer_add_up_to_its_text(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = small("Llama", tokenizer, max_position_embeddings=512, num_hidden_layers=1)
+    if name == SMOL:  # Single bytes, most of which are parts of characters.
+        model.generation_config.suppress_tokens = [*range(17), *range(300, len(tokenizer))]
+    program = vitrify.export_application(model, tokenizer)
+    pieces = list(program.stream("Once", max_tokens=400, temperature=5.0, seed=0))
+    assert len(pieces) > 200
+    whole = tokenizer.decode([x.token for x in pieces], skip_special_tokens=True)
+    assert "".join(x.text for x in pieces) == whole
+
+
 def test_it_ends_with_the_models_context(llama, tokenizer):
     pieces = list(llama[1].stream(PROMPTS[0], max_tokens=1000))
     assert pieces[-1].end == "length"
