@@ -48,7 +48,8 @@ std::shared_ptr<const Executable> single_step(Sketch graph, cpu::KernelFunction 
   kernel->code = std::make_shared<Code>(function);
   kernel->tasks = 1;
   return std::make_shared<Executable>(
-      graph, std::vector<Buffer>{{Buffer::Kind::Input, last, 0}, {Buffer::Kind::Output, 0, 0}},
+      runtime::Interface::of(graph),
+      std::vector<Buffer>{{Buffer::Kind::Input, last, 0}, {Buffer::Kind::Output, 0, 0}},
       std::vector<runtime::Command>{{runtime::command::Run{kernel}, {0, 1}, {0, 0}}});
 }
 
