@@ -160,10 +160,10 @@ struct Model::State {
   AbandonableMutex mutex;
 };
 
-file::Archive open(const std::filesystem::path& path) {
+file::Archive open(const std::filesystem::path& path, const file::FilesHook& on_files) {
   const file::Bytes bytes = file::Bytes::snapshot(path);
   try {
-    return file::read_archive(bytes);
+    return file::read_archive(bytes, on_files);
   } catch (const Error& error) {
     fail(error.kind(), "cannot load {}: {}", path.string(), error.what());
   }

@@ -16,7 +16,7 @@ namespace vitrify::deploy {
 using NamedViews = std::map<std::string, file::View>;
 
 /// Reads and verifies a file, without compiling it. Errors name the path.
-file::Archive open(const std::filesystem::path& path);
+file::Archive open(const std::filesystem::path& path, const file::FilesHook& on_files = {});
 
 /// A row-major tensor that is not initialised. Unlike other arrays, it may be written.
 file::Array allocate(DType dtype, const Integers& shape);

@@ -290,7 +290,7 @@ Safetensors flatten(const Archive& archive) {
   return contents;
 }
 
-Archive unflatten(Safetensors contents) {
+Archive unflatten(Safetensors contents, const FilesHook& on_files) {
   const auto read = [&] {
     Json program = parse_json(contents.metadata["program"]);
     if (contents.metadata[version_key] == "1") {
@@ -302,6 +302,7 @@ Archive unflatten(Safetensors contents) {
       require_of_file(!held.empty(), "the tensor {} is missing", in_quotes(as_text(tensor)));
       archive.files[name] = held.mapped().bytes;
     }
+    if (on_files) on_files(archive.files);
     GraphReader reader;
     const Json::array_t& entries = as_list(member(program, "entries"), limits::entries);
     require_of_file(!entries.empty(), "it has no entry");
@@ -320,7 +321,9 @@ Archive unflatten(Safetensors contents) {
   return within([] { return "its program is not valid"; }, read);
 }
 
-Archive read_archive(const Bytes& bytes) { return unflatten(read_checked(bytes)); }
+Archive read_archive(const Bytes& bytes, const FilesHook& on_files) {
+  return unflatten(read_checked(bytes), on_files);
+}
 
 std::vector<Bytes> write_archive(const Archive& archive) {
   return write_checksummed(flatten(archive));

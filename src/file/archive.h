@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -73,12 +74,15 @@ std::set<std::string> state_names(const Archive& archive);
 /// The same entry for one value of some of its symbols, which it then no longer has.
 Entry with_fixed_sizes(const Entry& entry, const std::map<std::string, int64_t>& sizes);
 
+/// Gets an archive's files before its graphs are read, to start on them meanwhile.
+using FilesHook = std::function<void(const std::map<std::string, Bytes>&)>;
+
 /// The contents of a file, but for its checksums. Unflattening verifies them, and throws `BadFile`.
 Safetensors flatten(const Archive& archive);
-Archive unflatten(Safetensors contents);
+Archive unflatten(Safetensors contents, const FilesHook& on_files = {});
 
 /// Checks every byte, and verifies the graphs. Throws `BadFile`.
-Archive read_archive(const Bytes& bytes);
+Archive read_archive(const Bytes& bytes, const FilesHook& on_files = {});
 
 /// The pieces of the file.
 std::vector<Bytes> write_archive(const Archive& archive);

@@ -38,10 +38,11 @@ void execute(const GenerateCommand& command) {
     sound = read_inputs(std::array{"samples=" + command.sound}, port).front();
     request.samples = sound.value().view();
   }
-  file::Archive archive = deploy::open(command.program);
-  // The tokenizer is read while the code is made and the weights are prepared.
-  auto reading =
-      std::async(std::launch::async, [files = archive.files] { return apps::Application(files); });
+  // The tokenizer takes longer to read than all the rest.
+  std::future<apps::Application> reading;
+  file::Archive archive = deploy::open(command.program, [&](const auto& files) {
+    reading = std::async(std::launch::async, [files] { return apps::Application(files); });
+  });
   const bool may_generate = std::ranges::count(archive.entries, "prompt", &file::Entry::name) > 0;
   deploy::Model model(std::move(archive), request.threads, command.device,
                       /*is_lazy=*/!may_generate);
