@@ -99,7 +99,8 @@ void bind_archive(nb::module_& module) {
            nb::arg("max_autotune"), nb::arg("allow_bfloat16"),
            nb::arg("quantize_attention") = false, nb::arg("measured") = std::vector<int>(),
            nb::arg("random") = nb::none())
-      .def_static("open", &deploy::open, Unlocked())
+      .def_static(
+          "open", [](const std::filesystem::path& path) { return deploy::open(path); }, Unlocked())
       .def_static("from_bytes",
                   [](const nb::bytes& data) {
                     const std::string_view text(data.c_str(), data.size());

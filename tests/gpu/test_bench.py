@@ -26,6 +26,9 @@ if standin_control.is_active():
 def layers():
     model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.ReLU())
     return model, (torch.randn(2, 64),)
+
+def halves():
+    return torch.nn.Linear(256, 1024).half(), (torch.randn(2, 256).half(),)
 """
 WEIGHT_BYTES = 4 * 64 * 512
 
@@ -89,3 +92,12 @@ def test_the_modules_of_any_object_and_nested_inputs_move():
 def test_a_card_that_is_not_there_is_refused():
     with pytest.raises(UsageError, match="there is no cuda:99"):
         devices.find("cuda:99")
+
+
+def test_a_sweep_takes_the_schemes_and_offloading(subject, tmp_path):
+    flags = "--device cuda --quantization int8wo --offload-weights --gpu-kernels vitrify"
+    flags += f" --rounds 3 --seconds 0 --csv {tmp_path}/a.csv"
+    assert main(["bench", "swept_on_gpu:halves", *flags.split()]) == 0
+    eager, *_, quantized = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    assert quantized["note"] == "" and 1e-5 < float(quantized["error"]) < 2e-2
+    assert float(quantized["memory"]) < 0.7 * float(eager["memory"])

@@ -5,6 +5,7 @@ import gc
 import pickle
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -297,3 +298,18 @@ def test_export_works_under_the_newer_tf32_flags_and_keeps_them(convolution):
     assert_same(vitrify.export(lambda x: x * 2, [x])(x), x * 2)
     after = torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision
     assert after == before
+
+
+@pytest.mark.parametrize(("resources", "device"), [({"GPU": 0.5}, GPU), ({"CPU": 1}, "cpu")])
+def test_a_worker_of_rays_takes_the_gpu_that_it_was_given(saved, resources, device, monkeypatch):
+    ray = pytest.importorskip("ray")
+    from vitrify.ray import Stage, _Source
+
+    context = types.SimpleNamespace(get_assigned_resources=lambda: resources)
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
+    model, path = saved
+    stage, x = Stage(_Source(str(path))), randn(3, 4, 5, 5)
+    program = stage._batcher.program
+    assert program.device == device
+    (result,) = stage({program.inputs[0].name: x.numpy()}).values()
+    assert_same(result, model(x))

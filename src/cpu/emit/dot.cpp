@@ -68,7 +68,8 @@ Value issue(Unit unit, DType element, const Value& left, const Value& right, con
   llvm::Type* result = sums.raw->getType();
   std::vector<llvm::Type*> overloads;
   if (llvm::Intrinsic::isOverloaded(row->intrinsic)) {
-    overloads = {result, sums.builder->state().type(element, 4 * sums.lanes)};
+    overloads = {result,
+                 sums.builder->state().type(element, 4 / size_in_bytes(element) * sums.lanes)};
   }
   const llvm::FunctionType* type =
       llvm::Intrinsic::getType(ir.getContext(), row->intrinsic, overloads);
