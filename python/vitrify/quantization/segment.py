@@ -77,6 +77,9 @@ class QuantizedSegment(Quantization):
                     for weight in self._parameters(arguments):
                         calibration.check(weight, writes.generation(weight))
                     if calibration.is_running:
+                        # This graph may never be settled, if only the samples take it.
+                        layers = zip(self.record.layers, self._names(arguments), strict=True)
+                        self.record.layers = [replace(x, name=names[0]) for x, names in layers]
                         return self.observe(calibration, arguments)
                 key = self._weights(arguments)
                 variant = self._variants.get(key) or self._settle(arguments)
@@ -93,13 +96,14 @@ class QuantizedSegment(Quantization):
             ]
         return [arguments[position] for position in self._watched]
 
+    def _names(self, arguments: Sequence[Any]) -> list[list[str]]:
+        owners = self._caller.layer_names()
+        pairs = zip(self._weights(arguments), self._traced_names, strict=True)
+        return [owners.get(id(weight), [name]) for weight, name in pairs]
+
     def _settle(self, arguments: Sequence[Any]) -> Variant:
         key, calibration = self._weights(arguments), self._options.calibration
-        owners = self._caller.layer_names()
-        names = [
-            owners.get(id(weight), [name])
-            for weight, name in zip(key, self._traced_names, strict=True)
-        ]
+        names = self._names(arguments)
         if calibration and not calibration.has_started:
             calibration.run(self._caller.model())
         graph, calibrated, choices = self.settle(arguments, names)

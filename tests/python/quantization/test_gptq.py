@@ -94,3 +94,17 @@ def test_a_saved_program_keeps_the_codes_at_no_cost_and_refuses_other_weights(dr
     with pytest.raises(ValueError, match=r"0\.weight"):
         program.refit({"0.weight": torch.randn(256, WIDTH)})
     assert decibels(program(x), expected) > SAME
+
+
+def test_a_graph_that_only_the_samples_took_has_its_layers_names():
+    class Wrapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(64, 32)
+
+        def forward(*args):
+            return args[0].head(args[1])
+
+    vitrify.compile(Wrapped().eval(), quantization="int4wo-32", calibration=[torch.randn(99, 64)])
+    (segment,) = vitrify.statistics().records[-1].segments
+    assert [layer.name for layer in segment.layers] == ["head"]
