@@ -13,8 +13,6 @@ namespace {
 
 /// A long prompt is read in parts, which bounds the memory of a call.
 constexpr int64_t most_positions_at_once = 1024;
-/// A token's text depends on no more than so many before it.
-constexpr int64_t context_tokens = 8;
 
 bool has_entry(const deploy::Model& model, std::string_view name) {
   return std::ranges::count(model.entries(), name, &file::Entry::name) > 0;
@@ -53,11 +51,8 @@ std::span<float> row_of(const file::Array& logits, int64_t row) {
           static_cast<size_t>(logits.shape[1])};
 }
 
-/// How much of a text no later token can take back: neither a character that is not yet whole, nor
-/// what may be the start of a stop.
+/// How much of a text cannot be the start of a stop.
 size_t settled_length(std::string_view text, const std::vector<std::string>& stops) {
-  constexpr std::string_view unfinished = "\uFFFD";
-  while (text.ends_with(unfinished)) text.remove_suffix(unfinished.size());
   size_t held = 0;
   for (const std::string_view stop : stops) {
     for (size_t length = stop.size() - 1; length > held; --length) {
@@ -242,25 +237,19 @@ Piece Generation::finish_token(int64_t number, int64_t token) {
   Piece piece{number, token};
   if (std::cmp_equal(++row.written, max_tokens_)) piece.end = Piece::End::Length;
   if (std::ranges::count(config_.ends, token) > 0) piece.end = Piece::End::Token;
-  std::string text = config_.tokenizer->decode(std::span(row.tokens).last(++row.window));
-  for (const std::string& stop : stop_) {
-    const size_t found = text.find(stop, row.sent);
-    if (found == std::string::npos) continue;
-    text.resize(found);
+  const std::string fresh = row.decoder.add(*config_.tokenizer, row.tokens);
+  const bool is_whole = row.decoder.is_whole();
+  std::string text = row.held + fresh;
+  size_t stop = std::string::npos;
+  for (const std::string& each : stop_) stop = std::min(stop, text.find(each));
+  if (stop != std::string::npos) {
+    text.resize(stop);
     piece.end = Piece::End::Stop;
   }
   row.has_ended = piece.end != Piece::End::None;
-  const size_t end = row.has_ended ? text.size() : settled_length(text, stop_);
-  if (end > row.sent) piece.text = text.substr(row.sent, end - row.sent);
-  row.sent += piece.text.size();
-  if (row.window > 4 * context_tokens && row.sent == text.size()) {
-    // The last few stand for all, unless they start within a character or show nothing.
-    const std::string tail = config_.tokenizer->decode(std::span(row.tokens).last(context_tokens));
-    if (!tail.empty() && text.ends_with(tail)) {
-      row.window = context_tokens;
-      row.sent = tail.size();
-    }
-  }
+  if (!row.has_ended && !is_whole) return piece;
+  piece.text = text.substr(0, row.has_ended ? text.size() : settled_length(text, stop_));
+  row.held = text.substr(piece.text.size());
   return piece;
 }
 

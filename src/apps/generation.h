@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "apps/application.h"
+#include "text/stream_decoder.h"
 
 namespace vitrify::apps {
 
@@ -51,8 +52,8 @@ class Generation {
   struct Row {
     std::vector<int64_t> tokens;  ///< Without padding.
     size_t written = 0;           ///< How many of them are the answer.
-    size_t window = 0;            ///< How many of the last are decoded for each new one.
-    size_t sent = 0;              ///< Bytes of their text.
+    text::StreamDecoder decoder;
+    std::string held;  ///< What may be the start of a stop.
     bool has_ended = false;
   };
 

@@ -129,6 +129,15 @@ def test_geglu_is_an_epilogue(dtype, columns, shows_gate, plan_for):
     assert len(kernels_of(compiled, on_gpu(x.to(dtype)))) == 1
 
 
+def test_a_gate_divides_only_by_its_own_half():
+    def divides(x, weight):
+        first, second = F.linear(x, weight).chunk(2, -1)
+        return (1000 // first.long()).float() * second
+
+    weight = torch.cat([torch.full((8, 8), 6.3), torch.full((8, 8), 0.01)])
+    check(divides, (torch.ones(3, 8), weight))
+
+
 def test_a_gate_of_odd_width_is_still_right():
     check(Gated(13), (randn(9, 40),), dtype=torch.float16)
 

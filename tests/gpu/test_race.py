@@ -1,5 +1,7 @@
 """Each heavy operation races PyTorch's kernel. The times are made up, and all else is real."""
 
+import gc
+
 import pytest
 import standin_control
 import torch
@@ -137,6 +139,31 @@ def test_pytorchs_kernels_are_part_of_the_graph():
         compiled(on_gpu(x))
         counts = standin_control.counters()
         assert (counts.launches, counts.graph_launches) == (0, 1)
+
+
+def test_programs_share_a_streams_pool_until_the_last_has_gone():
+    def replayed():
+        compiled = compile_on_gpu(on_gpu(Block()), gpu_kernels="pytorch")
+        for _ in range(8):
+            compiled(on_gpu(x))
+        return compiled
+
+    def forget():
+        torch.compiler.reset()
+        gc.collect()
+
+    forget()
+    x = images()
+    first = replayed()
+    (pool,) = [graph.pool() for graph in library._pools.values()]
+    second = compile_on_gpu(lambda a: (a @ a).relu().softmax(0) @ a, gpu_kernels="pytorch")
+    square = on_gpu(torch.randn(16, 16))
+    for _ in range(8):
+        second(square)
+    assert [graph.pool() for graph in library._pools.values()] == [pool]
+    del first, second
+    forget()
+    assert not library._pools
 
 
 def test_a_capture_that_fails_leaves_plain_launches(monkeypatch):

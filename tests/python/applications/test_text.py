@@ -1,6 +1,7 @@
 """Language models, from a prompt to text, against transformers' `generate`."""
 
 import collections
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers
 from shipped import saved, vitrify_run, without_pytorch
+from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import vitrify
@@ -171,6 +173,36 @@ def test_the_pieces_of_a_long_answer_add_up_to_its_text(name):
     assert len(pieces) > 200
     whole = tokenizer.decode([x.token for x in pieces], skip_special_tokens=True)
     assert "".join(x.text for x in pieces) == whole
+
+
+@pytest.fixture(scope="module")
+def spelling():
+    """Falls back to bytes, as Llama 2 does. It writes 🙂🙂... after x, and abcabc... after y."""
+    pieces = ["<unk>", "<s>", "</s>", *"abcxy", *(f"<0x{byte:02X}>" for byte in range(256))]
+    inner = Tokenizer(models.BPE({x: i for i, x in enumerate(pieces)}, [], byte_fallback=True))
+    inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>")
+    model = small("Llama", tokenizer, num_hidden_layers=1, tie_word_embeddings=False)
+    smile = [8 + byte for byte in "🙂".encode()]
+    steps = [*itertools.pairwise([6, *smile, smile[0]]), *itertools.pairwise([7, 3, 4, 5, 3])]
+    layer, table = model.model.layers[0], model.model.embed_tokens
+    with torch.no_grad():
+        for part in (layer.self_attn.o_proj, layer.mlp.down_proj, table, model.lm_head):
+            part.weight.zero_()
+        for channel, (token, following) in enumerate(steps):
+            table.weight[token, channel] = model.lm_head.weight[following, channel] = 1
+    return vitrify.export_application(model, tokenizer)
+
+
+@pytest.mark.parametrize("count", [4, 5, 6, 13, 45, 48])
+def test_an_answer_that_ends_within_a_character_keeps_the_others(spelling, count):
+    whole, stray = divmod(count, 4)
+    assert spelling.generate("x", max_tokens=count) == "🙂" * whole + "\ufffd" * stray
+
+
+@pytest.mark.parametrize("stop", [["bc", "abc"], ["abc", "bc"]])
+def test_the_earliest_stop_counts(spelling, stop):
+    assert spelling.generate("y", max_tokens=9, stop=stop) == ""
 
 
 def test_it_ends_with_the_models_context(llama, tokenizer):

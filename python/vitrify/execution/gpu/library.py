@@ -1,6 +1,7 @@
 """PyTorch's own kernels, on memory that a program owns."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,13 +73,17 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
 }
 
 
+_pools: weakref.WeakValueDictionary[int, torch.cuda.CUDAGraph] = weakref.WeakValueDictionary()
+"""By stream, the capture whose pool of temporaries all of that stream's share, since they run in
+turn. They must: PyTorch may keep one workspace of cuBLAS's for the stream, in that pool."""
+
+
 class Library:
     """What `cuda::Library` calls, for one runner. The last of the tensors is the result."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._firsts: dict[int, torch.cuda.CUDAGraph] = {}
-        """Of each stream's captures. Those run in turn, and so share its pool of temporaries."""
+        self._held: dict[int, torch.cuda.CUDAGraph] = {}
         self._thread = threading.local()
 
     def call(self, function: str, layouts: Sequence[Layout], settings: Sequence[Any]) -> None:
@@ -92,14 +97,13 @@ class Library:
 
     def can_capture(self) -> bool:
         """A thread's first call makes the libraries' handles, which no capture allows."""
-        has_pools = (
-            torch.cuda.get_allocator_backend() == "native"
-        )  # The other adds nodes of its own.
+        # The other allocator adds nodes of its own.
+        has_pools = torch.cuda.get_allocator_backend() == "native"
         return hasattr(self._thread, "has_called") and has_pools and writes.is_alone()
 
     def capture(self, stream: int, *call: Any) -> torch.cuda.CUDAGraph | None:
         with torch.cuda.stream(torch.cuda.ExternalStream(stream, self._device)), cuda.plainly():
-            first = self._firsts.get(stream)
+            first = _pools.get(stream)
             graph = torch.cuda.CUDAGraph(keep_graph=True)
             try:
                 graph.capture_begin(first.pool() if first else None, capture_error_mode="relaxed")
@@ -109,5 +113,5 @@ class Library:
                     graph.capture_end()
             except RuntimeError:
                 return None
-        self._firsts.setdefault(stream, graph)
+        self._held[stream] = _pools.setdefault(stream, graph)
         return graph
