@@ -38,6 +38,14 @@ foreach(target cpu cuda)
                 PRIVATE llvm Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
 vitrify_layer(compiler USES vitrify_cpu vitrify_cuda)
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS src/*)
+add_custom_command(
+  OUTPUT source_digest.cpp
+  DEPENDS ${all_sources} cmake/source_digest.cmake
+  COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR}/src -DOUTPUT=source_digest.cpp -P
+          ${PROJECT_SOURCE_DIR}/cmake/source_digest.cmake
+  VERBATIM)
+target_sources(vitrify_compiler PRIVATE source_digest.cpp)
 vitrify_layer(deploy USES vitrify_compiler vitrify_file)
 vitrify_layer(text USES vitrify_file PRIVATE unicode)
 vitrify_layer(apps USES vitrify_deploy vitrify_text)

@@ -80,5 +80,4 @@ endforeach()
 if(NOT VITRIFY_SANITIZED)
   set(private_libraries LINKER:--exclude-libs,ALL -static-libstdc++)
 endif()
-# The cache tells one build's plans from another's by the build ID.
-target_link_options(llvm INTERFACE ${private_libraries} LINKER:--gc-sections LINKER:--build-id)
+target_link_options(llvm INTERFACE ${private_libraries} LINKER:--gc-sections)

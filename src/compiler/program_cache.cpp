@@ -6,7 +6,6 @@
 #include <chrono>
 #include <cstring>
 
-#include "base/build_id.h"
 #include "base/checked.h"
 #include "base/disk_cache.h"
 #include "base/extent_codec.h"
@@ -204,8 +203,8 @@ Digest key_of(const Graph& graph, const cpu::Target& target, const CompileOption
   const auto& [isa, l1_bytes, l2_bytes, vendor, cores] = target;
   const auto& [freeze, extra_weight_memory, disabled_passes, observer, tuning_threads,
                allow_bfloat16, quantize_attention, most_threads, identity, referee] = options;
-  return digest(fmt::format("program {} {} {} {} {} {}, {} {} {} {} [{}]\n{}", build_id(), isa.name,
-                            l1_bytes, l2_bytes, static_cast<int>(vendor), cores, freeze,
+  return digest(fmt::format("program {} {} {} {} {} {}, {} {} {} {} [{}]\n{}", source_digest,
+                            isa.name, l1_bytes, l2_bytes, static_cast<int>(vendor), cores, freeze,
                             extra_weight_memory.value_or(-1), allow_bfloat16, quantize_attention,
                             join(disabled_passes, " ", std::identity()), to_string(graph)));
 }
@@ -215,8 +214,7 @@ Digest key_of(const Graph& graph, const cpu::Target& target, const CompileOption
 Compiled recall_or_compile(const Graph& graph, const cpu::Target& target,
                            const CompileOptions& options) {
   // Tuning depends on timings, which have entries of their own.
-  if (build_id().empty() || disk_cache::capacity() == 0 || options.tuning_threads > 0 ||
-      options.observer)
+  if (disk_cache::capacity() == 0 || options.tuning_threads > 0 || options.observer)
     return compile(graph, target, options);
   const auto start = std::chrono::steady_clock::now();
   const Digest key = key_of(graph, target, options);
