@@ -3,7 +3,7 @@
 # Packs Vitrify, built for Python 3.12, and all that tests it on a card into build/gpu-kit.
 set -eu
 
-bin=$1 kit=build/gpu-kit most_megabytes=60
+bin=$1 kit=build/gpu-kit most_megabytes=57
 python=$("$bin/uv" python find 3.12 2>/dev/null) || {
   echo "The kit is for Python 3.12, and none is on PATH. One way to get it:" >&2
   echo "    micromamba create -p build/python3.12 -c conda-forge python=3.12" >&2
@@ -21,7 +21,7 @@ cmake --build build-kit --target _core
 strip $kit/site/vitrify/_core.*
 
 # That machine has PyTorch, NumPy, timm and transformers, and can fetch nothing.
-"$bin/uv" pip install --quiet --python "$python" --target $kit/site pytest rich expecttest hypothesis
+"$bin/uv" pip install --quiet --python "$python" --target $kit/site pytest rich expecttest
 "$bin/uv" pip install --quiet --python "$python" --target $kit/site --no-deps \
   --config-setting wheel.cmake=false --config-setting wheel.exclude=vitrify/ .
 tar c --exclude='*.so' -C python vitrify | tar x -C $kit/site

@@ -62,6 +62,7 @@ class QuantizedSegment(Quantization):
         )
         """It describes the latest weights to be settled."""
         self._describe(likely, names)
+        self._likely_layers = self.record.layers
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         calibration = self._options.calibration
@@ -77,9 +78,7 @@ class QuantizedSegment(Quantization):
                     for weight in self._parameters(arguments):
                         calibration.check(weight, writes.generation(weight))
                     if calibration.is_running:
-                        # This graph may never be settled, if only the samples take it.
-                        layers = zip(self.record.layers, self._names(arguments), strict=True)
-                        self.record.layers = [replace(x, name=names[0]) for x, names in layers]
+                        self._correct_names(arguments)
                         return self.observe(calibration, arguments)
                 key = self._weights(arguments)
                 variant = self._variants.get(key) or self._settle(arguments)
@@ -100,6 +99,11 @@ class QuantizedSegment(Quantization):
         owners = self._caller.layer_names()
         pairs = zip(self._weights(arguments), self._traced_names, strict=True)
         return [owners.get(id(weight), [name]) for weight, name in pairs]
+
+    def _correct_names(self, arguments: Sequence[Any]) -> None:
+        """A graph that only the samples take is never settled, and would keep the traced ones."""
+        pairs = zip(self._likely_layers, self._names(arguments), strict=True)
+        self._likely_layers[:] = [replace(layer, name=names[0]) for layer, names in pairs]
 
     def _settle(self, arguments: Sequence[Any]) -> Variant:
         key, calibration = self._weights(arguments), self._options.calibration
