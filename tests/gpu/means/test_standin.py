@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_void_p
 from pathlib import Path
+from unittest import mock
 
 import probe
 import pytest
@@ -82,7 +83,7 @@ def test_work_runs_only_when_a_wait_forces_it() -> None:
     assert standin_control.host_view(y).item() == 0 and standin_control.counters().waits == 0
     done.synchronize()
     assert standin_control.host_view(y).item() == 2 and standin_control.counters().waits == 1
-    assert standin_control.launches() == [(0, 0, (1, 1, 1), (1, 1, 1), 0, "kernel")]
+    assert standin_control.launches() == [(0, mock.ANY, 0, (1, 1, 1), (1, 1, 1), 0, "kernel")]
 
 
 def test_polling_ends_and_events_measure_time() -> None:
