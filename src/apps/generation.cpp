@@ -237,9 +237,7 @@ Piece Generation::finish_token(int64_t number, int64_t token) {
   Piece piece{number, token};
   if (std::cmp_equal(++row.written, max_tokens_)) piece.end = Piece::End::Length;
   if (std::ranges::count(config_.ends, token) > 0) piece.end = Piece::End::Token;
-  const std::string fresh = row.decoder.add(*config_.tokenizer, row.tokens);
-  const bool is_whole = row.decoder.is_whole();
-  std::string text = row.held + fresh;
+  std::string text = row.held + row.decoder.add(*config_.tokenizer, row.tokens);
   size_t stop = std::string::npos;
   for (const std::string& each : stop_) stop = std::min(stop, text.find(each));
   if (stop != std::string::npos) {
@@ -247,7 +245,7 @@ Piece Generation::finish_token(int64_t number, int64_t token) {
     piece.end = Piece::End::Stop;
   }
   row.has_ended = piece.end != Piece::End::None;
-  if (!row.has_ended && !is_whole) return piece;
+  if (!row.has_ended && !row.decoder.is_whole()) return piece;
   piece.text = text.substr(0, row.has_ended ? text.size() : settled_length(text, stop_));
   row.held = text.substr(piece.text.size());
   return piece;

@@ -1,5 +1,7 @@
 #include "base/extent_codec.h"
 
+#include <cstring>
+
 #include "base/error.h"
 
 namespace vitrify {
@@ -53,6 +55,16 @@ int64_t decode_number(std::span<const int64_t>& numbers) {
   const int64_t number = numbers.front();
   numbers = numbers.subspan(1);
   return number;
+}
+
+std::string_view bytes_of(std::span<const int64_t> numbers) {
+  return {reinterpret_cast<const char*>(numbers.data()), numbers.size_bytes()};
+}
+
+std::vector<int64_t> numbers_in(std::string_view bytes) {
+  std::vector<int64_t> numbers(bytes.size() / sizeof(int64_t));
+  if (!numbers.empty()) std::memcpy(numbers.data(), bytes.data(), numbers.size() * sizeof(int64_t));
+  return numbers;
 }
 
 }  // namespace vitrify

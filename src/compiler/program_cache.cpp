@@ -4,7 +4,6 @@
 #include "compiler/program_cache.h"
 
 #include <chrono>
-#include <cstring>
 
 #include "base/checked.h"
 #include "base/disk_cache.h"
@@ -25,9 +24,8 @@ class Writer {
  public:
   std::string write(const runtime::Program& program) && {
     const int64_t main = position_of(program.main());
-    std::vector<int64_t> prepared;
     for (const runtime::PreparedWeight& each : program.preparations())
-      prepared.push_back(position_of(*each.executable));
+      position_of(*each.executable);
     put(kernels_.size());
     for (const runtime::CompiledKernel* kernel : kernels_) {
       put(static_cast<const cpu::CompiledKernel*>(kernel)->key, kernel->text, kernel->tasks,
@@ -39,10 +37,10 @@ class Writer {
       put(symbols, std::vector<std::pair<Extent, std::string>>(checks.begin(), checks.end()),
           inputs, output_bytes, each->buffers(), each->commands());
     }
-    put(main, prepared.size());
-    for (size_t i = 0; const runtime::PreparedWeight& each : program.preparations())
-      put(each.transform, prepared[i++], each.sources, each.bytes);
-    return {reinterpret_cast<const char*>(numbers_.data()), numbers_.size() * sizeof(int64_t)};
+    put(main, program.preparations().size());
+    for (const runtime::PreparedWeight& each : program.preparations())
+      put(each.transform, position_of(*each.executable), each.sources, each.bytes);
+    return std::string(bytes_of(numbers_));
   }
 
  private:
@@ -99,9 +97,7 @@ class Writer {
 
 class Reader {
  public:
-  explicit Reader(const std::string& bytes) : all_(bytes.size() / sizeof(int64_t)), numbers_(all_) {
-    std::memcpy(all_.data(), bytes.data(), numbers_.size_bytes());
-  }
+  explicit Reader(std::string_view bytes) : all_(numbers_in(bytes)), numbers_(all_) {}
 
   /// Nothing if the code of a kernel has left the cache.
   std::optional<Compiled> read(const Graph& graph, int threads) && {

@@ -1,16 +1,12 @@
 #include "compiler/receipts.h"
 
-#include <cstring>
-
 #include "base/disk_cache.h"
 #include "base/extent_codec.h"
 
 namespace vitrify {
 
 Receipts find_receipts(const Digest& program) {
-  const std::string bytes = disk_cache::find(program).value_or("");
-  std::vector<int64_t> all(bytes.size() / sizeof(int64_t));
-  if (!all.empty()) std::memcpy(all.data(), bytes.data(), all.size() * sizeof(int64_t));
+  const std::vector<int64_t> all = numbers_in(disk_cache::find(program).value_or(""));
   std::span<const int64_t> numbers = all;
   const auto word = [&] { return static_cast<uint64_t>(decode_number(numbers)); };
   Receipts receipts;
@@ -25,14 +21,15 @@ Receipts find_receipts(const Digest& program) {
 }
 
 void keep_receipts(const Digest& program, const Receipts& receipts) {
-  std::vector<uint64_t> words;
+  std::vector<int64_t> numbers;
   for (const auto& [kernel, receipt] : receipts) {
-    words.insert(words.end(), {kernel.high, kernel.low, receipt.code.high, receipt.code.low,
-                               receipt.facts.size()});
-    words.insert(words.end(), receipt.facts.begin(), receipt.facts.end());
+    for (const uint64_t word :
+         {kernel.high, kernel.low, receipt.code.high, receipt.code.low, receipt.facts.size()}) {
+      numbers.push_back(static_cast<int64_t>(word));
+    }
+    numbers.insert(numbers.end(), receipt.facts.begin(), receipt.facts.end());
   }
-  disk_cache::insert(
-      program, {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint64_t)});
+  disk_cache::insert(program, bytes_of(numbers));
 }
 
 }  // namespace vitrify

@@ -46,13 +46,6 @@ struct StateUpdate {
   ForkGuard guard;
 };
 
-file::Array as_array(const std::shared_ptr<runtime::Memory>& memory, DType dtype,
-                     const Integers& shape) {
-  return {
-      dtype, shape,
-      file::Bytes(memory, {memory->data(), static_cast<size_t>(file::count_bytes(dtype, shape))})};
-}
-
 /// Runs an entry's segments. A result whose slot has no address gets an array, on the device.
 std::map<int, file::Array> run_segments(const file::Entry& entry, const Weights::Bound& bound,
                                         std::vector<const void*> slots, Integers sizes,

@@ -87,8 +87,12 @@ std::shared_ptr<Site> Site::named(std::string_view device) {
 std::string Site::name() const { return ordinal() ? fmt::format("cuda:{}", *ordinal()) : "cpu"; }
 
 file::Array Site::allocate(DType dtype, const Integers& shape) {
+  return as_array(open_for_upkeep(1)->allocate(file::count_bytes(dtype, shape)), dtype, shape);
+}
+
+file::Array as_array(const std::shared_ptr<runtime::Memory>& memory, DType dtype,
+                     const Integers& shape) {
   const auto bytes = static_cast<size_t>(file::count_bytes(dtype, shape));
-  const std::shared_ptr<runtime::Memory> memory = open_for_upkeep(1)->allocate(bytes);
   return {dtype, shape, file::Bytes(memory, {memory->data(), bytes})};
 }
 

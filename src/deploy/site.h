@@ -40,4 +40,8 @@ class Site {
   file::Array allocate(DType dtype, const Integers& shape);
 };
 
+/// A row-major tensor at the start of `memory`, which it keeps.
+file::Array as_array(const std::shared_ptr<runtime::Memory>& memory, DType dtype,
+                     const Integers& shape);
+
 }  // namespace vitrify::deploy

@@ -1,7 +1,6 @@
 #include "cuda/select/assemblies.h"
 
-#include <cmath>
-
+#include "cuda/select/matrices.h"
 #include "graph/build.h"
 #include "graph/rewrite.h"
 #include "graph/views.h"
@@ -22,10 +21,6 @@ Value origin(const Graph& graph, Value value) {
 bool is_two_halves(const Graph& graph, const Values& parts) {
   return parts.size() == 2 && graph.shape(parts[0]) == graph.shape(parts[1]) &&
          origin(graph, parts[0]) == origin(graph, parts[1]);
-}
-
-bool fits_any_float(const Scalar& fill) {
-  return std::isinf(fill.as_real()) || fill.as_real() == 0;
 }
 
 }  // namespace

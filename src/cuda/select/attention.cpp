@@ -26,8 +26,7 @@ constexpr int64_t most_parts = 32;
 /// No block could hold such a head.
 Value with_stored_scores(Selection& selection, Graph& graph, const op::Attention& attention,
                          const Values& operands) {
-  const int last = graph.rank(operands[0]) - 1;
-  const Value keys = build::move_axis(graph, operands[1], last, last - 1);
+  const Value keys = transposed(graph, operands[1]);
   Shape shape = graph.shape(operands[0]);
   shape.back() = graph.shape(keys).back();
   const Value scores = graph.shape(operands[0]).back() == 0

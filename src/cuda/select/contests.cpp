@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 #include "base/text.h"
@@ -25,7 +24,7 @@ std::optional<Value> exactly(Graph& graph, Value value, DType dtype) {
   const Node& source = graph[without_views(graph, value)];
   const auto fits = [&](Value side) {
     const std::optional<Scalar> number = uniform_value(graph, side);
-    return number && (number->as_real() == 0 || std::isinf(number->as_real()));
+    return number && fits_any_float(*number);
   };
   if (!source.is(ElementOp::Select) || !fits(source.operands[1]) || !fits(source.operands[2]))
     return std::nullopt;
@@ -87,7 +86,7 @@ Value call_library(Graph& graph, const Node& node, Values operands, const Shape&
         (product(graph.shape(operands[0])) + product(result)) * graph.shape(operands[1])[last - 1];
   } else {
     call.multiply_adds = product(result) * graph.shape(operands[0]).back();
-    operands[1] = build::move_axis(graph, operands[1], last, last - 1);
+    operands[1] = transposed(graph, operands[1]);
   }
   for (const Value operand : operands) call.types.push_back(graph[operand].type);
   call.types.push_back({dtype, shape});

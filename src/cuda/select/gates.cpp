@@ -23,9 +23,9 @@ std::optional<Value> only_source(const Graph& graph, Value root) {
     const Value value = pending.back();
     pending.pop_back();
     if (seen.insert(value).second && !uniform_value(graph, value)) {
-      // It will be applied to the other half too.
-      if (may_raise(graph[value]) && graph[value].is<op::Map>()) return std::nullopt;
       if (graph[value].is<op::Map>()) {
+        // It will be applied to the other half too.
+        if (may_raise(graph[value])) return std::nullopt;
         std::ranges::copy(graph[value].operands, std::back_inserter(pending));
       } else if (std::exchange(source, value)) {
         return std::nullopt;

@@ -17,11 +17,6 @@ using enum MatrixInstruction::Kind;
 using build::map;
 using build::with_number;
 
-Value transposed(Graph& graph, Value matrix) {
-  const int last = graph.rank(matrix) - 1;
-  return build::move_axis(graph, matrix, last, last - 1);
-}
-
 bool is_symmetric(const Encoded& encoded) { return encoded.zero == 0 && !encoded.offsets; }
 
 /// A matrix of weights, as codes if it has them.

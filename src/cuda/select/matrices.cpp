@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <cmath>
+
 #include "base/checked.h"
 #include "cuda/select/assemblies.h"
 #include "graph/build.h"
@@ -24,6 +26,15 @@ bool is_read_in_place(const Graph& graph, Value matrix) {
 }
 
 }  // namespace
+
+Value transposed(Graph& graph, Value matrix) {
+  const int last = graph.rank(matrix) - 1;
+  return build::move_axis(graph, matrix, last, last - 1);
+}
+
+bool fits_any_float(const Scalar& number) {
+  return number.as_real() == 0 || std::isinf(number.as_real());
+}
 
 std::optional<Value> narrowed(Graph& graph, Value value, DType half) {
   Node node = graph[value];

@@ -6,6 +6,12 @@
 /// Gets the operands of a product ready: narrow, and in whole chunks.
 namespace vitrify::cuda {
 
+/// With its last two axes swapped.
+Value transposed(Graph& graph, Value matrix);
+
+/// Whether a float is zero or infinite, which every type of float holds.
+bool fits_any_float(const Scalar& number);
+
 /// `value` in `half`, if it only shows or moves what that type holds exactly.
 std::optional<Value> narrowed(Graph& graph, Value value, DType half);
 
