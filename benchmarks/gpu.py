@@ -1,141 +1,118 @@
 """Times models on a GPU, in eager, under Vitrify and its schemes, and in Inductor's modes.
 
-Each model's results are written as JSON as soon as they are known, and each answer is checked
-against eager's.
+Each trial starts with empty caches, and its answer is checked against eager's. Results are written
+as JSON as soon as they are known.
 """
 
 import argparse
-import functools
-import importlib.util
+import contextlib
 import json
-import statistics
-import time
-from collections.abc import Callable
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._inductor import config
 
-import vitrify
-from benchmarks import catalog, full_size
-from benchmarks.workloads import Workload
-
-Engine = Callable[[nn.Module], Callable[..., Tensor]]
-
-
-def _vitrify(model: nn.Module, scheme: str | None = None) -> Callable[..., Tensor]:
-    options = {"gpu": "vitrify", "require_full_compilation": True, "quantization": scheme}
-    return vitrify.compile(model, **options)
-
-
-def _inductor(model: nn.Module, mode: str) -> Callable[..., Tensor]:
-    compiled = torch.compile(model.to(memory_format=torch.channels_last), mode=mode)
-    frozen: Callable[..., Tensor] = config.patch(freezing=True)(compiled)
-    return frozen
-
-
-SCHEMES = ("int8dq", "fp8dq", "int8wo", "fp8wo", "fp6", "int4wo")
-MODES = ("default", "reduce-overhead", "max-autotune")
-ENGINES: dict[str, Engine] = {
-    "eager": lambda model: model,
-    "vitrify": _vitrify,
-    **{scheme: functools.partial(_vitrify, scheme=scheme) for scheme in SCHEMES},
-    **{mode: functools.partial(_inductor, mode=mode) for mode in MODES},
-}
-"""Inductor comes last, since it leaves the model channels-last."""
+from benchmarks import full_size
+from benchmarks.gpu_trial import ENGINES, OURS, SCHEMES, WORKLOADS, Trial
+from benchmarks.pools import WorkerPool
+from vitrify.tools.sweep.worker import Worker, WorkerError
 
 TOLERANCE = 2e-2
 """Of the error's norm over the result's. Both sides round to float16 after each of many layers."""
-WARM_CALLS = 3
-"""Both compilers record their CUDA graphs within so many."""
-TIMED_SECONDS = 0.5
-MOST_CALLS = 200
+
+Name = tuple[str, str]
+"""A workload and an engine."""
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def _measure(call: Callable[[], Tensor], expected: Tensor) -> dict[str, Any]:
-    first = _seconds(call)
-    for _ in range(WARM_CALLS):
-        call()
-    error = float((call().float() - expected).norm() / expected.norm())
-    times = [_seconds(call)]
-    while sum(times) < TIMED_SECONDS and len(times) < MOST_CALLS:
-        times.append(_seconds(call))
-    return {
-        "first_call_seconds": first,
-        "seconds": statistics.median(times),
-        "calls": len(times),
-        "relative_error": error,
-    }
-
-
-def _run(build: Callable[[], Workload], engines: list[str]) -> dict[str, dict[str, Any]]:
-    with torch.device("cuda"):
-        model, given = build()
-    model = model.to("cuda", torch.float16)
-    inputs = [(x.half() if x.is_floating_point() else x).cuda() for x in given]
-    expected = model(*inputs).float()
-    results = {}
-    for engine in engines:
-        torch.compiler.reset()
-        vitrify.restore(model)
+def _run_together(
+    pool: WorkerPool, names: Sequence[Name], profiles: bool
+) -> Iterator[tuple[Name, dict[str, Any]]]:
+    """All compile at once. Then each is timed while the others are stopped."""
+    workers: dict[Name, Worker] = {name: pool.spawn("-".join(name)) for name in names}
+    with ThreadPoolExecutor(len(names)) as threads:
+        starts = {name: threads.submit(workers[name].create, Trial, *name) for name in names}
+    for name, worker in workers.items():
+        result: dict[str, Any] = {}
         try:
-            results[engine] = _measure(functools.partial(ENGINES[engine](model), *inputs), expected)
-        except Exception as error:  # One engine's failure must not cost the others' figures.
-            results[engine] = {"failure": f"{type(error).__name__}: {error}"}
-    return results
+            starts[name].result()
+            result |= worker.call("measure")
+            result |= worker.call("profile") if profiles else {}
+        except WorkerError as error:
+            result["failure"] = str(error)
+        yield name, result
+    for name in names:
+        pool.dismiss("-".join(name))
 
 
-def _is_right(result: dict[str, Any]) -> bool:
-    return "failure" not in result and result["relative_error"] <= TOLERANCE
+def _is_right(engine: str, result: dict[str, Any]) -> bool:
+    return "failure" not in result and (engine in SCHEMES or result["relative_error"] <= TOLERANCE)
 
 
-def _line(engine: str, results: dict[str, dict[str, Any]]) -> str:
-    result, ours = results[engine], results.get("vitrify", {})
-    if "failure" in result:
+def _line(engine: str, result: dict[str, Any]) -> str:
+    if "seconds" not in result:
         return str(result["failure"])
-    ratio = f" ({result['seconds'] / ours['seconds']:.2f} of ours)" if "seconds" in ours else ""
-    verdict = "" if engine in SCHEMES or _is_right(result) else " (WRONG)"
+    verdict = "" if _is_right(engine, result) else f" ({result.get('failure', 'WRONG')})"
     return (
-        f"{result['seconds'] * 1e3:9.3f} ms{ratio}, "
-        f"first call {result['first_call_seconds']:5.1f} s, "
+        f"{result['seconds'] * 1e3:9.3f} ms, first call {result['first_call_seconds']:5.1f} s, "
         f"error {result['relative_error']:.1e}{verdict}"
     )
 
 
-def main() -> None:
-    every = full_size.WORKLOADS | full_size.DIFFUSION
-    usual = every if importlib.util.find_spec("diffusers") else full_size.WORKLOADS
-    known = every | {"two_layers": catalog.MODELS["two_layers"]}
+def _parse() -> tuple[argparse.Namespace, list[Name]]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="NAME", help=", ".join(known))
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        metavar="NAME[:ENGINE]",
+        default=[*full_size.WORKLOADS, *full_size.DIFFUSION],
+        help=", ".join(WORKLOADS),
+    )
     parser.add_argument("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    parser.add_argument(
+        "--together",
+        type=int,
+        default=1,
+        metavar="N",
+        help="compile N trials at once, which lengthens first calls and disturbs races",
+    )
+    parser.add_argument("--profile", action="store_true", help="record each kernel's time too")
+    parser.add_argument("--timeout", type=float, default=3600, help="seconds for each compile")
     parser.add_argument("--json", type=Path, default=Path("build/bench-gpu.json"))
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - known.keys():
-        parser.error(f"{min(unknown)!r} is unknown; choose from {', '.join(known)}")
+    names = []
+    for workload, _, engine in (text.partition(":") for text in arguments.workloads):
+        if workload not in WORKLOADS:
+            parser.error(f"{workload!r} is unknown; choose from {', '.join(WORKLOADS)}")
+        if engine and engine not in ENGINES:
+            parser.error(f"{engine!r} is unknown; choose from {', '.join(ENGINES)}")
+        names += [(workload, each) for each in ([engine] if engine else arguments.engines)]
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
+    return arguments, names
 
-    results: dict[str, Any] = {}
-    report = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "results": results}
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    for name in arguments.workloads or usual:
-        with torch.no_grad():
-            results[name] = _run(known[name], [x for x in ENGINES if x in arguments.engines])
-        arguments.json.write_text(json.dumps(report, indent=1))
-        for engine in results[name]:
-            print(f"{name:14}{engine:16}{_line(engine, results[name])}", flush=True)
-    if not all(_is_right(each["vitrify"]) for each in results.values() if "vitrify" in each):
+
+def main() -> None:
+    arguments, names = _parse()
+    results: dict[str, dict[str, Any]] = {}
+    report = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+    report |= {"together": arguments.together, "results": results}
+    threads = max(len(os.sched_getaffinity(0)) // arguments.together, 2)
+    # The driver has a cache of assembled PTX, which would shorten our first calls.
+    os.environ |= {"CUDA_CACHE_DISABLE": "1", "TORCHINDUCTOR_COMPILE_THREADS": str(threads)}
+    pool = WorkerPool(arguments.json.with_suffix(""), threads, arguments.timeout)
+    is_wrong = False
+    with contextlib.closing(pool):
+        for first in range(0, len(names), arguments.together):
+            group = names[first : first + arguments.together]
+            for (workload, engine), result in _run_together(pool, group, arguments.profile):
+                results.setdefault(workload, {})[engine] = result
+                arguments.json.write_text(json.dumps(report, indent=1))
+                print(f"{workload:14}{engine:16}{_line(engine, result)}", flush=True)
+                is_wrong |= engine in OURS and not _is_right(engine, result)
+    if is_wrong:
         raise SystemExit("Vitrify failed, or gave a wrong answer.")
 
 

@@ -156,6 +156,8 @@ class CudaTarget:
     shared_bytes: int
     capability: int
     driver: int
+    pinned_tile: int | None
+    pinned_parts: int | None
 
     def __init__(
         self,

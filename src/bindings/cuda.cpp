@@ -240,6 +240,8 @@ void bind_cuda(nb::module_& module) {
            nb::arg("multiprocessors"), nb::arg("shared_bytes"), nb::arg("tf32_matmul") = false,
            nb::arg("tf32_convolution") = true, nb::arg("ordinal") = nb::none(),
            nb::arg("capability") = cuda::least_capability, nb::arg("driver") = cuda::least_driver)
+      .def_rw("pinned_tile", &cuda::Target::pinned_tile)
+      .def_rw("pinned_parts", &cuda::Target::pinned_parts)
       .def_ro("capability", &cuda::Target::capability)
       .def_ro("driver", &cuda::Target::driver)
       .def_ro("multiprocessors", &cuda::Target::multiprocessors)

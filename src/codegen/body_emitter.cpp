@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "codegen/arithmetic.h"
 #include "codegen/elementwise.h"
+#include "codegen/math.h"
 
 namespace vitrify::codegen {
 
@@ -19,6 +20,18 @@ struct BodyEmitter::Facts {
 namespace {
 
 Extent as_extent(const Atom& atom) { return Extent::of(std::make_shared<Atom>(atom)); }
+
+/// Whether `step` divides by 1 + exp(x), as a sigmoid does.
+bool is_logistic(const Computation& kernel, const Instruction& step) {
+  const auto applies = [](const Instruction& each, ElementOp function) {
+    return each.as<instruction::Apply>() && each.as<instruction::Apply>()->function == function;
+  };
+  if (!applies(step, ElementOp::Div)) return false;
+  const Instruction& sum = kernel.body[step.operands[1]];
+  if (!applies(sum, ElementOp::Add)) return false;
+  const auto* one = kernel.body[sum.operands[0]].as<instruction::Constant>();
+  return applies(kernel.body[sum.operands[1]], ElementOp::Exp) && one && one->value.as_real() == 1;
+}
 
 }  // namespace
 
@@ -265,6 +278,7 @@ Value BodyEmitter::emit(const Instruction& step, const Shift& shift) {
          "a kernel template provides its results before they are read");
   Values operands;
   for (const int operand : step.operands) operands.push_back(value(operand, shift));
+  if (is_logistic(*kernel_, step)) return inexact_quotient(operands[0], operands[1]);
   if (const auto* apply = step.as<instruction::Apply>()) {
     const bool is_vector =
         std::ranges::any_of(operands, [](const Value& v) { return v.lanes > 1; });

@@ -83,6 +83,10 @@ class Builder {
   virtual Value math(std::string_view function, const Values& arguments) = 0;
   /// Converts between float32 and a 16-bit float, if the target has its own way to.
   virtual Value convert_half(const Value& /*value*/, DType /*dtype*/) { return {}; }
+  // These give nothing unless the kernel's results are too narrow to show their error. They take
+  // float32. The reciprocal is zero where it would be subnormal.
+  virtual Value estimate_exp(const Value& /*x*/) { return {}; }
+  virtual Value estimate_reciprocal(const Value& /*x*/) { return {}; }
 
   /// Sets `fault` in the error word if any lane of `condition` is true.
   void raise_if(const Value& condition, Fault fault);

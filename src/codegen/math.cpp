@@ -176,7 +176,7 @@ Value with_huge_angles(std::string_view function, const Value& x, const Value& r
 Value sigmoid_curve(const Value& x, double saturation, std::span<const double> above,
                     std::span<const double> below) {
   const Value square = codegen::min(saturation * saturation, x * x);
-  return clamp(x * polynomial(square, above) / polynomial(square, below), -1, 1);
+  return clamp(inexact_quotient(x * polynomial(square, above), polynomial(square, below)), -1, 1);
 }
 
 /// x^y for x that is not negative, as exp2(y * log2(x)), and NaN where that product is. Working in
@@ -198,8 +198,14 @@ Value pow_of_magnitude(const Value& x, const Value& y) {
 
 }  // namespace
 
+Value inexact_quotient(const Value& a, const Value& b) {
+  const Value reciprocal = b.dtype == DType::F32 ? b.builder->estimate_reciprocal(b) : Value();
+  return reciprocal ? a * reciprocal : a / b;
+}
+
 Value exp(const Value& x) {
   if (x.dtype != DType::F32) return call_libm("exp", {x});
+  if (const Value estimate = x.builder->estimate_exp(x)) return estimate;
   // 2^n is applied in two halves, so that the multiplications overflow and underflow as they
   // should.
   const auto [exponent, r] = reduce_for_exp(clamp(x, -110, 89), 2 * exponent_bias);

@@ -24,4 +24,7 @@ Value erf(const Value& x);
 
 Value erfc(const Value& x);
 
+/// `a / b`, for a `b` of at least 1 that is itself an approximation.
+Value inexact_quotient(const Value& a, const Value& b);
+
 }  // namespace vitrify::codegen

@@ -3,6 +3,7 @@
 #include <llvm/Analysis/TargetTransformInfo.h>
 #include <llvm/Bitcode/BitcodeWriter.h>
 #include <llvm/Config/llvm-config.h>
+#include <llvm/IR/InstIterator.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Support/CommandLine.h>
@@ -67,8 +68,8 @@ void start_llvm() {
 }
 
 std::string describe(const Machine& target) {
-  return fmt::format("{} {} {}{}", target.name, target.llvm_cpu, target.llvm_features,
-                     target.directives);
+  return fmt::format("{} {} {}{}{}", target.name, target.llvm_cpu, target.llvm_features,
+                     target.directives, target.starts_early ? " early" : "");
 }
 
 std::unique_ptr<llvm::TargetMachine> make_machine(const Machine& target) {
@@ -93,6 +94,21 @@ llvm::TargetMachine& machine_for(const Machine& target) {
   return *machine;
 }
 
+/// An invariant load becomes `ld.global.nc`, which ptxas may move to before the kernel's wait.
+class ForgetInvariance final : public llvm::FunctionPass {
+ public:
+  ForgetInvariance() : FunctionPass(identity_) {}
+
+  bool runOnFunction(llvm::Function& function) override {
+    for (llvm::Instruction& each : llvm::instructions(function))
+      each.setMetadata(llvm::LLVMContext::MD_invariant_load, nullptr);
+    return true;
+  }
+
+ private:
+  static inline char identity_ = 0;
+};
+
 /// Rewrites `module` on the way.
 std::string generate(llvm::Module& module, const Machine& target, llvm::CodeGenFileType kind) {
   llvm::TargetMachine& machine = machine_for(target);
@@ -109,6 +125,7 @@ std::string generate(llvm::Module& module, const Machine& target, llvm::CodeGenF
     passes.add(llvm::createEarlyCSEPass());
     passes.add(llvm::createDeadCodeEliminationPass());
     passes.add(llvm::createLICMPass());
+    if (target.starts_early) passes.add(new ForgetInvariance);  // The manager owns it.
     const bool refused = machine.addPassesToEmitFile(passes, stream, nullptr, kind);
     expect(!refused, "LLVM's back end writes objects and assembly");
     passes.run(module);

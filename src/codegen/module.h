@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-
 #include <string_view>
+
 #include "base/dtype.h"
 
 namespace vitrify::codegen {
@@ -30,7 +30,9 @@ struct Machine {
   bool is_host = false;  ///< Whether this processor can run it.
   /// If given, these replace the directives with which PTX starts. Inline instructions may then be
   /// newer than any that this LLVM knows.
-  std::string_view directives;
+  std::string directives;
+  /// Whether what a kernel only reads may still change after it has started, until it waits.
+  bool starts_early = false;
 };
 
 /// One kernel as LLVM IR. Modules share nothing, so different threads may work on different ones.

@@ -1,5 +1,7 @@
 #include "cuda/arch.h"
 
+#include <fmt/core.h>
+
 #include <array>
 
 namespace vitrify::cuda {
@@ -9,30 +11,26 @@ using enum Element;
 using enum MatrixInstruction::Kind;
 
 constexpr int any = INT32_MAX;
-/// Code for it runs on no later card.
-constexpr std::string_view hopper = ".version 8.0\n.target sm_90a\n";
-constexpr std::string_view ordered_sparsity = ".version 8.5\n.target sm_80\n";
-constexpr std::string_view ada = ".version 8.4\n.target sm_89\n";
 
 constexpr auto instructions = std::to_array<MatrixInstruction>({
-    // kind, element, speed, least and most capability, least driver, directives
+    // kind, element, speed, least and most capability, least driver
     {Warp, F16},
     {Warp, BF16},
     {Warp, TF32},
     {Warp, S8},
     {Warp, U8},
     // Hopper would convert these to float16.
-    {Warp, E4M3, 1, 89, 89, 12040, ada},
-    {Warp, E4M3, 1, 100, any, 12040, ada},
-    {Sparse, F16, 2, 80, any, 12050, ordered_sparsity},
-    {Sparse, BF16, 2, 80, any, 12050, ordered_sparsity},
-    {Sparse, S8, 2, 80, any, 12050, ordered_sparsity},
+    {Warp, E4M3, 1, 89, 89, 12040},
+    {Warp, E4M3, 1, 100, any, 12040},
+    {Sparse, F16, 2, 80, any, 12050},
+    {Sparse, BF16, 2, 80, any, 12050},
+    {Sparse, S8, 2, 80, any, 12050},
     // TF32 is left out, as this instruction would truncate it.
-    {WarpGroup, F16, 2, 90, 90, 12000, hopper},
-    {WarpGroup, BF16, 2, 90, 90, 12000, hopper},
-    {WarpGroup, S8, 2, 90, 90, 12000, hopper},
-    {WarpGroup, U8, 2, 90, 90, 12040, ".version 8.4\n.target sm_90a\n"},
-    {WarpGroup, E4M3, 2, 90, 90, 12000, hopper},
+    {WarpGroup, F16, 2, 90, 90},
+    {WarpGroup, BF16, 2, 90, 90},
+    {WarpGroup, S8, 2, 90, 90},
+    {WarpGroup, U8, 2, 90, 90, 12040},
+    {WarpGroup, E4M3, 2, 90, 90},
 });
 
 }  // namespace
@@ -60,6 +58,19 @@ const MatrixInstruction* find_instruction(const Target& target, MatrixInstructio
     }
   }
   return nullptr;
+}
+
+std::string directives_for(const MatrixInstruction* instruction, bool starts_early) {
+  const MatrixInstruction& row = instruction != nullptr ? *instruction : instructions[0];
+  // Code for sm_90a runs on no later card.
+  const std::string_view card = row.kind == WarpGroup ? "90a"
+                                : starts_early        ? "90"
+                                : row.element == E4M3 ? "89"
+                                                      : "80";
+  // PTX 8.x came with CUDA 12.x.
+  const int minor = row.least_driver % 1000 / 10;
+  return fmt::format(".version {}.{}\n.target sm_{}\n", card == "80" && minor == 0 ? 7 : 8, minor,
+                     card);
 }
 
 }  // namespace vitrify::cuda

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "base/dtype.h"
@@ -9,14 +10,17 @@
 namespace vitrify::cuda {
 
 inline constexpr int warp_size = 32;
+/// The warps of a warp group.
+inline constexpr int group_warps = 4;
 /// The widest access to memory, and the unit in which tiles are copied. Every buffer starts at a
 /// multiple of it.
 inline constexpr int chunk_bytes = 16;
 /// Ampere's, which brought `cp.async` and bfloat16. A kernel is PTX for it, which the driver
-/// compiles for any later card, unless its matrix instruction needs more.
+/// compiles for any later card, unless its instructions need more.
 inline constexpr int least_capability = 80;
 /// CUDA 12.0, the oldest that any supported PyTorch runs on.
 inline constexpr int least_driver = 12000;
+inline constexpr int least_driver_to_start_early = 12030;
 
 inline int chunk_length(DType dtype) { return chunk_bytes / size_in_bytes(dtype); }
 
@@ -31,6 +35,16 @@ struct Target {
   std::optional<int> ordinal;
   int capability = least_capability;  ///< Such as 90 for 9.0.
   int driver = least_driver;          ///< The newest CUDA that it supports: 13020 is 13.2.
+  /// For tests and for fitting the model of time: the row of its table that every bulk tile takes,
+  /// and the parts of every product's depth, wherever those are possible.
+  std::optional<int> pinned_tile;
+  std::optional<int> pinned_parts;
+
+  /// Whether a kernel of a graph can start before the last has ended: programmatic dependent
+  /// launch.
+  bool starts_kernels_early() const {
+    return capability >= 90 && driver >= least_driver_to_start_early;
+  }
 };
 
 /// What the tensor cores multiply. Unsigned bytes meet signed ones.
@@ -57,7 +71,6 @@ struct MatrixInstruction {
   int least_capability = cuda::least_capability;
   int most_capability = INT32_MAX;
   int least_driver = cuda::least_driver;
-  std::string_view directives;  ///< With which a kernel that has it starts, if not the usual.
 
   std::string_view mnemonic() const;
 };
@@ -65,5 +78,8 @@ struct MatrixInstruction {
 /// Null if the card or its driver lacks it.
 const MatrixInstruction* find_instruction(const Target& target, MatrixInstruction::Kind kind,
                                           Element element);
+
+/// The oldest version and target of PTX that a kernel can have. `instruction` may be null.
+std::string directives_for(const MatrixInstruction* instruction, bool starts_early);
 
 }  // namespace vitrify::cuda

@@ -22,6 +22,8 @@ class KernelBuilder {
   int rank() const { return rank_; }
   int operands() const { return static_cast<int>(product_node().operands.size()); }
   const Node& operand(int position) const { return graph_[product_node().operands[position]]; }
+  /// Where a matrix lies, over its own axes.
+  const Extent& offset_of(int position) const { return group_.operands[position].offset; }
 
   /// The variables from `rank()` on, and this many of them, are free for a product's other loops.
   static constexpr int spare_variables = 9;

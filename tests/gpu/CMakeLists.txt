@@ -10,8 +10,8 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(standin PRIVATE -march=x86-64-v3)
 endif()
 # Only the loops over lanes and bytes repay the time that optimising takes.
-foreach(name access addressing collective conversion decoder execute floating global_memory integer
-             region shared_memory staging warp_group)
+foreach(name access addressing bulk collective conversion decoder execute floating global_memory
+             integer mbarriers region shared_memory staging warp_group)
   set_source_files_properties(interpreter/${name}.cpp PROPERTIES COMPILE_OPTIONS
                                                                  "-O3;-ffp-contract=off")
 endforeach()

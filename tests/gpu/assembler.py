@@ -80,6 +80,10 @@ def _suitable(ptx: str, architectures: Sequence[str]) -> list[str]:
 
 def check(ptx: str, architectures: Sequence[str] = ARCHITECTURES) -> None:
     """Raises AssemblyError unless the module assembles for each architecture without spilling."""
+    if ".target sm_90\n" in ptx:
+        # Older cards get much the same kernel, which does not start early.
+        older = re.sub(r"griddepcontrol\.\w+;", "", ptx).replace(".target sm_90", ".target sm_80")
+        check(older, [each for each in architectures if int(each[3:]) < 90])
     key = hashlib.sha256((_version() + ptx).encode()).hexdigest()[:32]
     for architecture in _suitable(ptx, architectures):
         passed = CACHE / f"{key}.{architecture}"

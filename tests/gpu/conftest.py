@@ -60,7 +60,9 @@ def exact_float32(monkeypatch):
 def plan_for(monkeypatch):
     """Has code made as for a lesser card, which this one can run too."""
 
-    def plan(capability=None, multiprocessors=None, shared_bytes=None, driver=None):
+    def plan(
+        capability=None, multiprocessors=None, shared_bytes=None, driver=None, tile=None, parts=None
+    ):
         real = _core.open_card(0)
         if capability and capability > real.capability:
             pytest.skip(f"it needs sm_{capability}")
@@ -72,6 +74,7 @@ def plan_for(monkeypatch):
             capability=capability or real.capability,
             driver=min(driver or real.driver, real.driver),
         )
+        card.pinned_tile, card.pinned_parts = tile, parts
         monkeypatch.setattr(_core, "open_card", lambda _: card)
 
     return plan

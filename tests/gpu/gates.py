@@ -88,11 +88,15 @@ def tritons_loop(ir, warps, capability):
     title = ir.partition("\n")[0]
     height, width = (_covering(int(n)) for n in re.search(r"(\d+) x (\d+)", title).groups())
     capability = capability if "wgmma" in title else 80
+    if "in bulk" in title:
+        # Triton has no warps that only copy, and no more stages than pay.
+        warps = min(height // 16, 8)
     if keys := re.search(r"(\d+) keys", title):
         head = _covering(int(re.search(r"depth i\d+ < (\d+)", ir)[1]))
         tile = {"height": height, "head": head, "keys": int(keys[1])}
         return _compiled(capability, "flash", warps, 2, **tile)
     stages, chunks = map(int, re.search(r"(\d+) slices of (\d+) chunks", title).groups())
+    stages = min(stages, 4) if "in bulk" in title else stages
     tile = {"height": height, "width": width, "step": 8 * chunks}
     if "zero unless" in ir:
         return _compiled(capability, "convolution", warps, stages, **tile)

@@ -49,6 +49,7 @@ class Counters:
     graph_launches: int
     node_updates: int
     graphs: int
+    early_starts: int
     # Calls that used each device's context: all of them, and those through the driver interface.
     calls: tuple[int, ...]
     driver_calls: tuple[int, ...]
@@ -73,13 +74,16 @@ class Launch(NamedTuple):
     block: tuple[int, ...]
     shared_bytes: int
     kernel: str
+    slots: tuple[int, ...]
+    """The first of its arguments."""
+    maps: tuple[bytes, ...]
 
 
 class _Counters(ctypes.Structure):
     _fields_ = (
         ("launches", c_uint64),
         ("waits", c_uint64),
-        ("graph_work", c_uint64 * 3),
+        ("graph_work", c_uint64 * 4),
         ("calls", c_uint64 * DEVICES),
         ("driver_calls", c_uint64 * DEVICES),
         ("work", c_uint64 * 3),
@@ -98,6 +102,9 @@ class _Launch(ctypes.Structure):
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
         ("kernel", ctypes.c_char * 128),
+        ("slots", c_uint64 * 64),
+        ("maps", ctypes.c_uint8 * 128 * 2),
+        ("map_count", c_uint64),
     )
 
 
@@ -158,6 +165,8 @@ def launches() -> list[Launch]:
             tuple(r.block),
             r.shared_bytes,
             r.kernel.decode(),
+            tuple(r.slots),
+            tuple(map(bytes, r.maps[: r.map_count])),
         )
         for r in records[: count.value]
     ]

@@ -5,6 +5,8 @@ Then each distinct kernel runs on made-up numbers, and what those blocks write i
 """
 
 import dataclasses
+import math
+import re
 
 import gates
 import pytest
@@ -50,6 +52,19 @@ class Pools:
         return self._pools[dtype, is_signed][MARGIN + 4096 * slot :]
 
 
+def moved_map(encoded, distance):
+    """The stand-in's tensor maps start with their address."""
+    return (int.from_bytes(encoded[:8], "little") + distance).to_bytes(8, "little") + encoded[8:]
+
+
+def tile_count(kernel):
+    """With so many blocks, each takes one tile, and the last block has the last."""
+    height, width = map(int, re.search(r"(\d+) x (\d+)", kernel.title).groups())
+    lengths = {"parallel": 1, "row": height, "column": width >> len(kernel.named("reduced"))}
+    loops = kernel.loops.values()
+    return math.prod(-(-extent // lengths[role]) for role, extent in loops if role in lengths)
+
+
 def check_blocks(text, ptx, launch, pools):
     kernel = Kernel(text)
     sizes = {name: extent for name, (_, extent) in kernel.loops.items()}
@@ -74,12 +89,17 @@ def check_blocks(text, ptx, launch, pools):
     compiled.allow_shared_bytes(launch.shared_bytes)
     standin_control.mark()
     arguments = [slots[slot] for slot in range(len(slots))]
+    maps = [
+        moved_map(encoded, slots[slot].data_ptr() - launch.slots[slot])
+        for encoded, slot in zip(launch.maps, (a.slot for a in kernel.operands[-2:]), strict=False)
+    ]
     compiled.run(
         *arguments,
         0,
         0,
         0,
-        grid=launch.grid,
+        *maps,
+        grid=(tile_count(kernel),) if maps else launch.grid,
         threads=launch.block[0],
         shared_bytes=launch.shared_bytes,
     )
@@ -122,10 +142,11 @@ def test_sampled_blocks_of_every_kernel(name, record_property):
     assert kernels > 10
 
 
-def test_the_comparison_passes_a_right_kernel_and_fails_a_wrong_one():
+@pytest.mark.parametrize("channels", [8, 64])
+def test_the_comparison_passes_a_right_kernel_and_fails_a_wrong_one(channels):
     def layer():
-        return torch.nn.Sequential(torch.nn.Conv2d(8, 64, 3, padding=1)), (
-            torch.rand(1, 8, 32, 32),
+        return torch.nn.Sequential(torch.nn.Conv2d(channels, 64, 3, padding=1)), (
+            torch.rand(1, channels, 32, 32),
         )
 
     model, inputs = untouched_on_gpu(layer)

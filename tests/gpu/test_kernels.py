@@ -88,10 +88,11 @@ TILES = {
 def test_each_tile(name, plan_for):
     capability, dtype, rows, columns, tile = TILES[name]
     plan_for(capability, multiprocessors=1)
-    inputs = randn(rows, 520), randn(columns, 520)
-    compiled = check(lambda a, b: F.linear(a, b), inputs, dtype=dtype)
+    # These rows have no one pitch, so the copy engine leaves them to the threads.
+    inputs = randn(rows, 3, 520), randn(columns, 520)
+    compiled = check(lambda a, b: F.linear(a[:, :2].flatten(0, 1)[:rows], b), inputs, dtype=dtype)
     (kernel,) = kernels_of(compiled, *on_gpu(in_dtype(inputs, dtype)))
-    assert f"tile of {tile}" in kernel
+    assert f"tile of {tile}" in kernel and "in bulk" not in kernel
 
 
 @each_float
@@ -211,7 +212,7 @@ def test_attention(name, dtype):
 
 @pytest.mark.parametrize(("head", "is_causal"), [(64, True), (72, False), (40, False)])
 def test_attention_with_many_queries_gives_a_warp_twice_as_many(head, is_causal, plan_for):
-    plan_for(multiprocessors=1)
+    plan_for(80, multiprocessors=1)
     inputs = [randn(1, 2, length, head) for length in (200, 150, 150)]
     compiled = check(
         lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=is_causal),
@@ -377,7 +378,8 @@ def test_indices_widen_once_a_call_passes_two_billion_elements():
 
 @pytest.mark.standin
 @pytest.mark.parametrize("name", ["map", "norm", "linear", "convolution", "attention"])
-def test_accesses_are_wide_and_products_use_the_tensor_cores(name):
+def test_accesses_are_wide_and_products_use_the_tensor_cores(name, plan_for):
+    plan_for(80)
     function, *shapes = {
         "map": (lambda x, y: F.silu(x) * y, (64, 256), (64, 256)),
         "norm": (lambda x, w: F.layer_norm(x, (512,), w), (32, 512), (512,)),
@@ -426,3 +428,11 @@ def test_a_pool_pads_its_halves_without_widening_them():
     x = randn(1, 8, 9, 9).half()
     compiled = check(lambda x: F.max_pool2d(x, 3, 2, 1), (x,), dtype=torch.float16)
     assert not any("store float32" in text for text in kernels_of(compiled, on_gpu(x)))
+
+
+@half_and_single
+@pytest.mark.parametrize(("length", "is_held"), [(72, True), (1280, True), (40000, False)])
+def test_a_short_row_is_loaded_once_for_all_its_passes(length, is_held, dtype):
+    inputs = in_dtype((randn(3, length) + 2, randn(length)), dtype)
+    compiled = check(lambda x, w: F.layer_norm(x, w.shape, w).softmax(-1), inputs, dtype=dtype)
+    assert any("holding" in x for x in kernels_of(compiled, *on_gpu(inputs))) == is_held

@@ -79,3 +79,19 @@ def test_functions_of_two(dtype):
     )
     for name, actual in zip(names, results, strict=True):
         assert_within_units(name, actual, in_c(name, x, y))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_estimates_for_halves_give_a_neighbour_of_the_right_one(dtype):
+    def functions(x):
+        return x.exp(), x.sigmoid(), x.tanh(), x.erf(), x.float().exp().log().to(x.dtype)
+
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)
+    limits = torch.finfo(dtype)
+    results = compile_on_gpu(functions)(on_gpu(x))
+    for actual, expected in zip(results[:4], functions(x.double()), strict=False):
+        torch.testing.assert_close(
+            actual.cpu(), expected.to(dtype), rtol=limits.eps, atol=limits.tiny, equal_nan=True
+        )
+    is_subnormal = (x > -95) & (x < -88)
+    assert torch.equal(results[4].cpu()[is_subnormal], x[is_subnormal])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import standin_control
 import torch
-from gpu_checks import assert_near, compile_on_gpu, on_gpu
+from gpu_checks import assert_near, compile_on_gpu, kernels_of, on_gpu
 from torch import nn, randn
 
 pytestmark = [pytest.mark.caching, pytest.mark.usefixtures("no_gradients")]
@@ -51,6 +51,20 @@ def test_a_repeated_call_is_one_launch_and_updates_only_what_moved():
     same, other = counted(compiled, inputs[0]), counted(compiled, inputs[1])
     assert (same.launches, same.graph_launches, same.node_updates, same.waits) == (0, 1, 0, 0)
     assert (other.launches, other.graph_launches, other.node_updates) == (0, 1, 1)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("capability", "driver", "is_early"), [(90, None, True), (90, 12020, False), (89, None, False)]
+)
+def test_from_hopper_on_each_kernel_starts_before_the_last_ends(
+    capability, driver, is_early, plan_for
+):
+    plan_for(capability, driver=driver)
+    compiled, x = compile_on_gpu(on_gpu(network())), on_gpu(randn(2, 8, 5, 5))
+    compiled(x)
+    edges = counted(compiled, x).early_starts
+    assert edges == is_early * (len(kernels_of(compiled, x)) - 1)
 
 
 @pytest.mark.standin

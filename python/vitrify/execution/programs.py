@@ -77,6 +77,8 @@ def _load_on_gpu(
             card.shared_bytes,
             card.capability,
             card.driver,
+            card.pinned_tile,
+            card.pinned_parts,
         )
         referee = None
         if options.gpu_kernels != "vitrify":

@@ -91,7 +91,8 @@ Work Device::resolve(const runtime::Launch& launch) {
   if ((kernel.may_raise || kernel.halts) && !std::exchange(has_cleared_halt_, true)) {
     driver().fill_words(halted, 0, 1, stream_);
   }
-  Work work{&kernel, kernel.function(sizes_), static_cast<unsigned>(launch.tasks)};
+  Work work{&kernel, kernel.function(sizes_), static_cast<unsigned>(launch.tasks),
+            std::pmr::vector<int64_t>(&arguments_)};
   const std::span sizes = kernel.product ? sizes_ : sizes_.first(kernel.symbols);
   work.arguments.reserve(launch.slots.size() + 3 + sizes.size());
   const auto pass = [&](const void* address) {
@@ -149,6 +150,10 @@ void Device::launch(std::span<const runtime::Launch> launches) {
     driver().record_event(markers.emplace_back(card_, true).event(), stream_);
   };
   mark_time();
+  if (pending_.empty()) {
+    arguments_.release();
+    pending_.reserve(launches.size());
+  }
   for (const runtime::Launch& each : launches) {
     if (each.tasks > 0) pending_.push_back(resolve(each));
     mark_time();

@@ -90,10 +90,11 @@ class Device final : public runtime::Device {
   void* scratch_ = nullptr;
   bool has_cleared_halt_ = false;
   Mailbox* mailbox_ = nullptr;
+  std::pmr::monotonic_buffer_resource arguments_;  ///< Of what is pending.
   std::vector<Work> pending_;
   std::shared_ptr<const Marker> last_check_;  ///< After the last launch that may report a fault.
   bool has_unread_check_ = false;
-  std::vector<void*> parameters_;
+  Parameters parameters_;
 };
 
 }  // namespace vitrify::cuda

@@ -46,6 +46,7 @@ void start() {
 #define VITRIFY_FIND(member, ...) find(library, functions.member);
   VITRIFY_DRIVER_FUNCTIONS(VITRIFY_FIND)
 #undef VITRIFY_FIND
+  if (version >= least_driver_to_start_early) find(library, functions.add_edges);
   const Result started = functions.init.unchecked(0);
   if (started == api::no_device) {
     fail(ErrorKind::Device, "the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES");

@@ -63,60 +63,84 @@ struct KernelNode {
   void* kernel = nullptr;
   Context context = nullptr;
 };
+
+/// `CUgraphEdgeData`, for a kernel that may start once the one before it allows that.
+struct EarlyStart {
+  unsigned char from_port = 1;
+  unsigned char to_port = 0;
+  unsigned char type = 1;
+  std::array<unsigned char, 5> reserved{};
+};
+
+/// `CUtensorMap`.
+struct alignas(64) EncodedMap {
+  std::array<uint64_t, 16> words;
+};
+inline constexpr int map_of_bytes = 0;
+inline constexpr int map_of_halves = 1;
+inline constexpr int map_not_interleaved = 0;
+inline constexpr int map_swizzle_128 = 3;
+inline constexpr int map_fetches_128 = 2;
+inline constexpr int map_fills_zeros = 0;
 }  // namespace api
 
 // The member, the symbol, and the parameters. An address on a card is passed as a pointer.
-#define VITRIFY_DRIVER_FUNCTIONS(X)                                                               \
-  X(init, cuInit, unsigned)                                                                       \
-  X(version, cuDriverGetVersion, int*)                                                            \
-  X(error_name, cuGetErrorName, Result, const char**)                                             \
-  X(error_text, cuGetErrorString, Result, const char**)                                           \
-  X(count_devices, cuDeviceGetCount, int*)                                                        \
-  X(find_device, cuDeviceGet, int*, int)                                                          \
-  X(device_name, cuDeviceGetName, char*, int, int)                                                \
-  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                       \
-  X(retain_primary_context, cuDevicePrimaryCtxRetain, Context*, int)                              \
-  X(push_context, cuCtxPushCurrent_v2, Context)                                                   \
-  X(pop_context, cuCtxPopCurrent_v2, Context*)                                                    \
-  X(load_module, cuModuleLoadDataEx, Module*, const void*, unsigned, int*, void**)                \
-  X(find_function, cuModuleGetFunction, Function*, Module, const char*)                           \
-  X(set_function_attribute, cuFuncSetAttribute, Function, int, int)                               \
-  X(launch, cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
-    unsigned, Stream, void**, void**)                                                             \
-  X(allocate_host, cuMemHostAlloc, void**, size_t, unsigned)                                      \
-  X(free_host, cuMemFreeHost, void*)                                                              \
-  X(fill_words, cuMemsetD32Async, void*, unsigned, size_t, Stream)                                \
-  X(wait_for_stream, cuStreamSynchronize, Stream)                                                 \
-  X(is_capturing, cuStreamIsCapturing, Stream, int*)                                              \
-  X(order_after, cuStreamWaitEvent, Stream, Event, unsigned)                                      \
-  X(create_event, cuEventCreate, Event*, unsigned)                                                \
-  X(record_event, cuEventRecord, Event, Stream)                                                   \
-  X(wait_for_event, cuEventSynchronize, Event)                                                    \
-  X(milliseconds_between, cuEventElapsedTime, float*, Event, Event)                               \
-  X(destroy_event, cuEventDestroy_v2, Event)                                                      \
-  X(allocate, cuMemAlloc_v2, void**, size_t)                                                      \
-  X(free, cuMemFree_v2, void*)                                                                    \
-  X(copy, cuMemcpyAsync, void*, const void*, size_t, Stream)                                      \
-  X(describe_pointer, cuPointerGetAttributes, unsigned, const int*, void**, const void*)          \
-  X(create_pool, cuMemPoolCreate, MemoryPool*, const api::PoolProperties*)                        \
-  X(set_pool_attribute, cuMemPoolSetAttribute, MemoryPool, int, void*)                            \
-  X(destroy_pool, cuMemPoolDestroy, MemoryPool)                                                   \
-  X(allocate_from_pool, cuMemAllocFromPoolAsync, void**, size_t, MemoryPool, Stream)              \
-  X(free_in_order, cuMemFreeAsync, void*, Stream)                                                 \
-  X(create_stream, cuStreamCreate, Stream*, unsigned)                                             \
-  X(create_graph, cuGraphCreate, CudaGraph*, unsigned)                                            \
-  X(add_kernel_node, cuGraphAddKernelNode_v2, GraphNode*, CudaGraph, const GraphNode*, size_t,    \
-    const api::KernelNode*)                                                                       \
-  X(add_event_node, cuGraphAddEventRecordNode, GraphNode*, CudaGraph, const GraphNode*, size_t,   \
-    Event)                                                                                        \
-  X(add_graph_node, cuGraphAddChildGraphNode, GraphNode*, CudaGraph, const GraphNode*, size_t,    \
-    CudaGraph)                                                                                    \
-  X(instantiate, cuGraphInstantiateWithFlags, ExecutableGraph*, CudaGraph, unsigned long long)    \
-  X(update_kernel_node, cuGraphExecKernelNodeSetParams_v2, ExecutableGraph, GraphNode,            \
-    const api::KernelNode*)                                                                       \
-  X(launch_graph, cuGraphLaunch, ExecutableGraph, Stream)                                         \
-  X(destroy_graph, cuGraphDestroy, CudaGraph)                                                     \
-  X(destroy_executable_graph, cuGraphExecDestroy, ExecutableGraph)                                \
+#define VITRIFY_DRIVER_FUNCTIONS(X)                                                                \
+  X(init, cuInit, unsigned)                                                                        \
+  X(version, cuDriverGetVersion, int*)                                                             \
+  X(error_name, cuGetErrorName, Result, const char**)                                              \
+  X(error_text, cuGetErrorString, Result, const char**)                                            \
+  X(count_devices, cuDeviceGetCount, int*)                                                         \
+  X(find_device, cuDeviceGet, int*, int)                                                           \
+  X(device_name, cuDeviceGetName, char*, int, int)                                                 \
+  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                        \
+  X(retain_primary_context, cuDevicePrimaryCtxRetain, Context*, int)                               \
+  X(push_context, cuCtxPushCurrent_v2, Context)                                                    \
+  X(pop_context, cuCtxPopCurrent_v2, Context*)                                                     \
+  X(load_module, cuModuleLoadDataEx, Module*, const void*, unsigned, int*, void**)                 \
+  X(find_function, cuModuleGetFunction, Function*, Module, const char*)                            \
+  X(set_function_attribute, cuFuncSetAttribute, Function, int, int)                                \
+  X(launch, cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,  \
+    unsigned, Stream, void**, void**)                                                              \
+  X(allocate_host, cuMemHostAlloc, void**, size_t, unsigned)                                       \
+  X(free_host, cuMemFreeHost, void*)                                                               \
+  X(fill_words, cuMemsetD32Async, void*, unsigned, size_t, Stream)                                 \
+  X(wait_for_stream, cuStreamSynchronize, Stream)                                                  \
+  X(is_capturing, cuStreamIsCapturing, Stream, int*)                                               \
+  X(order_after, cuStreamWaitEvent, Stream, Event, unsigned)                                       \
+  X(create_event, cuEventCreate, Event*, unsigned)                                                 \
+  X(record_event, cuEventRecord, Event, Stream)                                                    \
+  X(wait_for_event, cuEventSynchronize, Event)                                                     \
+  X(milliseconds_between, cuEventElapsedTime, float*, Event, Event)                                \
+  X(destroy_event, cuEventDestroy_v2, Event)                                                       \
+  X(allocate, cuMemAlloc_v2, void**, size_t)                                                       \
+  X(free, cuMemFree_v2, void*)                                                                     \
+  X(copy, cuMemcpyAsync, void*, const void*, size_t, Stream)                                       \
+  X(describe_pointer, cuPointerGetAttributes, unsigned, const int*, void**, const void*)           \
+  X(create_pool, cuMemPoolCreate, MemoryPool*, const api::PoolProperties*)                         \
+  X(set_pool_attribute, cuMemPoolSetAttribute, MemoryPool, int, void*)                             \
+  X(destroy_pool, cuMemPoolDestroy, MemoryPool)                                                    \
+  X(allocate_from_pool, cuMemAllocFromPoolAsync, void**, size_t, MemoryPool, Stream)               \
+  X(free_in_order, cuMemFreeAsync, void*, Stream)                                                  \
+  X(create_stream, cuStreamCreate, Stream*, unsigned)                                              \
+  X(create_graph, cuGraphCreate, CudaGraph*, unsigned)                                             \
+  X(add_kernel_node, cuGraphAddKernelNode_v2, GraphNode*, CudaGraph, const GraphNode*, size_t,     \
+    const api::KernelNode*)                                                                        \
+  X(add_event_node, cuGraphAddEventRecordNode, GraphNode*, CudaGraph, const GraphNode*, size_t,    \
+    Event)                                                                                         \
+  X(add_graph_node, cuGraphAddChildGraphNode, GraphNode*, CudaGraph, const GraphNode*, size_t,     \
+    CudaGraph)                                                                                     \
+  X(instantiate, cuGraphInstantiateWithFlags, ExecutableGraph*, CudaGraph, unsigned long long)     \
+  X(update_kernel_node, cuGraphExecKernelNodeSetParams_v2, ExecutableGraph, GraphNode,             \
+    const api::KernelNode*)                                                                        \
+  X(launch_graph, cuGraphLaunch, ExecutableGraph, Stream)                                          \
+  X(destroy_graph, cuGraphDestroy, CudaGraph)                                                      \
+  X(destroy_executable_graph, cuGraphExecDestroy, ExecutableGraph)                                 \
+  X(encode_tiles, cuTensorMapEncodeTiled, api::EncodedMap*, int, uint32_t, int64_t,                \
+    const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)        \
+  X(encode_windows, cuTensorMapEncodeIm2col, api::EncodedMap*, int, uint32_t, int64_t,             \
+    const uint64_t*, const uint64_t*, const int*, const int*, uint32_t, uint32_t, const uint32_t*, \
+    int, int, int, int)                                                                            \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)
 
 /// Throws for any result but success: `std::bad_alloc` for a lack of memory.
@@ -134,6 +158,9 @@ struct Driver {
 #define VITRIFY_MEMBER(member, symbol, ...) DriverFunction<__VA_ARGS__> member{#symbol};
   VITRIFY_DRIVER_FUNCTIONS(VITRIFY_MEMBER)
 #undef VITRIFY_MEMBER
+  /// A driver has it from `least_driver_to_start_early` on.
+  DriverFunction<CudaGraph, const GraphNode*, const GraphNode*, const api::EarlyStart*, size_t>
+      add_edges{"cuGraphAddDependencies_v2"};
 };
 
 /// Starts the driver on first use. Throws `ErrorKind::Device` if there is none, or it is too old.

@@ -53,15 +53,21 @@ class Replays::Replay {
       GraphNode before = last;
       function(&last, graph, before ? &before : nullptr, before ? 1 : 0, contents);
     };
+    bool follows_kernel = false;
     for (const Work& each : work) {
       if (each.kernel->product) {
         library->capture(each, card.twin_of(stream),
                          [&](CudaGraph child) { add(driver().add_graph_node, child); });
       } else {
-        const api::KernelNode node = each.as_node(pointers_);
+        const api::KernelNode node = each.as_node(parameters_);
+        GraphNode before =
+            follows_kernel && each.kernel->starts_early ? std::exchange(last, nullptr) : nullptr;
         add(driver().add_kernel_node, &node);
+        const api::EarlyStart edge;
+        if (before != nullptr) driver().add_edges(graph, &before, &last, &edge, 1);
       }
       nodes_.push_back(last);
+      follows_kernel = !each.kernel->product && !each.is_last_check;
       if (each.is_last_check) add(driver().add_event_node, last_check_->event());
     }
     driver().instantiate(&executable_, graph, 0);
@@ -77,7 +83,7 @@ class Replays::Replay {
   std::shared_ptr<const Marker> launch(Stream stream, std::span<const Work> work) {
     for (size_t i = 0; i < work.size(); ++i) {
       if (work[i] == work_[i]) continue;
-      const api::KernelNode node = work[i].as_node(pointers_);
+      const api::KernelNode node = work[i].as_node(parameters_);
       driver().update_kernel_node(executable_, nodes_[i], &node);
       work_[i] = work[i];
     }
@@ -92,7 +98,7 @@ class Replays::Replay {
   OwnedGraph graph_{nullptr, {}};  ///< Its nodes name those of the executable.
   std::vector<GraphNode> nodes_;
   ExecutableGraph executable_ = nullptr;
-  std::vector<void*> pointers_;
+  Parameters parameters_;
 };
 
 Replays::Replays() = default;

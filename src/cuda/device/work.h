@@ -1,10 +1,12 @@
 #pragma once
 
 #include <array>
+#include <memory_resource>
 #include <optional>
 #include <span>
 
 #include "cuda/device/card.h"
+#include "cuda/schedule/tensor_map.h"
 #include "cuda/select/operations.h"
 #include "runtime/device.h"
 
@@ -27,8 +29,16 @@ struct CompiledKernel : runtime::CompiledKernel {
   int64_t shared_bytes = 0;
   bool may_raise = false;
   bool halts = false;  ///< Whether it does nothing after a fault.
+  bool starts_early = false;
+  std::vector<TensorMap> maps;
   std::optional<LibraryProduct> product;
   std::vector<LibraryTensor> tensors;  ///< One for each of that product's types.
+};
+
+/// What the driver reads as it makes a launch or a node.
+struct Parameters {
+  std::vector<void*> pointers;
+  std::vector<api::EncodedMap> maps;
 };
 
 /// One launch, with all that it needs.
@@ -37,11 +47,11 @@ struct Work {
   Function function;
   unsigned blocks;
   /// Each has 8 bytes. A library's are the slots, and then all the sizes.
-  std::vector<int64_t> arguments;
+  std::pmr::vector<int64_t> arguments;
   bool is_last_check = false;  ///< Whether the call must wait for it, to hear of faults.
 
-  /// `pointers` gets those to the arguments, and must outlast the result.
-  api::KernelNode as_node(std::vector<void*>& pointers) const;
+  /// It fills `parameters`, which must outlast the result.
+  api::KernelNode as_node(Parameters& parameters) const;
   bool operator==(const Work&) const = default;
 };
 

@@ -5,6 +5,7 @@
 #include <llvm/IR/IntrinsicsNVPTX.h>
 
 #include <bit>
+#include <numbers>
 
 #include "base/error.h"
 #include "codegen/backend.h"
@@ -24,29 +25,42 @@ enum AddressSpace : unsigned { Global = 1, Shared = 3 };
 /// The period of the widest swizzle.
 constexpr int shared_alignment = 1024;
 
-/// Each is 8 bytes, and a kernel may have 4 KiB of them.
-constexpr int most_parameters = 512;
+constexpr int most_parameter_bytes = 4096;
+constexpr int map_bytes = 128;
+constexpr int map_alignment = 64;
 
-llvm::Function* declare_kernel(llvm::Module& module, int slots, int symbols, int threads) {
-  if (slots + OtherParameters + symbols > most_parameters) {
+llvm::Function* declare_kernel(llvm::Module& module, const ScheduledKernel& kernel, int symbols) {
+  const int slots = kernel.slots;
+  const int threads = std::max(kernel.threads, 1);
+  const int resident = kernel.maps.empty() ? 1 : kernel.tile().resident;
+  if ((slots + OtherParameters + symbols) * 8 + std::ssize(kernel.maps) * map_bytes >
+      most_parameter_bytes) {
     fail(ErrorKind::Unsupported, "a kernel on a GPU cannot take {} tensors", slots);
   }
   llvm::LLVMContext& context = module.getContext();
   std::vector<llvm::Type*> parameters(slots + OtherParameters,
                                       llvm::PointerType::get(context, Global));
   parameters.resize(parameters.size() + symbols, llvm::Type::getInt64Ty(context));
+  const size_t first_map = parameters.size();
+  parameters.resize(first_map + kernel.maps.size(), llvm::PointerType::get(context, 0));
   auto* function = llvm::Function::Create(
       llvm::FunctionType::get(llvm::Type::getVoidTy(context), parameters, false),
       llvm::Function::ExternalLinkage, codegen::kernel_symbol, module);
   function->setCallingConv(llvm::CallingConv::PTX_Kernel);
   function->setDoesNotThrow();
   function->setConvergent();
+  for (size_t i = first_map; i < parameters.size(); ++i) {
+    llvm::Type* bytes = llvm::ArrayType::get(llvm::Type::getInt8Ty(context), map_bytes);
+    function->addParamAttr(i, llvm::Attribute::getWithByValType(context, bytes));
+    function->addParamAttr(i,
+                           llvm::Attribute::getWithAlignment(context, llvm::Align(map_alignment)));
+  }
   // Told of no least number of resident blocks, ptxas may spill to fit in more.
 #if LLVM_VERSION_MAJOR >= 21
   function->addFnAttr("nvvm.maxntid", std::to_string(threads));
-  function->addFnAttr("nvvm.minctasm", "1");
+  function->addFnAttr("nvvm.minctasm", std::to_string(resident));
 #else
-  for (const auto& [name, number] : {std::pair{"maxntidx", threads}, {"minctasm", 1}}) {
+  for (const auto& [name, number] : {std::pair{"maxntidx", threads}, {"minctasm", resident}}) {
     llvm::Constant* value = llvm::ConstantInt::get(llvm::Type::getInt32Ty(context), number);
     module.getOrInsertNamedMetadata("nvvm.annotations")
         ->addOperand(llvm::MDNode::get(
@@ -95,8 +109,7 @@ int step_depth(Element element) {
 
 }  // namespace
 
-Builder::Builder(int slots, int symbols, int threads, DType index_dtype,
-                 const MatrixInstruction* instruction)
+Builder::Builder(const ScheduledKernel& kernel, int symbols, DType index_dtype)
     : codegen::Builder(
           {.name = "PTX",
            .triple = "nvptx64-nvidia-cuda",
@@ -105,9 +118,20 @@ Builder::Builder(int slots, int symbols, int threads, DType index_dtype,
            .has_fma = true,
            .saturates = true,
            .index_dtype = index_dtype,
-           .directives = instruction ? instruction->directives : ""},
-          [&](llvm::Module& module) { return declare_kernel(module, slots, symbols, threads); }),
-      slots_(slots) {}
+           .directives = directives_for(kernel.instruction(), kernel.starts_early),
+           .starts_early = kernel.starts_early},
+          [&](llvm::Module& module) { return declare_kernel(module, kernel, symbols); }),
+      slots_(kernel.slots),
+      symbols_(symbols),
+      has_narrow_results_(std::ranges::all_of(
+          kernel.stores, [](const Store& store) { return is_half(store.access.dtype); })) {
+  // The next kernel's blocks are placed once all of this one's have come here.
+  if (kernel.starts_early) update("griddepcontrol.launch_dependents;", {});
+}
+
+void Builder::wait_for_earlier_kernels() {
+  if (machine().starts_early) update("griddepcontrol.wait;", {});
+}
 
 Values Builder::ptx(const std::string& text, const std::vector<DType>& results,
                     const Values& arguments, Effects effects, size_t updated) {
@@ -197,10 +221,23 @@ Value Builder::math(std::string_view function, const Values& arguments) {
 Value Builder::convert_half(const Value& value, DType dtype) {
   // A shift widens a bfloat16.
   if (value.dtype == DType::BF16) return {};
-  const std::string text = dtype == DType::F32
-                               ? "cvt.f32.f16 $0, $1;"
-                               : fmt::format("cvt.rn.{}.f32 $0, $1;", name(*element_of(dtype)));
-  return ptx(text, {dtype}, {value}, Effects::None)[0];
+  if (dtype == DType::F32) return ptx("cvt.f32.f16 $0, $1;", {dtype}, {value}, Effects::None)[0];
+  // A lone conversion would go through the special function unit, which is four times slower.
+  const Value pair = pack_pair(*element_of(dtype), value, constant(Scalar::real(DType::F32, 0)));
+  const Value half = bit_cast(convert(pair, DType::I16), dtype);
+  unrounded_[{half.raw, dtype}] = value;
+  return half;
+}
+
+Value Builder::estimate_exp(const Value& x) {
+  // The product's rounding costs at most 88 units in the last place, of float16's 8192.
+  if (!has_narrow_results_) return {};
+  return ptx("ex2.approx.f32 $0, $1;", {DType::F32}, {x * std::numbers::log2e}, Effects::None)[0];
+}
+
+Value Builder::estimate_reciprocal(const Value& x) {
+  if (!has_narrow_results_) return {};
+  return ptx("rcp.approx.ftz.f32 $0, $1;", {DType::F32}, {x}, Effects::None)[0];
 }
 
 Value Builder::thread() {
@@ -211,6 +248,12 @@ Value Builder::thread() {
 Value Builder::block() {
   return to_index({this,
                    state().ir.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_ctaid_x, {}, {}),
+                   DType::I32});
+}
+
+Value Builder::blocks() {
+  return to_index({this,
+                   state().ir.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_nctaid_x, {}, {}),
                    DType::I32});
 }
 
@@ -253,6 +296,13 @@ Values Builder::load_vector(const Pointer& from, int count) {
   return values;
 }
 
+Value Builder::round_together(const Value& low, const Value& high) {
+  const auto first = unrounded_.find({low.raw, low.dtype});
+  const auto second = unrounded_.find({high.raw, high.dtype});
+  if (first == unrounded_.end() || second == unrounded_.end()) return {};
+  return pack_pair(*element_of(low.dtype), first->second, second->second);
+}
+
 void Builder::store_vector(const Pointer& to, const Values& values) {
   const int bytes = size_in_bytes(to.dtype);
   const auto count = static_cast<int>(values.size());
@@ -260,6 +310,11 @@ void Builder::store_vector(const Pointer& to, const Values& values) {
   const DType word = integer_of(word_bytes);
   Values words(bytes * count / word_bytes, constant(Scalar::integer(word, 0)));
   for (int i = 0; i < count; ++i) {
+    if (const Value pair =
+            i % 2 == 0 && i + 1 < count ? round_together(values[i], values[i + 1]) : Value()) {
+      words[i++ / 2] = pair;
+      continue;
+    }
     Value bits =
         convert(to.dtype == DType::Bool ? values[i] : bit_cast(values[i], integer_of(bytes)), word);
     if (bytes == 2 && word_bytes > 2) bits = bits & 0xffff;
@@ -319,6 +374,66 @@ void Builder::wait_for_copies(int groups) {
   ptx(fmt::format("cp.async.wait_group {};", groups), {}, {}, Effects::Memory);
 }
 
+void Builder::in_one_lane(const std::function<void()>& body) {
+  const Value is_chosen =
+      ptx("{ .reg .pred chosen; elect.sync _|chosen, -1; selp.b32 $0, 1, 0, chosen; }",
+          {DType::I32}, {}, Effects::Warp)[0];
+  when(not_equal(is_chosen, 0), body);
+}
+
+void Builder::resize_registers(int count, bool borrows) {
+  update(fmt::format("setmaxnreg.{}.sync.aligned.u32 {};", borrows ? "inc" : "dec", count), {});
+}
+
+void Builder::create_mbarrier(const Value& address, int arrivals) {
+  update(fmt::format("mbarrier.init.shared::cta.b64 [$0], {};", arrivals), {}, {address});
+}
+
+void Builder::arrive_as_warp(const Value& mbarrier) {
+  update(
+      "{ .reg .pred chosen; elect.sync _|chosen, -1; "
+      "@chosen mbarrier.arrive.shared::cta.b64 _, [$0]; }",
+      {}, {mbarrier});
+}
+
+void Builder::arrive_and_announce(const Value& mbarrier, const Value& bytes) {
+  update("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", {}, {mbarrier, bytes});
+}
+
+void Builder::wait_for_phase(const Value& mbarrier, const Value& parity) {
+  update(
+      "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [$0], $1; "
+      "@!ended bra again; }",
+      {}, {mbarrier, parity});
+}
+
+// LLVM would copy a parameter whose address is taken, so the text names it.
+Value Builder::address_of_map(int map) {
+  return ptx(fmt::format("cvta.param.u64 $0, {}_param_{};", codegen::kernel_symbol,
+                         slots_ + OtherParameters + symbols_ + map),
+             {DType::I64}, {}, Effects::None)[0];
+}
+
+void Builder::prefetch_map(int map) {
+  update("prefetch.tensormap [$0];", {}, {address_of_map(map)});
+}
+
+void Builder::copy_box(const Value& to, int map, const Values& coordinates, const Values& taps,
+                       const Value& mbarrier) {
+  Values arguments{to, address_of_map(map), mbarrier};
+  for (const Values* more : {&coordinates, &taps})
+    std::ranges::copy(*more, std::back_inserter(arguments));
+  const std::string tap_list = registers(3 + coordinates.size(), taps.size());
+  update(fmt::format(
+             "cp.async.bulk.tensor.{}d.shared::cluster.global{}.mbarrier::complete_tx::bytes "
+             "[$0], [$1, {}], [$2]{};",
+             coordinates.size(), taps.empty() ? "" : ".im2col", registers(3, coordinates.size()),
+             taps.empty()       ? ""
+             : taps.size() == 1 ? ", {" + tap_list + "}"
+                                : ", " + tap_list),
+         {}, arguments);
+}
+
 Value Builder::shuffle(std::string_view mode, const Value& value, const Value& selector) {
   const int bytes = size_in_bytes(value.dtype);
   if (bytes < 4) return convert(shuffle(mode, convert(value, DType::I32), selector), value.dtype);
@@ -363,13 +478,14 @@ Values Builder::multiply_matrices(const MatrixInstruction& instruction, const Va
              std::vector(4, dtype), arguments, Effects::Warp);
 }
 
-Value Builder::describe_tile(const Value& start, int chunks) {
-  // In chunks: the address, an offset that swizzled tiles ignore, and that between groups of 8
-  // rows.
+Value Builder::describe_tile(const Value& start, int chunks, int offset, int panel_bytes) {
+  // In chunks: the address, the offset between panels, and that between groups of 8 rows.
   const uint64_t swizzle = chunks == 8 ? 1 : 2;
   const auto high = static_cast<uint32_t>(swizzle << 30 | uint64_t{8} * chunks);
   return ptx("mov.b64 $0, {$1, $2};", {DType::I64},
-             {unsigned_div(start, chunk_bytes) + (1 << 16), number(static_cast<int32_t>(high))},
+             {unsigned_div(start, chunk_bytes) +
+                  (offset / chunk_bytes + (panel_bytes / chunk_bytes << 16)),
+              number(static_cast<int32_t>(high))},
              Effects::None)[0];
 }
 
@@ -378,12 +494,13 @@ Values Builder::begin_batch(const Values& registers) {
 }
 
 Values Builder::multiply_tiles(const MatrixInstruction& instruction, const Values& left,
-                               const Value& right, const Values& sums) {
+                               const Value& right, const Values& sums, TileProduct how) {
   const int depth = step_depth(instruction.element);
-  // The sums are kept, and neither side is negated or transposed.
-  std::string flags = "1";
+  // Neither side is negated, and the left is never transposed.
+  std::string flags = how.replaces_sums ? "0" : "1";
   if (is_float(sums[0].dtype)) flags += ", 1, 1";
-  if (depth == 16) flags += left.size() == 1 ? ", 0, 0" : ", 0";
+  if (depth == 16 && left.size() == 1) flags += ", 0";
+  if (depth == 16) flags += how.right_is_transposed ? ", 1" : ", 0";
   Values sides = left;
   sides.push_back(right);
   return update(
@@ -423,6 +540,10 @@ Value Builder::pick_bytes(const Value& low, const Value& high, const Value& sele
 
 Value Builder::larger(const Value& a, const Value& b) {
   return ptx("max.f32 $0, $1, $2;", {DType::F32}, {a, b}, Effects::None)[0];
+}
+
+Value Builder::undefined(DType dtype) {
+  return {this, llvm::UndefValue::get(state().type(dtype)), dtype};
 }
 
 Value Builder::round_to_tf32(const Value& bits) {

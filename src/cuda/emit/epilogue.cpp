@@ -1,8 +1,6 @@
-// A block's sums pass through shared memory, so that each thread gets a vector of one row, and the
-// body is emitted once.
+#include "cuda/emit/epilogue.h"
 
 #include "codegen/elementwise.h"
-#include "cuda/emit/microkernel.h"
 #include "cuda/schedule/tiles.h"
 
 namespace vitrify::cuda {
@@ -41,7 +39,7 @@ class Epilogue {
       BodyEmitter own = corner_.batch;
       builder_.when((first_turn < down) & (j < own.index(columns.extent)), [&] {
         BodyEmitter strip = own.with(columns.variable, j);
-        load_vectors(strip, loads_of_columns(strip));
+        load_ahead(strip, [&](int load) { return is_same_for_all_rows(strip, load); });
         builder_.loop(
             first_turn, builder_.number(tile_.result_rows()), down, [&](const Value& turn) {
               const Value row = is_split_ && vectors % 8 == 4 ? half_the_banks_apart(turn) : turn;
@@ -56,21 +54,11 @@ class Epilogue {
   }
 
  private:
-  /// The loads that are the same for every row.
-  std::vector<int> loads_of_columns(const BodyEmitter& strip) const {
-    std::vector<int> loads;
-    for (int position = 0; position < std::ssize(kernel_.body); ++position) {
-      const Instruction& step = kernel_.body[position];
-      const auto is_steady = [&](const Loop& loop) {
-        return loop.role == Role::Parallel || loop.role == Role::Column ||
-               !strip.depends_on(position, loop.variable);
-      };
-      if (step.as<instruction::Load>() && step.operands.empty() &&
-          std::ranges::all_of(kernel_.loops, is_steady)) {
-        loads.push_back(position);
-      }
-    }
-    return loads;
+  bool is_same_for_all_rows(const BodyEmitter& strip, int position) const {
+    return std::ranges::all_of(kernel_.loops, [&](const Loop& loop) {
+      return loop.role == Role::Parallel || loop.role == Role::Column ||
+             !strip.depends_on(position, loop.variable);
+    });
   }
 
   /// Of a column in its row. If a vector takes two loads, its second half lies apart, so that
@@ -111,47 +99,17 @@ class Epilogue {
     }
   }
 
-  codegen::Shift lane(int64_t number) const { return {{kernel_.vector_variable, number}}; }
-
-  void provide_sums(BodyEmitter& element, const Value& address, int more_columns) const {
+  /// The halves of a gated pair lie side by side in the tile.
+  void finish(const BodyEmitter& element, const Value& address) const {
     const int count = std::min(kernel_.width, chunk_length(dtype_));
-    const int result = kernel_.find<instruction::Result>();
-    for (int next = 0; result >= 0 && next < kernel_.width;) {
-      const SharedAddress from{address, offset_of(more_columns + next)};
-      for (const Value& sum : builder_.load_shared(from, dtype_, count)) {
-        element.provide(result, sum, lane(next++));
+    ResultVector(element).finish([&](int half) {
+      Values sums;
+      for (int next = 0; next < kernel_.width; next += count) {
+        const SharedAddress from{address, offset_of(half * kernel_.block_columns() + next)};
+        std::ranges::copy(builder_.load_shared(from, dtype_, count), std::back_inserter(sums));
       }
-    }
-  }
-
-  /// The halves of a gated pair lie side by side in the tile. What belongs to neither is stored
-  /// with the last.
-  void finish(BodyEmitter element, const Value& address) const {
-    if (kernel_.loops_with(Role::Reduced).empty()) {
-      provide_sums(element, address, 0);
-      return store_vectors(element, kernel_.stores);
-    }
-    const int pair = kernel_.loop(Role::Reduced).variable;
-    std::vector<BodyEmitter> halves;
-    for (const int half : {0, 1}) {
-      provide_sums(halves.emplace_back(element.with(pair, builder_.index(half))), address,
-                   half * kernel_.block_columns());
-    }
-    if (const int fold = kernel_.find<instruction::Reduce>(); fold >= 0) {
-      const Instruction& step = kernel_.body[fold];
-      const ElementOp function = step.as<instruction::Reduce>()->function;
-      for (BodyEmitter& half : halves) load_vectors(half, step.operands);
-      for (int i = 0; i < kernel_.width; ++i) {
-        Values terms;
-        for (BodyEmitter& half : halves) terms.push_back(half.value(step.operands[0], lane(i)));
-        const Value folded = codegen::emit_elementwise(function, step.dtype, terms);
-        for (BodyEmitter& half : halves) half.provide(fold, folded, lane(i));
-      }
-    }
-    std::vector<Store> own = kernel_.stores;
-    std::erase_if(own, [&](const Store& store) { return !store.access.offset.depends_on(pair); });
-    store_vectors(halves[0], own);
-    store_vectors(halves[1], kernel_.stores);
+      return sums;
+    });
   }
 
   const Corner& corner_;
@@ -168,6 +126,51 @@ class Epilogue {
 
 void finish_tile(const Corner& corner, const Values& sums) {
   Epilogue(corner, sums[0].dtype).run(sums);
+}
+
+std::vector<BodyEmitter> halves_of(const BodyEmitter& emitter) {
+  const std::vector<Loop> pair = emitter.kernel().loops_with(Role::Reduced);
+  if (pair.empty()) return {emitter};
+  return {emitter.with(pair[0].variable, emitter.builder().index(0)),
+          emitter.with(pair[0].variable, emitter.builder().index(1))};
+}
+
+void ResultVector::load_ahead() {
+  const std::vector<Loop> keys = halves_[0].kernel().loops_with(Role::Key);
+  for (BodyEmitter& half : halves_) {
+    cuda::load_ahead(
+        half, [&](int load) { return keys.empty() || !half.depends_on(load, keys[0].variable); });
+  }
+}
+
+void ResultVector::finish(const std::function<Values(int)>& sums_of) {
+  const ScheduledKernel& kernel = halves_[0].kernel();
+  const auto lane = [&](int64_t number) {
+    return codegen::Shift{{kernel.vector_variable, number}};
+  };
+  const int result = kernel.find<instruction::Result>();
+  for (int half = 0; result >= 0 && half < std::ssize(halves_); ++half) {
+    for (int i = 0; const Value& sum : sums_of(half)) halves_[half].provide(result, sum, lane(i++));
+  }
+  if (halves_.size() == 1) return store_vectors(halves_[0], kernel.stores);
+
+  if (const int fold = kernel.find<instruction::Reduce>(); fold >= 0) {
+    const Instruction& step = kernel.body[fold];
+    const ElementOp function = step.as<instruction::Reduce>()->function;
+    for (BodyEmitter& half : halves_) load_vectors(half, step.operands);
+    for (int i = 0; i < kernel.width; ++i) {
+      Values terms;
+      for (BodyEmitter& half : halves_) terms.push_back(half.value(step.operands[0], lane(i)));
+      const Value folded = codegen::emit_elementwise(function, step.dtype, terms);
+      for (BodyEmitter& half : halves_) half.provide(fold, folded, lane(i));
+    }
+  }
+  // What belongs to neither half is stored with the last.
+  const int pair = kernel.loop(Role::Reduced).variable;
+  std::vector<Store> own = kernel.stores;
+  std::erase_if(own, [&](const Store& store) { return !store.access.offset.depends_on(pair); });
+  store_vectors(halves_[0], own);
+  store_vectors(halves_[1], kernel.stores);
 }
 
 }  // namespace vitrify::cuda

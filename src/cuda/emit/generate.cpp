@@ -59,7 +59,8 @@ class Indices {
     }
     add(kernel.iterations({Role::Parallel}));
     add(kernel.iterations({Role::Reduced}));
-    add(kernel.task_count());
+    add(kernel.maps.empty() ? kernel.task_count() : kernel.tile_count());
+    for (const TensorMap& map : kernel.maps) map.for_each_extent(add);
     if (kernel.as<form::Sort>()) add(kernel.iterations({Role::Parallel, Role::Key}) * 2);
     while (!bounds_.empty()) add(bounds_.extract(bounds_.begin()).value());
   }
@@ -90,14 +91,16 @@ struct Generated {
 };
 
 Generated generate(const ScheduledKernel& kernel, int symbols, DType index_dtype) {
-  Builder builder(kernel.slots, symbols, std::max(kernel.threads, 1), index_dtype,
-                  kernel.instruction());
+  Builder builder(kernel, symbols, index_dtype);
   std::vector<Access> writes;
   for (const Store& store : kernel.stores) writes.push_back(store.access);
   const BodyEmitter emitter(builder, kernel, writes);
   Extent scratch_bytes;
+  if (kernel.maps.empty()) builder.wait_for_earlier_kernels();
   if (kernel.as<form::Loops>()) {
     emit_loops(emitter);
+  } else if (!kernel.maps.empty()) {
+    kernel.as<form::Attention>() ? emit_bulk_attention(emitter) : emit_bulk_product(emitter);
   } else if (kernel.as<form::Attention>()) {
     emit_attention(emitter);
   } else if (kernel.as<form::Sort>()) {
@@ -115,6 +118,8 @@ class GeneratedKernel final : public CompiledKernel {
     threads = kernel.threads;
     symbols = indices_.symbols();
     halts = kernel.halts;
+    starts_early = kernel.starts_early;
+    maps = kernel.maps;
   }
 
   codegen::Receipt build() {

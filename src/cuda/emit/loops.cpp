@@ -9,6 +9,8 @@
 //   the first reducer stores what belongs to the point
 //   last pass: store what belongs to each element of the row
 //
+// A short row is *held*: its trips are straight code, which loads once for all the passes.
+//
 // A map has no pass. A scatter is a map within serial loops, which each thread runs whole.
 
 #include "codegen/elementwise.h"
@@ -68,8 +70,33 @@ class LoopEmitter {
     });
   }
 
+  /// A trip past the row's end repeats the last.
+  void hold_row(const BodyEmitter& emitter) {
+    const int64_t trips = kernel_.trips(Role::Reduced).constant_term();
+    for (int64_t first = 0; first < trips; first += schedule_.reducers) {
+      Value position = builder_.to_index(reducer_) + first;
+      Value is_real = builder_.constant(Scalar::integer(DType::Bool, 1));
+      if (first + schedule_.reducers > trips) {
+        is_real = position < trips;
+        position = codegen::min(position, trips - 1);
+      }
+      load_ahead(held_.emplace_back(at_trip(emitter, Role::Reduced, position), is_real).first);
+    }
+  }
+
   /// This thread's share of the reduced loops.
-  Values run_reduced(BodyEmitter& emitter, const Values& carried, const Trip& trip) {
+  Values run_reduced(BodyEmitter& emitter, Values carried, const Trip& trip) {
+    for (auto& [inner, is_real] : held_) {
+      if (is_real.constant()) {
+        carried = trip(inner, carried);
+      } else if (BodyEmitter own = inner; carried.empty()) {
+        builder_.when(is_real, [&] { trip(own, {}); });
+      } else {
+        const Values next = trip(inner, carried);
+        for (size_t i = 0; i < next.size(); ++i) carried[i] = select(is_real, next[i], carried[i]);
+      }
+    }
+    if (!held_.empty()) return carried;
     if (schedule_.reducers == 1)
       return run_nested(emitter, kernel_.loops_with(Role::Reduced), carried, trip);
     return builder_.loop(builder_.to_index(reducer_), emitter.index(kernel_.trips(Role::Reduced)),
@@ -82,6 +109,7 @@ class LoopEmitter {
 
   void finish_point(BodyEmitter emitter, const Value& is_real) {
     expect(!kernel_.halts || schedule_.reducers == 1, "a kernel that may halt has no barrier");
+    if (schedule_.holds_row) hold_row(emitter);
     const std::vector<int> passes = kernel_.passes_before();
     for (int number = 1; number <= std::ranges::max(passes); ++number) {
       std::vector<int> reductions;
@@ -156,8 +184,10 @@ class LoopEmitter {
         own.resize(half);
       }
       own = exchange(reductions[r], own);
-      for (size_t lane = 0; lane < own.size(); ++lane)
+      for (size_t lane = 0; lane < own.size(); ++lane) {
         emitter.provide(reductions[r], own[lane], lane_of(lane));
+        for (auto& [inner, is_real] : held_) inner.provide(reductions[r], own[lane], lane_of(lane));
+      }
     }
   }
 
@@ -211,6 +241,8 @@ class LoopEmitter {
   Value point_;
   Value reducer_;
   bool has_exchanged_ = false;
+  /// This thread's trips of a held row, and whether each is within it.
+  std::vector<std::pair<BodyEmitter, Value>> held_;
 };
 
 }  // namespace

@@ -45,7 +45,7 @@ Values step_by_warp(const MatrixInstruction& instruction, const std::vector<Valu
 }
 
 Value describe(const SharedTile& tile, const Value& start, int step) {
-  return Builder::of(start).describe_tile(start + step * 2 * chunk_bytes, tile.chunks);
+  return Builder::of(start).describe_tile(start, tile.chunks, step * 2 * chunk_bytes);
 }
 
 /// `rows` has what the instruction takes for them in each step.
@@ -88,9 +88,7 @@ Values step_by_multiply_adds(const WarpRows& left, const WarpRows& right, const 
 }  // namespace
 
 std::pair<Value, Value> warp_corner(Builder& builder, const TileSchedule& tile) {
-  // The shuffle shows ptxas that all lanes agree, so that it may use its uniform registers.
-  const Value warp = tile.uses(WarpGroup) ? builder.shuffle_from(builder.warp(), builder.number(0))
-                                          : builder.warp();
+  const Value warp = tile.uses(WarpGroup) ? builder.uniform_warp() : builder.warp();
   const Value row = unsigned_div(warp, tile.warp_columns);
   return {row * (tile.rows / tile.warp_rows),
           tile.warp_columns == 1

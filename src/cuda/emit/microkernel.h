@@ -37,10 +37,6 @@ codegen::Values multiply(const MatrixInstruction& instruction, const RowRegister
 codegen::Values multiply(const MatrixInstruction* instruction, const WarpRows& rows,
                          const WarpRows& columns, codegen::Values sums);
 
-/// Runs the kernel's body on each of the block's sums, and stores. It takes all of shared memory,
-/// in which no copy may be in flight.
-void finish_tile(const Corner& corner, const codegen::Values& sums);
-
 inline codegen::Values part_of(const codegen::Values& all, size_t first, size_t count) {
   const std::span part = std::span(all).subspan(first, count);
   return {part.begin(), part.end()};

@@ -11,6 +11,7 @@
 //   the epilogue
 
 #include "cuda/emit/decode.h"
+#include "cuda/emit/epilogue.h"
 #include "cuda/schedule/tiles.h"
 
 namespace vitrify::cuda {
@@ -32,7 +33,7 @@ class ProductEmitter {
         slice_length_(tile_.chunks * chunk_length(dtype_)),
         overlaps_(tile_.uses(MatrixInstruction::Kind::WarpGroup) && tile_.stages > 3 &&
                   !how_.is_packed() && how_.scale_group == 0),
-        corner_(find_corner(emitter)),
+        corner_(find_corner(emitter, builder_.block())),
         end_(corner_.batch.index(depth_.extent)) {
     const Value start = builder_.shared_memory(int64_t{tile_.stages} * layout_.bytes);
     const int words = tile_.rows / chunk_length(DType::I32);

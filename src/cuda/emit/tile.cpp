@@ -15,18 +15,22 @@ SharedAddress SharedTile::at(const Value& row, const Value& chunk, int more_rows
           more_rows * pitch};
 }
 
-Corner find_corner(const BodyEmitter& emitter) {
+Corner find_corner(const BodyEmitter& emitter, const Value& number, int stack) {
   BodyEmitter own = emitter;
   const ScheduledKernel& kernel = emitter.kernel();
-  Value rest = emitter.builder().block();
-  const auto take = [&](Role role, int length) {
-    const Value count = own.index(ceil_div(kernel.loop(role).extent, length));
-    const Value whole = std::exchange(rest, unsigned_div(rest, count));
-    return (whole - rest * count) * length;
-  };
-  const Value column = take(Role::Column, kernel.block_columns());
-  const Value row = take(Role::Row, kernel.tile().result_rows());
-  return {at_trip(own, Role::Parallel, rest), row, column};
+  const int height = kernel.tile().result_rows();
+  const Value down = own.index(ceil_div(kernel.loop(Role::Row).extent, height));
+  const Value across =
+      own.index(ceil_div(kernel.loop(Role::Column).extent, kernel.block_columns()));
+  const Value batch = unsigned_div(number, down * across);
+  Value rest = number - batch * down * across;
+  const Value first = unsigned_div(rest, across * stack) * stack;
+  rest = rest - first * across;
+  const bool is_even = stack == 1 || down.constant().value_or(1) % stack == 0;
+  const Value rows = is_even ? emitter.builder().index(stack) : codegen::min(down - first, stack);
+  const Value column = unsigned_div(rest, rows);
+  return {at_trip(own, Role::Parallel, batch), (first + rest - column * rows) * height,
+          column * kernel.block_columns()};
 }
 
 TileCopy::TileCopy(const BodyEmitter& emitter, const Access& matrix, std::span<const Guard> guards,

@@ -22,13 +22,14 @@ struct SharedTile {
                    int more_chunks = 0) const;
 };
 
-/// The corner of this block's tile of the result.
+/// The corner of a tile of the result.
 struct Corner {
   BodyEmitter batch;  ///< It knows the parallel loops.
   codegen::Value row;
   codegen::Value column;
 };
-Corner find_corner(const BodyEmitter& emitter);
+/// Tiles are numbered down `stack` rows of them, then across.
+Corner find_corner(const BodyEmitter& emitter, const codegen::Value& number, int stack = 1);
 
 /// Copies one tile after another of a matrix into shared memory, as one of its loops moves on.
 class TileCopy {

@@ -58,6 +58,19 @@ void load_vectors(BodyEmitter& emitter, const std::vector<int>& roots) {
   for (const int root : roots) load_behind(emitter, root, seen);
 }
 
+void load_ahead(BodyEmitter& emitter, const std::function<bool(int)>& is_wanted) {
+  const ScheduledKernel& kernel = emitter.kernel();
+  for (int position = 0; position < std::ssize(kernel.body); ++position) {
+    const Instruction& step = kernel.body[position];
+    if (!step.as<instruction::Load>() || !step.operands.empty() ||
+        (is_wanted && !is_wanted(position)))
+      continue;
+    load_vectors(emitter, {position});
+    for (int lane = 0; lane < kernel.width; ++lane)
+      emitter.value(position, {{kernel.vector_variable, lane}});
+  }
+}
+
 void store_vectors(BodyEmitter& emitter, const std::vector<Store>& stores) {
   const ScheduledKernel& kernel = emitter.kernel();
   const int variable = kernel.vector_variable;

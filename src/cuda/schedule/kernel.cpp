@@ -8,6 +8,17 @@ namespace vitrify::cuda {
 
 using fusion::attributes_of;
 
+bool TileSchedule::lends_registers() const {
+  // With a ninth warp, each thread has only 168 registers.
+  constexpr int most_sums_without = 80;
+  return is_bulk && keys == 0 && teams * warp_rows > group_warps && sums() > most_sums_without;
+}
+
+int TileSchedule::threads() const {
+  const int copying_warps = lends_registers() ? group_warps : is_bulk && keys == 0 ? 1 : 0;
+  return teams * team_threads() + copying_warps * warp_size;
+}
+
 Extent ScheduledKernel::trips(Role role) const {
   Extent total = 1;
   for (const Loop& each : loops_with(role)) total *= trips(each);
@@ -28,14 +39,18 @@ int ScheduledKernel::block_columns() const {
   return tile().result_columns() / static_cast<int>(iterations({Role::Reduced}).constant_term());
 }
 
+Extent ScheduledKernel::tile_count() const {
+  return trips(Role::Parallel) * ceil_div(loop(Role::Row).extent, tile().result_rows()) *
+         ceil_div(loop(Role::Column).extent, block_columns());
+}
+
 Extent ScheduledKernel::task_count() const {
   if (const auto* plain = std::get_if<LoopsSchedule>(&schedule)) {
     return ceil_div(trips(Role::Parallel), threads / plain->reducers);
   }
   if (std::holds_alternative<SortSchedule>(schedule)) return trips(Role::Parallel);
   if (std::holds_alternative<LibrarySchedule>(schedule)) return min(trips(Role::Parallel), 1);
-  return trips(Role::Parallel) * ceil_div(loop(Role::Row).extent, tile().result_rows()) *
-         ceil_div(loop(Role::Column).extent, block_columns());
+  return tile().most_blocks > 0 ? min(tile_count(), tile().most_blocks) : tile_count();
 }
 
 int access_width(const Access& access, const Loop& loop, int width) {
@@ -78,6 +93,7 @@ std::string to_string(const ScheduledKernel& kernel) {
       text += fmt::format(", {} reducers {}", plain->reducers,
                           plain->reducers_inside ? "inside" : "outside");
     }
+    if (plain->holds_row) text += ", holding the row";
   } else if (const auto* tile = std::get_if<TileSchedule>(&kernel.schedule)) {
     const MatrixInstruction* instruction = tile->instruction;
     text = fmt::format(
@@ -87,6 +103,11 @@ std::string to_string(const ScheduledKernel& kernel) {
                     : "multiply-adds");
     text += tile->keys > 0 ? fmt::format(", {} keys at a time", tile->keys)
                            : fmt::format(", {} slices of {} chunks", tile->stages, tile->chunks);
+    if (tile->is_bulk) text += ", in bulk";
+    if (tile->resident > 1) text += fmt::format(", {} resident", tile->resident);
+    if (tile->teams > 1) text += fmt::format(", {} teams", tile->teams);
+    if (tile->is_interleaved) text += ", interleaved";
+    if (tile->has_steady_right) text += ", right side first";
   } else if (std::holds_alternative<LibrarySchedule>(kernel.schedule)) {
     text = "library";
   }

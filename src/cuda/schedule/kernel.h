@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "cuda/arch.h"
+#include "cuda/schedule/tensor_map.h"
 #include "cuda/select/operations.h"
 #include "fusion/plan.h"
 #include "kernel/summary.h"
@@ -16,6 +17,7 @@ struct LoopsSchedule {
   int reducers = 1;
   /// Whether neighbouring threads share a point, rather than have neighbouring ones.
   bool reducers_inside = false;
+  bool holds_row = false;  ///< Whether a thread keeps its trips in registers, from pass to pass.
   auto operator<=>(const LoopsSchedule&) const = default;
 };
 
@@ -34,7 +36,24 @@ struct TileSchedule {
   /// Whether its rows are the product's columns. Only rows can be sparse, or come from registers.
   bool is_transposed = false;
 
-  int threads() const { return warp_rows * warp_columns * warp_size; }
+  // In a *bulk* tile the copy engine fills the stages, and warp groups multiply.
+
+  bool is_bulk = false;
+  /// The grids of warps in a block, which take turns at the tensor cores, each with its own tiles.
+  int teams = 1;
+  int resident = 1;  ///< The blocks that must fit on a multiprocessor.
+  /// If not 0, there are at most so many blocks, and each takes one tile after another.
+  int most_blocks = 0;
+  /// Whether the right side has a map from `map_interleaved`.
+  bool is_interleaved = false;
+  /// Whether no kernel of the program writes the right side, so that copying it need not wait.
+  bool has_steady_right = false;
+
+  int team_threads() const { return warp_rows * warp_columns * warp_size; }
+  int sums() const { return rows * columns / team_threads(); }  ///< Of a thread.
+  /// Whether a whole warp group issues the copies, in order to lend its registers to the others.
+  bool lends_registers() const;
+  int threads() const;
   int result_rows() const { return is_transposed ? columns : rows; }
   int result_columns() const { return is_transposed ? rows : columns; }
   bool uses(MatrixInstruction::Kind kind) const { return instruction && instruction->kind == kind; }
@@ -61,6 +80,9 @@ struct ScheduledKernel : Kernel {
   int slots = 0;
   /// Whether it writes to an input, and so must do nothing once the call has met a fault.
   bool halts = false;
+  /// Whether it may start before the kernel before it has ended, and waits for that by itself.
+  bool starts_early = false;
+  std::vector<TensorMap> maps;  ///< Of a bulk tile's last two operands.
 
   const Loop& vector_loop() const {
     return *std::ranges::find(loops, vector_variable, &Loop::variable);
@@ -77,6 +99,7 @@ struct ScheduledKernel : Kernel {
   Matmul multiplication() const;
   /// The columns of the result that a block makes: half of its tile's, if it folds a gated pair.
   int block_columns() const;
+  Extent tile_count() const;
   /// How many blocks it has.
   Extent task_count() const;
 

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "base/checked.h"
 #include "cuda/schedule/tiles.h"
 #include "fusion/product.h"
 
@@ -20,14 +21,22 @@ constexpr int64_t longest_run = 256;
 /// With fewer trips for each thread, sharing a row costs more than it saves.
 constexpr int64_t least_trips = 2;
 constexpr int64_t least_shared_row = 16;
+/// What a thread may hold of a row: in trips, in the bytes that it loads, and in the cost of its
+/// code.
+constexpr int64_t most_held_trips = 9;
+constexpr int64_t most_held_bytes = 256;
+constexpr int64_t most_held_cost = 4000;
 
 class Scheduler {
  public:
   Scheduler(Kernel source, const Target& target, const Integers& hints)
       : kernel_{std::move(source)}, target_(target), hints_(hints) {}
 
-  ScheduledKernel run(fusion::Slots& slots, const std::vector<Buffer>& buffers) && {
+  /// If `inputs_are_steady`, no kernel of the program writes them.
+  ScheduledKernel run(fusion::Slots& slots, const std::vector<Buffer>& buffers,
+                      bool inputs_are_steady) && {
     align_origins(slots);
+    kernel_.starts_early = target_.starts_kernels_early();
     kernel_.slots = static_cast<int>(slots.buffers.size());
     kernel_.halts = std::ranges::any_of(kernel_.stores, [&](const Store& store) {
       return buffers[slots.buffers[store.access.slot]].kind == Buffer::Kind::Updated;
@@ -39,10 +48,14 @@ class Scheduler {
       kernel_.threads = threads_for(length(kernel_.loop(Role::Key).extent) / 2);
     } else if (fusion::attributes_of<LibraryProduct>(kernel_.as<op::Target>())) {
       kernel_.schedule = LibrarySchedule{};
+      kernel_.starts_early = false;
     } else {
       kernel_.schedule = kernel_.as<form::Attention>() ? tile_for_attention() : tile_for_product();
       kernel_.threads = kernel_.tile().threads();
       vectorize(kernel_.loop(Role::Column));
+      const Buffer& right = buffers[slots.buffers[kernel_.operands[1].slot]];
+      if (kernel_.tile().is_bulk)
+        plan_bulk_copies(inputs_are_steady && right.kind == Buffer::Kind::Input);
     }
     return std::move(kernel_);
   }
@@ -116,6 +129,20 @@ class Scheduler {
     return stride_along(largest_access().offset, kernel_.loops.back().variable) == 1;
   }
 
+  bool can_hold_row(int reducers) const {
+    const std::optional<int64_t> all = kernel_.trips(Role::Reduced).constant();
+    if (kernel_.find<instruction::Reduce>() < 0 || kernel_.reduced_range() || all.value_or(0) == 0)
+      return false;
+    int64_t bytes = 0;
+    for (const Instruction& step : kernel_.body) {
+      if (step.as<instruction::Load>())
+        bytes += int64_t{kernel_.width} * std::max(size_in_bytes(step.dtype), 2);
+    }
+    const int64_t trips = checked::ceil_div(*all, reducers);
+    return trips <= most_held_trips && trips * bytes <= most_held_bytes &&
+           trips * kernel_.width * body_cost() <= most_held_cost;
+  }
+
   void schedule_loops() {
     const Loop point = kernel_.loops_with(Role::Parallel).back();
     // One thread takes the whole of a range.
@@ -138,6 +165,7 @@ class Scheduler {
            trips >= least_trips * schedule.reducers && wants_more(schedule.reducers)) {
       schedule.reducers *= 2;
     }
+    schedule.holds_row = can_hold_row(schedule.reducers);
     kernel_.threads = threads_for(points * schedule.reducers);
     kernel_.schedule = schedule;
   }
@@ -146,11 +174,34 @@ class Scheduler {
     return typical(kernel_.iterations(roles), hints_);
   }
 
+  int halves() const {
+    return static_cast<int>(kernel_.iterations({Role::Reduced}).constant_term());
+  }
+
+  /// Those of the last two operands, for boxes of so many rows each, or else none.
+  std::vector<TensorMap> find_maps(int first_rows, int second_rows) const {
+    const auto matrix = [&](int operand, Role rows, Role depth, int count) {
+      return map_matrix(kernel_.operands[operand], kernel_.loop(rows), kernel_.loop(depth), count);
+    };
+    std::optional<TensorMap> first;
+    std::optional<TensorMap> second;
+    if (kernel_.as<form::Attention>()) {
+      first = kernel_.guards.empty() ? matrix(1, Role::Key, Role::Depth, first_rows) : std::nullopt;
+      second = matrix(2, Role::Key, Role::Column, second_rows);
+    } else {
+      first = fusion::attributes_of<Convolution>(kernel_.as<op::Target>())
+                  ? map_windows(kernel_, first_rows)
+                  : matrix(0, Role::Row, Role::Depth, first_rows);
+      second = matrix(1, Role::Column, Role::Depth, second_rows);
+    }
+    return first && second ? std::vector{*first, *second} : std::vector<TensorMap>{};
+  }
+
   TileSchedule tile_for_product() const {
     return choose_tile(target_, kernel_.multiplication(),
                        {length(kernel_.iterations({Role::Parallel})), typical_of({Role::Row}),
                         typical_of({Role::Reduced, Role::Column}), typical_of({Role::Depth}),
-                        kernel_.operands[0].dtype});
+                        kernel_.operands[0].dtype, !find_maps(1, 1).empty(), halves()});
   }
 
   TileSchedule tile_for_attention() const {
@@ -158,8 +209,30 @@ class Scheduler {
                target_,
                {kernel_.operands[0].dtype, kernel_.loop(Role::Depth).extent,
                 kernel_.loop(Role::Column).extent, length(kernel_.iterations({Role::Parallel})),
-                typical_of({Role::Row}), kernel_.as<form::Attention>()->bias >= 0})
+                typical_of({Role::Row}), kernel_.as<form::Attention>()->bias >= 0,
+                kernel_.loop(Role::Key).extent, !find_maps(1, 1).empty()})
         .value();
+  }
+
+  void plan_bulk_copies(bool has_steady_right) {
+    auto& tile = std::get<TileSchedule>(kernel_.schedule);
+    // A lane has two neighbouring sums, or eight of a piece. Pairs of float32 fill their sectors.
+    const auto is_wide = [](const Store& store) { return size_in_bytes(store.access.dtype) > 2; };
+    if (kernel_.width < widest_vector || std::ranges::all_of(kernel_.stores, is_wide) ||
+        kernel_.block_columns() < piece_columns) {
+      kernel_.width = std::min(kernel_.width, 2);
+    }
+    if (tile.keys > 0) {
+      kernel_.maps = find_maps(tile.keys, tile.keys);
+      return;
+    }
+    kernel_.maps = find_maps(tile.rows, kernel_.block_columns());
+    tile.has_steady_right = has_steady_right && kernel_.starts_early;
+    const std::optional<TensorMap> interleaved =
+        map_interleaved(kernel_.operands[1], kernel_.loop(Role::Column), kernel_.loop(Role::Depth),
+                        kernel_.block_columns());
+    tile.is_interleaved = interleaved && kernel_.width == widest_vector;
+    if (tile.is_interleaved) kernel_.maps[1] = *interleaved;
   }
 
   ScheduledKernel kernel_;
@@ -170,11 +243,14 @@ class Scheduler {
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Target& target, bool fuses) {
+  fusion::Plan<Kernel> plan = fusion::make_plan(
+      graph, {.fuses = fuses, .stores_narrow = true, .region_alignment = chunk_bytes});
+  // The inputs of a region are other kernels' results.
+  const bool is_flat = std::ranges::all_of(plan.steps, &fusion::Step<Kernel>::is_kernel);
   return fusion::schedule_each<ScheduledKernel>(
-      fusion::make_plan(graph,
-                        {.fuses = fuses, .stores_narrow = true, .region_alignment = chunk_bytes}),
+      std::move(plan),
       [&](Kernel kernel, fusion::Slots& slots, const std::vector<Buffer>& buffers) {
-        return Scheduler(std::move(kernel), target, graph.hints()).run(slots, buffers);
+        return Scheduler(std::move(kernel), target, graph.hints()).run(slots, buffers, is_flat);
       });
 }
 

@@ -17,6 +17,8 @@ struct ProductShape {
   int64_t columns;  ///< Of both halves, if a block takes a gated pair.
   int64_t depth;
   DType left;
+  bool has_maps = false;  ///< Whether the copy engine can read both sides.
+  int halves = 1;         ///< Two, for a gated pair.
 };
 
 TileSchedule choose_tile(const Target& target, const Matmul& how, const ProductShape& shape);
@@ -49,6 +51,9 @@ constexpr int row_pitch(int chunks) {
   return (chunks == 4 || chunks == 8 ? chunks : chunks | 1) * chunk_bytes;
 }
 
+/// The boxes that a bulk tile needs for a row of `length` elements.
+int panels(DType dtype, int64_t length);
+
 /// The chunks in a row of attention's queries or keys: an even number, as a tensor core takes two.
 int head_chunks(DType dtype, int64_t depth);
 
@@ -59,6 +64,8 @@ struct AttentionShape {
   int64_t batch = 1;
   int64_t queries = 1;
   bool has_bias = false;
+  Extent keys;
+  bool has_maps = false;  ///< Whether the copy engine can read the keys and the values.
 };
 
 /// Nothing if no block can hold such a head.

@@ -67,10 +67,12 @@ Value implicit_gemm(Selection& selection, Graph& graph, Convolution how, Value i
                            shape);
   if ((rows * columns * depth).is_constant()) {
     const DType dtype = graph.dtype(images);
-    how.parts = choose_parts(selection.target(), {how.element},
-                             {groups * phases, rows.constant_term(), columns.constant_term(),
-                              depth.constant_term(), dtype},
-                             int64_t{8} * chunk_length(dtype));
+    const int64_t slice = int64_t{bulk_chunks} * chunk_length(dtype);
+    how.parts = choose_parts(
+        selection.target(), {how.element},
+        {groups * phases, rows.constant_term(), columns.constant_term(), depth.constant_term(),
+         dtype, divide_exactly(graph.shape(images).back(), slice).has_value()},
+        slice);
   }
   return add_parts(graph, graph.add(operation(how), {images, selection.as_matrix(graph, filters)}));
 }

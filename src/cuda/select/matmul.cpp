@@ -218,9 +218,9 @@ class Multiplier {
     if (product(shape).is_constant() && columns.is_constant()) {
       const int64_t step =
           std::lcm(slice, std::max({how.factor_group, how.scale_group, int64_t{1}}));
-      const ProductShape whole{batch.constant_term(), shape.end()[-2].constant_term(),
+      const ProductShape whole{batch.constant_term(),   shape.end()[-2].constant_term(),
                                columns.constant_term(), shape.back().constant_term(),
-                               graph_.dtype(left)};
+                               graph_.dtype(left),      true};
       if (const int64_t parts = choose_parts(target_, how, whole, step); parts > 1)
         return in_parts(how, operands, parts);
     }

@@ -144,20 +144,31 @@ class ConvolutionDefinition final : public OnChunks<Convolution> {
             : row;
     builder.kernel().for_each_index([&](Extent& index) { index = index.substitute(1, pixel); });
 
-    Shape index(images.size());
-    index.end()[-2] = group;
-    index.back() = mod(k, images.back());
+    Windows own{images, {}, Shape(images.size()), Shape(images.size())};
+    own.corner.end()[-2] = group;
+    own.corner.back() = mod(k, images.back());
     Extent tap = floor_div(k, images.back());
     for (size_t i = taps.size(); i-- > 0;) {
-      index[i + 1] = mod(row, positions[i]) * geometry.strides[i] + phases[i] +
-                     mod(tap, taps[i]) * geometry.dilations[i] - geometry.before[i];
+      own.corner[i + 1] = mod(row, positions[i]) * geometry.strides[i] - geometry.before[i];
+      own.within[i + 1] = phases[i] + mod(tap, taps[i]) * geometry.dilations[i];
       row = floor_div(row, positions[i]);
       tap = floor_div(tap, taps[i]);
       if (geometry.before[i] > 0 || geometry.after[i] > 0) {
-        builder.kernel().guards.push_back({index[i + 1], images[i + 1]});
+        builder.kernel().guards.push_back({own.corner[i + 1] + own.within[i + 1], images[i + 1]});
       }
     }
-    index[0] = row;
+    own.corner[0] = row;
+    Shape index;
+    for (int axis = 0; axis < std::ssize(images); ++axis) {
+      index.push_back(own.corner[axis] + own.within[axis]);
+      if (const auto stride = stride_along(builder.offset_of(0), axis))
+        own.strides.push_back(*stride);
+    }
+    if (own.strides.size() == images.size()) {
+      Convolution lowered = *this;
+      lowered.windows = std::move(own);
+      builder.kernel().form = operation(std::move(lowered));
+    }
     builder.add_operand(index);
     builder.add_operand(upsamples ? Shape{phases[0] * 2 + phases[1], group, column, k}
                                   : Shape{group, column, k});

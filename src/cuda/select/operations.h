@@ -50,6 +50,17 @@ struct Convolution {
   /// If so, each position gives two by two *phases* of the result, whose windows start one apart.
   /// The filters have a leading axis for them.
   bool upsamples = false;
+
+  /// How a kernel reads the images, by their axes. Its index is `corner + within`, of which the
+  /// first places a window.
+  struct Windows {
+    Shape sizes;
+    Shape strides;
+    Shape corner;
+    Shape within;
+    auto operator<=>(const Windows&) const = default;
+  };
+  std::optional<Windows> windows;  ///< Only a kernel has them, and only if its strides are plain.
   auto operator<=>(const Convolution&) const = default;
 };
 

@@ -9,7 +9,10 @@ namespace {
 
 // LLVM ignores, without a word, the way in which another of its releases is told of them.
 TEST(LaunchBounds, ReachThePtx) {
-  Builder builder(1, 0, 192, DType::I32, nullptr);
+  ScheduledKernel kernel;
+  kernel.slots = 1;
+  kernel.threads = 192;
+  Builder builder(kernel, 0, DType::I32);
   builder.store(builder.buffer(0, DType::I32, false), builder.thread());
   const std::string ptx = codegen::compile_to_assembly(builder.finish());
   EXPECT_THAT(ptx, testing::HasSubstr(".visible .entry kernel("));

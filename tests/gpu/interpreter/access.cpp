@@ -53,9 +53,15 @@ void gather(Warp& warp, Access access, uint64_t* addresses, Mask active, uint8_t
   const unsigned first = warp.first_thread;
   by_space(access.space, addresses, active, [&](Space space, Mask mask) {
     const bool checked = space == Space::shared && !access.unordered;
-    if (const uint8_t* start = checked && mask == all_lanes
-                                   ? block.shared.read_together(addresses, lanes, Size, first)
-                                   : nullptr) {
+    if (checked && block.mbarriers.is_filled(addresses[std::countr_zero(mask)])) {
+      FOR_LANES(lane, mask) {
+        block.mbarriers.read(addresses[lane], first + lane);
+        std::memcpy(rows + lane * Size, block.shared.bytes() + addresses[lane], Size);
+      }
+    } else if (const uint8_t* start =
+                   checked && mask == all_lanes
+                       ? block.shared.read_together(addresses, lanes, Size, first)
+                       : nullptr) {
 #pragma GCC unroll 8
       for (unsigned lane = 0; lane < lanes; ++lane)
         std::memcpy(rows + lane * Size, start + addresses[lane], Size);
@@ -65,6 +71,7 @@ void gather(Warp& warp, Access access, uint64_t* addresses, Mask active, uint8_t
                     Size);
       }
     } else if (space == Space::global) {
+      warp.check_not_early();
       FOR_LANES(lane, mask) {
         std::memcpy(rows + lane * Size,
                     block.global.read(addresses[lane], Size, first + lane, !access.unordered),
@@ -117,9 +124,12 @@ void scatter(Warp& warp, Access access, uint64_t* addresses, Mask active, const 
       const uint64_t address = addresses[lane];
       uint8_t* to = nullptr;
       if (space == Space::shared) {
+        if (block.mbarriers.is_filled(address))
+          fail_thread(thread, "a store over a box is not modelled");
         to = access.unordered ? block.shared.unordered(address, Size, thread, false)
                               : block.shared.write<Size>(address, thread);
       } else if (space == Space::global) {
+        warp.check_not_early();
         to = block.global.write(address, Size, thread, !access.unordered);
       } else if (space == Space::local) {
         to = local_bytes(block, address, Size, thread);

@@ -47,6 +47,14 @@ Kernel load_kernel(const Source& source, const Entry& entry, Decoder::Symbols sy
   program.shared_start = kernel.static_shared_bytes;
   for (const Variable* variable : dynamic) reserve(program.shared_start, *variable);
   for (const Variable* variable : dynamic) symbols[variable->name] = program.shared_start;
+  kernel.starts_early =
+      std::ranges::count(entry.statements, "griddepcontrol.wait", &Statement::opcode) > 0;
+  // A module's own tables may be read at any time.
+  for (const Statement& statement : entry.statements) {
+    if (kernel.starts_early && program.variables.empty() &&
+        statement.opcode.starts_with("ld.global.nc"))
+      fail("line %d: ptxas may move ld.global.nc to before griddepcontrol.wait", statement.line);
+  }
   Decoder(entry, symbols, program).decode();
   kernel.program = std::make_shared<const Program>(std::move(program));
   return kernel;
@@ -101,9 +109,9 @@ void Decoder::decode(const Statement& statement) {
   }
   guard_ = no_value;
   if (!statement.guard.name.empty()) guard_ = source({.name = statement.guard.name}, predicate);
-  const bool known = decode_access(*this) || decode_staging(*this) || decode_collective(*this) ||
-                     decode_matrix(*this) || decode_conversion(*this) || decode_floating(*this) ||
-                     decode_integer(*this);
+  const bool known = decode_access(*this) || decode_bulk(*this) || decode_staging(*this) ||
+                     decode_collective(*this) || decode_matrix(*this) || decode_conversion(*this) ||
+                     decode_floating(*this) || decode_integer(*this);
   if (!known || !modifiers_.empty()) refuse();
 }
 

@@ -82,6 +82,7 @@ class Decoder {
 
 // Each returns false, having taken nothing, if the statement is of another family.
 bool decode_access(Decoder& decoder);
+bool decode_bulk(Decoder& decoder);
 bool decode_collective(Decoder& decoder);
 bool decode_conversion(Decoder& decoder);
 bool decode_floating(Decoder& decoder);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "machine.h"
 
@@ -132,6 +133,7 @@ class Executor {
     ++block_.counts.blocks;
     block_.global.start_block();
     block_.shared.start_block();
+    block_.mbarriers.start_block(block_.shared.size());
     for (Warp& warp : warps_) {
       const unsigned count = threads_ - warp.first_thread;
       warp.alive = count >= lanes ? all_lanes : (1U << count) - 1;
@@ -139,15 +141,18 @@ class Executor {
       warp.copies.clear();
       warp.tile_reads.clear();
       warp.is_fenced = false;
+      warp.barrier = nullptr;
+      warp.is_early = kernel_.starts_early;
       for (const Preset& preset : program_.presets) {
         if (preset.special == Special::block) set(warp, preset);
       }
     }
     while (true) {
+      run_to_barrier();
       const Instruction* barrier = nullptr;
       unsigned arrived = 0;
       for (Warp& warp : warps_) {
-        const Instruction* reached = run_warp(warp);
+        const Instruction* reached = std::exchange(warp.barrier, nullptr);
         if (!reached) continue;
         if (barrier && reached != barrier) {
           fail_thread(warp.first_thread, "divergent barrier: other threads wait at line %u",
@@ -156,7 +161,7 @@ class Executor {
         barrier = reached;
         arrived += std::popcount(warp.alive);
       }
-      if (!barrier) return;
+      if (!barrier) break;
       if (arrived != threads_) {
         current_ = barrier;
         const auto waiting = std::ranges::find_if(warps_, &Warp::alive);
@@ -166,18 +171,45 @@ class Executor {
       }
       block_.global.barrier();
       block_.shared.barrier();
+      block_.mbarriers.synchronize();
+    }
+    block_.mbarriers.end_block();
+    if (std::ranges::all_of(warps_, &Warp::is_early))
+      fail_thread(0, "the block ends without griddepcontrol.wait");
+  }
+
+  // Warps take turns until each has exited or reached a barrier of the whole block.
+  void run_to_barrier() {
+    while (true) {
+      const Warp* blocked = nullptr;
+      bool has_moved = false;
+      for (Warp& warp : warps_) {
+        if (warp.barrier || !warp.alive) continue;
+        const uint64_t before = block_.counts.instructions;
+        warp.barrier = run_warp(warp);
+        has_moved |= block_.counts.instructions > before;
+        if (!warp.barrier && warp.alive) blocked = &warp;
+      }
+      if (!blocked) return;
+      if (has_moved) continue;
+      current_ = &program_.instructions[blocked->groups.back().counter];
+      fail_thread(blocked->first_thread, "deadlock: nothing will end the phase that it waits for");
     }
   }
 
-  // Returns the barrier that the warp has reached, or null if it has exited.
+  // Returns the barrier that the warp has reached, or null if it has exited or is blocked.
   const Instruction* run_warp(Warp& warp) {
+    const auto waits_for_phase = [&](const Warp::Group& group) {
+      return program_.instructions[group.counter].flow == Flow::wait;
+    };
+    for (Warp::Group& group : warp.groups) group.parked &= !waits_for_phase(group);
     while (Warp::Group* chosen = next_group(warp)) {
       const Warp::Group group = *chosen;
       *chosen = warp.groups.back();
       warp.groups.pop_back();
       if (run_group(warp, group.counter, group.mask)) return current_;
     }
-    if (warp.groups.empty()) return nullptr;
+    if (warp.groups.empty() || std::ranges::any_of(warp.groups, waits_for_phase)) return nullptr;
     current_ = &program_.instructions[warp.groups.front().counter];
     fail_thread(warp.first_thread + std::countr_zero(warp.groups.front().mask),
                 "divergent barrier: other lanes of the warp wait at line %u",
@@ -216,6 +248,10 @@ class Executor {
         }
         leave(target, mask);
         return leave(instruction + 1, active & ~mask);
+      } else if (instruction->flow == Flow::wait) {
+        instruction->handler(warp, *instruction, mask);
+        if (std::exchange(warp.is_blocked, false))
+          return --block_.counts.instructions, leave(instruction, active, true);
       } else if (instruction->flow == Flow::exit) {
         if (!warp.tile_reads.empty())
           fail_thread(warp.first_thread, "a wgmma was never waited for");

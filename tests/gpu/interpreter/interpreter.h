@@ -28,6 +28,7 @@ struct Kernel {
   uint32_t static_shared_bytes = 0;
   uint32_t most_threads = 1024;
   uint32_t required_threads = 0;  // Zero if any number will do.
+  bool starts_early = false;      // Whether it waits for the kernel before it by itself.
   std::shared_ptr<const Program> program;
 };
 

@@ -7,6 +7,7 @@
 
 #include "global_memory.h"
 #include "interpreter.h"
+#include "mbarriers.h"
 #include "shared_memory.h"
 
 namespace ptx {
@@ -31,6 +32,7 @@ enum class Flow : uint8_t {
   whole_warp,  // Waits for all the lanes that are alive.
   members,     // Waits for the lanes that its last operand names.
   barrier,
+  wait,  // Its handler may block the warp.
 };
 
 struct Instruction {
@@ -73,6 +75,7 @@ struct Block {
   uint32_t local_bytes;
   std::vector<uint8_t> local;
   Counts counts;
+  Mbarriers mbarriers;
 };
 
 struct Warp {
@@ -111,6 +114,14 @@ struct Warp {
   std::vector<TileRead> tile_reads;
   uint32_t batches = 0;
   bool is_fenced = false;
+  bool is_blocked = false;
+  const Instruction* barrier = nullptr;  // At which it waits for the whole block.
+  bool is_early = false;                 // Whether the kernel before this one may still run.
+
+  // Only the copy engine may read early, and only what no kernel writes.
+  void check_not_early() const {
+    if (is_early) fail_thread(first_thread, "access to global memory before griddepcontrol.wait");
+  }
 };
 
 // Runs the statement that follows for each lane in a mask.

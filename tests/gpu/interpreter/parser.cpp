@@ -269,6 +269,7 @@ class Parser {
     } else if (accept("[")) {
       result = operand();
       result.kind = Operand::address;
+      if (accept(",")) result.parts = operand().parts;
       expect("]");
     } else {
       result.negated = accept("!");

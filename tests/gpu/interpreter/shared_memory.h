@@ -59,6 +59,10 @@ class SharedMemory {
   }
   void land(uint32_t address, unsigned size, unsigned thread);
 
+  // For the copy engine and its readers, whom `Mbarriers` checks.
+  uint8_t* bytes() { return bytes_.data(); }
+  uint32_t size() const { return size_; }
+
   // For volatile and atomic accesses, which cannot race.
   uint8_t* unordered(uint64_t address, unsigned size, unsigned thread, bool reads);
 

@@ -11,6 +11,7 @@ namespace {
 template <unsigned Size>
 void copy_async(Warp& warp, const Instruction& instruction, Mask mask) {
   Block& block = *warp.block;
+  warp.check_not_early();
   alignas(32) uint64_t targets[lanes], sources[lanes];
   const uint32_t* lengths = warp.at(instruction.operands[2]);
   Mask reading = 0;

@@ -31,7 +31,7 @@ struct Operand {
   bool negated = false;
   std::string name;            // A symbol's, or that of an address's base.
   uint64_t bits = 0;           // A number's, or an offset from the name.
-  std::vector<Operand> parts;  // Both `{a, b}` and `a|b` are lists.
+  std::vector<Operand> parts;  // Both `{a, b}` and `a|b` are lists. An address's coordinates.
 };
 
 struct Statement {

@@ -1,4 +1,4 @@
-// wgmma, for swizzled tiles whose rows lie along the depth. Each of the four warps multiplies its
+// wgmma, for swizzled tiles. Only B may be transposed. Each of the four warps multiplies its
 // own 16 rows at once, as loads of fragments and mma.sync would. The wait reads the tiles again, so
 // a write that came before it is a race.
 #include <cstring>
@@ -17,11 +17,16 @@ const uint8_t* read_rows(Warp& warp, const Warp::TileRead& read, unsigned i) {
 }
 
 const uint8_t* read_together(Warp& warp, const Warp::TileRead& read) {
+  if (Mbarriers& mbarriers = warp.block->mbarriers; mbarriers.is_filled(read.addresses[0])) {
+    for (unsigned i = 0; i < read.count; ++i) mbarriers.read(read.addresses[i], warp.first_thread);
+    return warp.block->shared.bytes();
+  }
   return warp.block->shared.read_together(read.addresses, read.count, 16,
                                           warp.first_thread + SharedMemory::whole_warp);
 }
 
-// Two chunks of 16 rows of A, or of the 8 columns of B that start at the immediate.
+// Two chunks of 16 rows of A, or of the 8 columns of B that start at the immediate. If the mode
+// says that B is transposed, a chunk has those columns for one of the 16 depths.
 void load_tile(Warp& warp, const Instruction& instruction, Mask) {
   const unsigned matrices = instruction.outputs;
   const uint64_t* descriptors = warp.at<uint64_t>(instruction.operands[matrices]);
@@ -30,7 +35,7 @@ void load_tile(Warp& warp, const Instruction& instruction, Mask) {
     fail_thread(warp.first_thread, "the descriptors of wgmma differ");
   if (!warp.is_fenced) fail_thread(warp.first_thread, "wgmma.fence must come first");
   const Extent& block = warp.block->launch.block;
-  if (block[0] * block[1] * block[2] % (group_warps * lanes) != 0)
+  if ((warp.first_thread | (group_warps * lanes - 1)) >= block[0] * block[1] * block[2])
     fail_thread(warp.first_thread, "wgmma needs whole warp groups");
   const unsigned swizzle = descriptor >> 62;
   if (swizzle == 0 || (descriptor >> 49 & 7) != 0)
@@ -45,7 +50,11 @@ void load_tile(Warp& warp, const Instruction& instruction, Mask) {
   read.count = 8 * matrices;
   for (unsigned i = 0; i < read.count; ++i) {
     const uint64_t row = first + i % (4 * matrices), chunk = i / (4 * matrices);
-    const uint64_t plain = start + row / 8 * stride + row % 8 * pitch + chunk * 16;
+    const uint64_t panel = (descriptor >> 16 & 0x3fff) << 4;
+    const uint64_t plain =
+        instruction.mode
+            ? start + i / 8 * stride + i % 8 * pitch + 2 * first / pitch * panel + 2 * first % pitch
+            : start + row / 8 * stride + row % 8 * pitch + chunk * 16;
     // The bits above 128 bytes pick the chunk, whatever the tile's start.
     read.addresses[i] = plain ^ (plain >> 3 & (pitch - 16));
   }
@@ -53,6 +62,13 @@ void load_tile(Warp& warp, const Instruction& instruction, Mask) {
   for (unsigned i = 0; i < read.count; ++i) {
     std::memcpy(warp.at<uint8_t>(instruction.operands[i / 8]) + i % 8 * 16,
                 memory ? memory + read.addresses[i] : read_rows(warp, read, i), 16);
+  }
+  for (unsigned matrix = 0; instruction.mode && matrix < matrices; ++matrix) {
+    auto* elements = warp.at<uint16_t>(instruction.operands[matrix]);
+    for (unsigned row = 0; row < 8; ++row) {
+      for (unsigned column = 0; column < row; ++column)
+        std::swap(elements[8 * row + column], elements[8 * column + row]);
+    }
   }
 }
 
@@ -75,8 +91,10 @@ void decode_product(Decoder& decoder) {
   if (count % 4 != 0 ||
       !decoder.take("m64n" + std::to_string(2 * count) + "k" + std::to_string(types.depth)))
     decoder.refuse();
-  // Neither side may be negated or transposed.
-  for (size_t i = 4; i < decoder.operand_count(); ++i) {
+  const bool is_transposed =
+      types.depth == 16 && decoder.operand(decoder.operand_count() - 1).bits == 1;
+  // Neither side may be negated.
+  for (size_t i = 4; i < decoder.operand_count() - is_transposed; ++i) {
     if (decoder.operand(i).bits != (i < 6 ? 1 : 0)) decoder.refuse();
   }
   const std::vector<Value> a =
@@ -95,6 +113,7 @@ void decode_product(Decoder& decoder) {
     }
     const std::vector<Value> b = emit_collective(decoder, load_tile, 2, {descriptor});
     decoder.last().immediate = static_cast<int64_t>(2 * first);
+    decoder.last().mode = is_transposed;
     const std::vector<Value> results = emit_collective(decoder, types.multiply, 4, {a, b, sums});
     for (size_t i = 0; i < 4; ++i)
       decoder.assign(decoder.operand(0).parts[first + i], results[i], b32);

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 
 import numpy as np
 import torch
@@ -35,6 +35,37 @@ def current_stream() -> c_void_p:
     return c_void_p(torch.cuda.current_stream().cuda_stream)
 
 
+def _as_parameter(argument: torch.Tensor | int | bytes) -> c_void_p | ctypes.Array:
+    if isinstance(argument, bytes):
+        return ctypes.create_string_buffer(argument)
+    return c_void_p(argument if isinstance(argument, int) else argument.data_ptr())
+
+
+def tensor_map(
+    tensor: torch.Tensor, box: list[int], windows: list[tuple[int, int, int]] = ()
+) -> bytes:
+    """Of 16-bit elements, swizzled. All lists have the innermost axis first.
+
+    With `windows`, each a lower corner, an upper corner and a step, `box` is channels and pixels.
+    """
+
+    def array(kind: type, numbers: list[int]) -> ctypes.Array:
+        return (kind * 5)(*numbers)
+
+    memory = ctypes.create_string_buffer(192)
+    start = -ctypes.addressof(memory) % 64
+    strides = [2 * stride for stride in tensor.stride()[-2::-1]]
+    layout = array(c_uint64, tensor.shape[::-1]), array(c_uint64, strides)
+    head = byref(memory, start), 1, tensor.dim(), c_void_p(tensor.data_ptr()), *layout
+    tail = array(c_int, [1, *(step for *_, step in windows), 1, 1, 1, 1][:5]), 0, 3, 0, 0
+    if windows:
+        corners = (array(c_int, [window[i] for window in windows]) for i in (0, 1))
+        call("cuTensorMapEncodeIm2col", *head, *corners, *box, *tail)
+    else:
+        call("cuTensorMapEncodeTiled", *head, array(c_int, box), *tail)
+    return memory.raw[start : start + 128]
+
+
 class Kernel:
     """A kernel in the context of PyTorch's current device."""
 
@@ -57,20 +88,20 @@ class Kernel:
 
     def launch(
         self,
-        *arguments: torch.Tensor | int,
+        *arguments: torch.Tensor | int | bytes,
         grid: tuple[int, ...] = (1,),
         threads: int = 32,
         shared_bytes: int = 0,
     ) -> None:
         """Queues the kernel on the current stream. An integer may fill 32 or 64 bits."""
-        values = [c_void_p(a if isinstance(a, int) else a.data_ptr()) for a in arguments]
+        values = list(map(_as_parameter, arguments))
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         shape = (*(*grid, 1, 1)[:3], threads, 1, 1)
         call(
             "cuLaunchKernel", self.function, *shape, shared_bytes, current_stream(), pointers, None
         )
 
-    def run(self, *arguments: torch.Tensor | int, **shape: object) -> None:
+    def run(self, *arguments: torch.Tensor | int | bytes, **shape: object) -> None:
         self.launch(*arguments, **shape)
         call("cuStreamSynchronize", current_stream())
 

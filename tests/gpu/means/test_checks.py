@@ -140,7 +140,7 @@ def test_an_update_in_place_happens_once() -> None:
 
 @pytest.mark.parametrize(
     "statement",
-    ["griddepcontrol.wait", "add.sat.s32 r1, r1, r1", "ld.global.acquire.gpu.u32 r1, [in]"],
+    ["barrier.cluster.wait", "add.sat.s32 r1, r1, r1", "ld.global.acquire.gpu.u32 r1, [in]"],
 )
 def test_an_unknown_instruction_is_refused_by_name(statement: str) -> None:
     with pytest.raises(

@@ -1,6 +1,6 @@
 """Each modelled family of instructions against the manual, on the interpreter or on a card.
 
-On a card, if the environment variable OUT names a folder, what the card gave is saved there.
+On a card, if the environment variable RECORDINGS names a folder, what the card gave is saved there.
 Copies of those files in `recorded/` are replayed on the interpreter.
 """
 
@@ -35,7 +35,7 @@ def replay(path: Path) -> None:
 def test_an_instruction_follows_the_manual(subject: probe.Probe) -> None:
     case = subject.case(np.random.default_rng(zlib.crc32(subject.name.encode())))
     outputs = probe.run(subject.body, case)
-    if (folder := os.environ.get("OUT")) and not standin_control.is_active():
+    if (folder := os.environ.get("RECORDINGS")) and not standin_control.is_active():
         card = "sm_{}{}".format(*torch.cuda.get_device_capability())
         record(Path(folder, f"{card}-{subject.name}.npz"), subject.body, case, outputs)
     probe.compare(outputs, case)

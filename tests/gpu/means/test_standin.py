@@ -83,7 +83,9 @@ def test_work_runs_only_when_a_wait_forces_it() -> None:
     assert standin_control.host_view(y).item() == 0 and standin_control.counters().waits == 0
     done.synchronize()
     assert standin_control.host_view(y).item() == 2 and standin_control.counters().waits == 1
-    assert standin_control.launches() == [(0, mock.ANY, 0, (1, 1, 1), (1, 1, 1), 0, "kernel")]
+    (launch,) = standin_control.launches()
+    assert launch[:7] == (0, mock.ANY, 0, (1, 1, 1), (1, 1, 1), 0, "kernel")
+    assert launch.slots[:2] == (x.data_ptr(), y.data_ptr())
 
 
 def test_polling_ends_and_events_measure_time() -> None:

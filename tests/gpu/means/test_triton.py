@@ -61,6 +61,16 @@ def test_wgmma_from_registers():
     assert re.search(r"wgmma.mma_async[^;]*\}, \{", ptx) and is_exact
 
 
+@pytest.mark.parametrize("width", [64, 128])
+def test_wgmma_of_a_transposed_right_side(width):
+    a, b = torch.randint(-8, 9, (80, 128)).float(), torch.randint(-8, 9, (128, 144)).float()
+    c = torch.empty(80, 144, device="cuda")
+    sides = a.half().cuda(), b.half().cuda()
+    ptx = run("matmul", (2, 3), *sides, c, 80, 144, 128, capability=90, width=width)
+    assert re.search(rf"wgmma.mma_async[^;]*m64n{width}k16[^;]*, 0, 1;", ptx)
+    assert torch.equal(c.cpu(), a @ b)
+
+
 def test_a_tile_that_is_overwritten_before_its_wgmma_is_waited_for_is_a_race():
     with pytest.raises(DriverError, match=r"race|in flight"):
         linear(
@@ -76,7 +86,7 @@ def test_matmul(dtype: torch.dtype) -> None:
     torch.manual_seed(0)
     a, b = torch.randint(-8, 9, (80, 112)).float(), torch.randint(-8, 9, (112, 96)).float()
     c = torch.empty(80, 96, device="cuda")
-    ptx = run("matmul", (2, 2), a.to("cuda", dtype), b.to("cuda", dtype), c, 80, 96, 112)
+    ptx = run("matmul", (2, 2), a.to("cuda", dtype), b.to("cuda", dtype), c, 80, 96, 112, width=64)
     assert "mma.sync" in ptx and "cp.async" in ptx
     assert torch.equal(c.cpu(), a @ b)
 

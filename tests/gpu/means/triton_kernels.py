@@ -31,10 +31,10 @@ def compile_for(capability, name, types, constants, warps, stages):
 
 
 @triton.jit
-def matmul(a, b, c, m, n, k):
+def matmul(a, b, c, m, n, k, width: tl.constexpr):
     rows = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
-    columns = tl.program_id(1) * 64 + tl.arange(0, 64)[None, :]
-    sums = tl.zeros([64, 64], tl.float32)
+    columns = tl.program_id(1) * width + tl.arange(0, width)[None, :]
+    sums = tl.zeros([64, width], tl.float32)
     for first in range(0, k, 32):
         depths = first + tl.arange(0, 32)
         left = tl.load(a + rows * k + depths[None, :], (rows < m) & (depths[None, :] < k), 0.0)

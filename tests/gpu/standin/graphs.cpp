@@ -18,8 +18,9 @@ struct KernelNode {
 struct Node {
   const Graph* graph;
   size_t position;
-  Event* event;  // That which it records, if any.
-  bool is_kernel;
+  Event* event;            // That which it records, if any.
+  const Function* kernel;  // That which it launches, if any.
+  bool follows_last;
 };
 
 struct Executable {
@@ -61,13 +62,16 @@ Work bind(const KernelNode& node) {
   return bind_kernel(node.function, node.grid, node.block, node.shared_bytes, node.arguments);
 }
 
-Node* append(Graph* graph, Node* const* after, size_t count, Work work, bool is_kernel = false) {
+[[noreturn]] void refuse_other_shape() {
+  refuse(not_supported, "only a chain of nodes is modelled");
+}
+
+Node* append(Graph* graph, Node* const* after, size_t count, Work work,
+             const Function* kernel = nullptr) {
   std::deque<Node>& own = nodes_of(graph);
-  if (own.empty() ? count != 0 : count != 1 || *after != &own.back()) {
-    refuse(not_supported, "only a chain of nodes is modelled");
-  }
+  if (count > 0 && (own.empty() || count > 1 || *after != &own.back())) refuse_other_shape();
   graph->push_back(std::move(work));
-  return &own.emplace_back(Node{graph, graph->size() - 1, nullptr, is_kernel});
+  return &own.emplace_back(Node{graph, graph->size() - 1, nullptr, kernel, count > 0});
 }
 
 }  // namespace
@@ -78,7 +82,8 @@ STANDIN_EXPORT int cuGraphCreate(Graph** graph, unsigned) {
 
 STANDIN_EXPORT int cuGraphAddKernelNode_v2(Node** node, Graph* graph, Node* const* after,
                                            size_t count, const KernelNode* kernel) {
-  return driver(__func__, [&] { *node = append(graph, after, count, bind(*kernel), true); });
+  return driver(__func__,
+                [&] { *node = append(graph, after, count, bind(*kernel), kernel->function); });
 }
 
 STANDIN_EXPORT int cuGraphAddEventRecordNode(Node** node, Graph* graph, Node* const* after,
@@ -95,10 +100,29 @@ STANDIN_EXPORT int cuGraphAddChildGraphNode(Node** node, Graph* graph, Node* con
   });
 }
 
+// Only for a programmatic edge. Its kernels still run in turn, so the interpreter checks the wait.
+STANDIN_EXPORT int cuGraphAddDependencies_v2(Graph* graph, Node* const* from, Node* const* to,
+                                             const uint64_t* data, size_t count) {
+  return driver(__func__, [&] {
+    constexpr uint64_t programmatic = 0x010001;
+    nodes_of(graph);
+    if (count != 1 || !data || *data != programmatic || (*from)->position + 1 != (*to)->position)
+      refuse_other_shape();
+    if (!(*from)->kernel || !(*to)->kernel || (*to)->follows_last)
+      refuse(invalid_value, "a programmatic edge is the only one between two kernels");
+    if (!starts_early(*(*to)->kernel)) refuse(invalid_value, "the later kernel would not wait");
+    (*to)->follows_last = true;
+    ++state().counters.early_starts;
+  });
+}
+
 STANDIN_EXPORT int cuGraphInstantiateWithFlags(Executable** executable, Graph* graph, uint64_t) {
   return driver(__func__, [&] {
     check_safe_from_capture();
     const std::deque<Node>& own = nodes_of(graph);
+    for (const Node& node : own) {
+      if (node.position > 0 && !node.follows_last) refuse_other_shape();
+    }
     executables().insert(*executable = new Executable{use_device(), graph, *graph, {}});
     for (const Node& node : own) {
       if (node.event) (*executable)->events[node.position] = node.event;
@@ -112,7 +136,7 @@ STANDIN_EXPORT int cuGraphExecKernelNodeSetParams_v2(Executable* handle, const N
   return driver(__func__, [&] {
     Executable& executable = find(handle);
     nodes_of(executable.source);
-    if (node->graph != executable.source || !node->is_kernel)
+    if (node->graph != executable.source || !node->kernel)
       refuse(invalid_value, "no such kernel node");
     executable.work[node->position] = bind(*kernel);
     ++state().counters.node_updates;

@@ -134,6 +134,8 @@ void allow_shared_bytes(Function* function, int bytes) {
   function->most_dynamic_bytes = bytes;
 }
 
+bool starts_early(const Function& function) { return function.kernel.starts_early; }
+
 Work bind_kernel(Function* function, const ptx::Extent& grid, const ptx::Extent& block,
                  uint32_t shared_bytes, void** arguments) {
   check_handle(function, use_device());
@@ -164,6 +166,13 @@ void launch(Function* function, const ptx::Extent& grid, const ptx::Extent& bloc
                       grid,
                       block};
   function->kernel.name.copy(record.kernel, sizeof record.kernel - 1);
+  for (const auto& [offset, size] : function->kernel.parameters) {
+    if (size == sizeof record.maps[0] && record.map_count < std::size(record.maps))
+      std::memcpy(record.maps[record.map_count++], *arguments, size);
+    if (size == sizeof(uint64_t) && offset < sizeof record.slots)
+      std::memcpy(&record.slots[offset / size], *arguments, size);
+    ++arguments;
+  }
   state().launches.push_back(record);
   if (state().launches.size() > remembered_launches) state().launches.pop_front();
 }

@@ -68,7 +68,7 @@ constexpr uint32_t default_shared_bytes = 48 * 1024;
 
 // standin_control.py mirrors these two.
 struct Counters {
-  uint64_t launches, waits, graph_launches, node_updates, graphs;
+  uint64_t launches, waits, graph_launches, node_updates, graphs, early_starts;
   uint64_t calls[device_count], driver_calls[device_count];
   ptx::Counts kernels;
 };
@@ -78,6 +78,9 @@ struct LaunchRecord {
   uint32_t shared_bytes;
   ptx::Extent grid, block;
   char kernel[128];
+  uint64_t slots[64];  // The first of its arguments.
+  uint8_t maps[2][128];
+  uint64_t map_count;
 };
 
 struct Device {

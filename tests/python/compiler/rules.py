@@ -271,7 +271,8 @@ def scatter(d, x):
 def sort(d, x):
     axis, item, descending = d.axis(x), d.randrange(2), d.chance(0.5)
     if d.chance(0.5):
-        how = f"dim={axis}, descending={descending}, stable={d.chance(0.5)}"
+        # Eager promises no order among equal elements, unless the sort is stable.
+        how = f"dim={axis}, descending={descending}, stable={d.chance(0.5) or item == 1}"
         return d.add(f"{x}.sort({how})[{item}]")
     count = d.choice((1, 2, 5, d.size()))
     ordered = item == 0 or d.chance(0.7)

@@ -42,7 +42,7 @@ class Host:
 def target(device: torch.device, tf32: int) -> _core.CudaTarget:
     """Raises `DeviceError` if Vitrify cannot use the card."""
     card, allowed = _core.open_card(device.index), cuda.Tf32(tf32)
-    return _core.CudaTarget(
+    target = _core.CudaTarget(
         card.multiprocessors,
         card.shared_bytes,
         tf32_matmul=cuda.Tf32.MATMUL in allowed,
@@ -51,3 +51,5 @@ def target(device: torch.device, tf32: int) -> _core.CudaTarget:
         capability=card.capability,
         driver=card.driver,
     )
+    target.pinned_tile, target.pinned_parts = card.pinned_tile, card.pinned_parts
+    return target
