@@ -54,6 +54,14 @@ def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+def around(
+    owner: Any, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Replaces a function or a method with `wrapper`, which is given the original first."""
+    usual = getattr(owner, name)
+    return replaced(owner, name, lambda *args, **kwargs: wrapper(usual, *args, **kwargs))
+
+
 def is_profiling() -> bool:
     """Whether `torch.profiler` is recording."""
     return torch.autograd.profiler._is_profiler_enabled

@@ -17,7 +17,7 @@ _GO_BETWEENS = (torch.__file__, sym_node.__file__, symbolic_shapes.__file__)
 
 _OPERATIONS_FOLDERS = (_torch.TORCH_FOLDER, f"{Path(__file__).parent}/")
 
-_ONLY_CHOOSE_LAYOUTS = frozenset(
+ONLY_CHOOSE_LAYOUTS = frozenset(
     [
         *("view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"),
         *("contiguous", "is_contiguous", "sym_is_contiguous", "clone", "to", "_to_copy"),
@@ -25,6 +25,7 @@ _ONLY_CHOOSE_LAYOUTS = frozenset(
         *("matmul", "linear", "einsum", "mm", "bmm", "addmm", "baddbmm", "where", "index"),
         *("convolution", "_convolution", "conv1d", "conv2d", "conv3d"),
         *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+        *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
         *("batch_norm", "layer_norm", "group_norm", "instance_norm"),
         *("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu"),
     ]
@@ -59,7 +60,7 @@ def identify(frame: FrameType, offers_a_fallback: bool, is_general: bool) -> Ask
         is_general
         or file == _prims_common.__file__
         or asker.f_code.co_name == "_scatter_meta_output"
-        or name in _ONLY_CHOOSE_LAYOUTS
+        or name in ONLY_CHOOSE_LAYOUTS
         or torch.Tag.pointwise in getattr(operation, "tags", ())
     )
     return Asker.LAYOUT if is_harmless else Asker.OPERATION

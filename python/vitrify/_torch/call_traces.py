@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vitrify import _torch
-from vitrify._torch import Operation
+from vitrify._torch import Operation, askers, lone_batches
 
 _aten = torch.ops.aten
 _RENAMED = {_aten.detach.default: _aten.alias.default}
@@ -130,12 +130,15 @@ class CallTraces:
         args, kwargs = map_aggregate(
             (args, kwargs), lambda x: examples[x] if isinstance(x, Operand) else x
         )
-        with _Recorder(list(examples.values()), self._replacements) as recorder:
+        name = _torch.operation_name(target)
+        with (
+            _Recorder(list(examples.values()), self._replacements) as recorder,
+            lone_batches.answering_generally(name in askers.ONLY_CHOOSE_LAYOUTS),
+        ):
             if isinstance(target, str):
                 result = getattr(args[0], target)(*args[1:], **kwargs)
             else:
                 result = target(*args, **kwargs)
-        name = _torch.operation_name(target)
         is_in_place = name.endswith("_") and not name.endswith("__") and operands
         if is_in_place and not recorder.steps:  # Such as `requires_grad_`.
             raise Unsuited(f"{name} changes a tensor, but not its elements")
@@ -191,7 +194,8 @@ class _Recorder(TorchDispatchMode):
             return result
         writes = _torch.mutates(operation)
         pure = _out_of_place(operation) if writes else _RENAMED.get(operation, operation)
-        result = (pure if writes else operation)(*args, **kwargs)
+        with lone_batches.answering_generally():  # This only finds the result's layout.
+            result = (pure if writes else operation)(*args, **kwargs)
         self.steps.append(Step(pure, self.as_slots(args), self.as_slots(kwargs), result, writes))
         if not writes:
             self._add_slots(result if isinstance(result, list | tuple) else [result])

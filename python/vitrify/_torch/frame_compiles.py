@@ -27,7 +27,7 @@ from torch._dynamo.variables import builder
 from torch._guards import GuardsSet, Source
 from torch.utils._ordered_set import OrderedSet
 
-from vitrify._torch import replaced, scope, shortcuts, weight_paths
+from vitrify._torch import replaced, scope, shortcuts, unseen, weight_paths
 from vitrify._torch.guards.binding import FAILURES
 from vitrify._torch.guards.checking import Guards
 from vitrify._torch.guards.translate import Untranslatable, translate
@@ -97,7 +97,12 @@ def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
         ):
             built = usual(output, code, *args, **kwargs)
         try:
-            guards = Guards(*translate(graph, sizes.code_list or ()), scope_of(frame))
+            guards = Guards(
+                *translate(
+                    graph, sizes.code_list or (), spared.get(graph.tracing_context, unseen.Unseen())
+                ),
+                scope_of(frame),
+            )
             if (values := guards.start(frame.locals)) is None:
                 raise Untranslatable(guards.objection(frame.locals))
         except (Untranslatable, *FAILURES) as reason:
@@ -125,6 +130,7 @@ def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
         replaced(convert_frame.DynamoOutput, "build_guards", build_guards),
         replaced(builder, "make_dupe_guard", _alias_guard),
         weight_paths.passing_modules(frame.model),
+        unseen.finding() as spared,
     ):
         yield found
 

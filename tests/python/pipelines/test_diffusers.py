@@ -66,6 +66,19 @@ def test_a_pipeline_serves_other_prompts_and_sizes(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["stable_diffusion", "sdxl"])
+def test_ordinary_use_compiles_each_part_twice(name):
+    pipe, twin = with_twin(name)
+    assert_draws_alike(pipe, twin, "sand")
+    assert_draws_alike(pipe, twin, ["sand", "a glass teapot"], size=48)
+    assert_draws_alike(pipe, twin, "sand", size=64, is_warm=True, guidance_scale=1.0)
+    for kind in (diffusers.EulerDiscreteScheduler, diffusers.DDIMScheduler):
+        for one in (pipe, twin):
+            one.scheduler = kind.from_config(one.scheduler.config)
+        assert_draws_alike(pipe, twin, ["a", "b", "c"], is_warm=True)
+
+
+@pytest.mark.slow
 def test_a_pipeline_made_from_a_compiled_one_compiles_the_vaes_encoder():
     pipes = [
         diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe)
@@ -125,6 +138,21 @@ def test_a_lora_is_loaded_fused_and_unloaded(tmp_path):
     # This leaves the modules as they were, and changes only their weights, through `.data`.
     baked = after(load, kind.fuse_lora, kind.unload_lora_weights, is_warm=True)
     assert relative_error(baked, loaded) <= TOLERANCE
+
+
+@pytest.mark.slow
+def test_a_fused_lora_compiles_nothing_although_it_freezes_the_models(tmp_path):
+    lora = save_lora(tmp_path)
+    pipe, twin = with_twin("stable_diffusion")
+    plain = assert_draws_alike(pipe, twin, "sand")
+    assert pipe.unet.conv_in.weight.requires_grad
+    for one in (pipe, twin):
+        one.load_lora_weights(lora)
+        one.fuse_lora()
+        one.unload_lora_weights()
+    assert not pipe.unet.conv_in.weight.requires_grad
+    styled = assert_draws_alike(pipe, twin, "sand", is_warm=True)
+    assert relative_error(styled, plain) > 100 * TOLERANCE
 
 
 @pytest.mark.slow

@@ -304,15 +304,16 @@ class Reasons:
         if number in self.program.constants:
             return f"{name} == {self.program.constants[number]!r}"
         if (kind := self.program.tensors.get(number)) is not None:
-            return f"{name} is a {kind.dtype} tensor of sizes {kind.sizes}, strides {kind.strides}"
+            return f"{name} is {kind}"
         return f"{name} is as it was traced"
 
-    def of_tensors(self, numbers: Sequence[int], *values: Any) -> str:
+    def of_tensors(self, numbers: Sequence[int], *values: Any) -> str | Stale:
+        """The quick check also fails on what may vary, and is then made anew."""
         pairs = zip(numbers, values, strict=True)
         misfits = (
             self.of_step(n) for n, value in pairs if not self.program.tensors[n].admits(value)
         )
-        return next(misfits, _TWICE)
+        return next(misfits, _TWICE if len(set(map(id, values))) < len(values) else Stale())
 
     def of_condition(self, number: int) -> str:
         def spell(measure: re.Match[str]) -> str:

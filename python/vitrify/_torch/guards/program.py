@@ -89,13 +89,14 @@ def fetcher(kind: str, expression: Hashable = None) -> Callable[[Any, Any], Any]
 
 
 class TensorKind(NamedTuple):
+    """Whatever may vary is None."""
+
     is_parameter: bool
-    dtype: torch.dtype
+    dtype: torch.dtype | None
     device: torch.device
-    requires_grad: bool
+    requires_grad: bool | None
     dispatch_keys: int
     sizes: tuple[int | None, ...]
-    """None where it may vary."""
     strides: tuple[int | None, ...]
 
     @staticmethod
@@ -108,9 +109,17 @@ class TensorKind(NamedTuple):
     def admits(self, value: Any) -> bool:
         if not is_plain_tensor(value) or value.dim() != len(self.sizes):
             return False
-        actual = zip((*self.sizes, *self.strides), (*value.shape, *value.stride()), strict=True)
-        fits = all(expected is None or expected == size for expected, size in actual)
-        return fits and TensorKind.of(value, self.sizes, self.strides) == self
+        own = TensorKind.of(value, value.shape, value.stride())
+        pairs = zip(self._facts(), own._facts(), strict=True)
+        return all(expected is None or expected == actual for expected, actual in pairs)
+
+    def _facts(self) -> tuple[object, ...]:
+        return *self[:-2], *self.sizes, *self.strides
+
+    def __str__(self) -> str:
+        kind = "parameter" if self.is_parameter else "tensor"
+        gradients = "" if self.requires_grad is None else f", requires_grad={self.requires_grad}"
+        return f"a {kind} of {self.dtype or 'any dtype'} on {self.device}, with sizes {self.sizes}, strides {self.strides}{gradients}"
 
 
 def is_plain_tensor(value: Any) -> bool:

@@ -24,6 +24,7 @@ from vitrify._torch.guards.program import (
     is_equal,
     is_plain_tensor,
 )
+from vitrify._torch.unseen import Unseen
 
 _OF_THE_THREAD = frozenset(
     (
@@ -48,11 +49,13 @@ class Untranslatable(Exception):
     """Dynamo's own guards must serve."""
 
 
-def translate(output: Any, conditions: Sequence[str]) -> tuple[Program, dict[int, object]]:
+def translate(
+    output: Any, conditions: Sequence[str], unseen: Unseen
+) -> tuple[Program, dict[int, object]]:
     """Also gives the objects that steps must give. `conditions` is Dynamo's code for the sizes."""
     if output.aotautograd_guards or output.torch_function_mode_stack:
         raise Untranslatable("it depends on a mode, or on how inputs overlap")
-    translator = _Translator(output)
+    translator = _Translator(output, unseen)
     for guard in sorted(output.guards, key=Guard.sort_key):
         translator.add(guard)
     translator.add_conditions(conditions)
@@ -61,7 +64,8 @@ def translate(output: Any, conditions: Sequence[str]) -> tuple[Program, dict[int
 
 
 class _Translator:
-    def __init__(self, output: Any) -> None:
+    def __init__(self, output: Any, unseen: Unseen) -> None:
+        self._unseen = unseen
         self.program = Program()
         self.objects: dict[int, object] = {}
         self._output = output
@@ -288,7 +292,12 @@ class _Translator:
             raise Untranslatable("a tensor is of another kind than the plain one")
         layout = self._output.input_source_to_sizes_strides[guard.originating_source]
         sizes, strides = (convert_to_concrete_values(layout[name]) for name in ("size", "stride"))
-        self.program.tensors[number] = TensorKind.of(tensor, sizes, strides)
+        kind = TensorKind.of(tensor, sizes, strides)
+        if kind.is_parameter and self._unseen.gradients:
+            kind = kind._replace(requires_grad=None)
+        if guard.name in self._unseen.converted:
+            kind = kind._replace(dtype=None, strides=(None,) * len(strides))
+        self.program.tensors[number] = kind
         self._tensor_names[guard.name] = number
 
     def keep_builtins(self) -> None:
@@ -319,7 +328,7 @@ class Reader(_Translator):
     """Reads values and what guards would require of them, in the midst of a trace."""
 
     def __init__(self, output: Any) -> None:
-        super().__init__(output)
+        super().__init__(output, Unseen())
         self._seen: list[Any] = []
 
     def value(self, source: Source) -> Any:

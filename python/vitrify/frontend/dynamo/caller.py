@@ -24,6 +24,10 @@ class InPlace(Protocol):
     @property
     def owner(self) -> nn.Module | None: ...
 
+    @property
+    def compiler(self) -> object:
+        """It is the same for all the parts of one object."""
+
 
 class _Thread(threading.local):
     entry_point: InPlace | None = None

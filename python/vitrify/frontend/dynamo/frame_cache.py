@@ -52,9 +52,9 @@ class _Entry:
 
 
 def key_of(
-    frame: Frame, arguments: Sequence[Any], options: Options, has_varied: bool
+    frame: Frame, arguments: Sequence[Any], options: Options, variation: tuple[bool, ...]
 ) -> str | None:
-    """The classes only keep apart the models that share a decorator. `has_varied` keeps a process
+    """The classes only keep apart the models that share a decorator. `variation` keeps a process
     whose sizes are fixed from another's slower code for sizes that vary."""
     # What is kept has all the guards, and loading it would pass a filter by.
     if not storing.is_on(options) or frame.filters_guards:
@@ -71,7 +71,7 @@ def key_of(
         code,
         frame.globals.get("__name__"),
         frame.is_whole,
-        has_varied,
+        variation,
         classes,
         list(filter(None, marks)),
     )

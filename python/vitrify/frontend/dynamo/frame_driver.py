@@ -34,6 +34,8 @@ class _History:
 _histories: weakref.WeakKeyDictionary[object, dict[types.CodeType, _History]] = (
     weakref.WeakKeyDictionary()
 )
+_with_batches: weakref.WeakSet[object] = weakref.WeakSet()
+"""The calls of `vitrify.compile` of which some part has been traced for a batch above 1."""
 
 
 @functools.cache
@@ -44,7 +46,9 @@ def install() -> None:
 
 def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     checking.raise_interruption()
-    if caller.thread.entry_point is None:  # Under `torch.compile`, only the guards are Vitrify's.
+    entry_point = caller.thread.entry_point
+    if entry_point is None or entry_point.compiler is None:
+        # Under `torch.compile`, only the guards are Vitrify's.
         if not storing.is_ordinary_trace():
             return trace()
         with frame_compiles.taking_over_guards(frame):
@@ -54,16 +58,23 @@ def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     history = _histories.setdefault(frame.model, {}).setdefault(frame.code, _History())
     history.shapes.add(tuple(x.shape for x in arguments if type(x) is Tensor and not x.is_nested))
     has_varied = len(history.shapes) > 1
-    policy = varying_sizes.policy_for(arguments, has_varied) if dynamism.is_automatic() else None
+    if varying_sizes.batch_of(arguments) > 1:
+        _with_batches.add(entry_point.compiler)
+    has_batches = has_varied and entry_point.compiler in _with_batches
+    policy = (
+        varying_sizes.policy_for(arguments, has_varied, has_batches)
+        if dynamism.is_automatic()
+        else None
+    )
 
-    key = frame_cache.key_of(frame, arguments, options, has_varied)
+    key = frame_cache.key_of(frame, arguments, options, (has_varied, has_batches))
     if (
         key
         and frame.has_room()
         and (loaded := frame_cache.find(key, frame, options, history.sightings)) is not None
     ):
         return loaded
-    with dynamism.following(policy, history.sightings) as sightings:
+    with dynamism.following(policy, history.sightings, has_varied) as sightings:
         if not storing.is_ordinary_trace():
             return trace()
         graphs: dict[int, frame_cache.Graph] = {}

@@ -5,7 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from vitrify._torch.dynamism import Policy
+from vitrify._torch.dynamism import Policy, Varying
+
+MAX_NESTING = 2
+"""How deep among the arguments a tensor counts as one, as in the conditions of SDXL."""
 
 
 def arguments_in(variables: Mapping[str, Any]) -> Iterator[Any]:
@@ -17,20 +20,39 @@ def arguments_in(variables: Mapping[str, Any]) -> Iterator[Any]:
             yield value
 
 
-def policy_for(arguments: Sequence[Any], has_changed: bool) -> Policy | None:
-    """`has_changed` says whether an earlier trace had other sizes."""
+def batch_of(arguments: Sequence[Any]) -> int:
+    """The first size of the first tensor, or 0."""
+    return next(map(len, _tensors_in(arguments, MAX_NESTING)), 0)
+
+
+def policy_for(arguments: Sequence[Any], has_changed: bool, has_batches: bool) -> Policy | None:
+    """The flags say whether an earlier trace had other sizes, and whether any had a batch above 1.
+
+    Until then a batch of one stays fixed, which makes a small network up to a tenth faster.
+    """
     if any(map(_is_growing_cache, arguments)):
         return _generating
-    given = {id(x) for x in arguments if isinstance(x, Tensor)}
+    given, batch = set(map(id, _tensors_in(arguments, MAX_NESTING))), batch_of(arguments)
 
-    def widen(tensor: Tensor, changed: Collection[int]) -> tuple[Collection[int], bool]:
+    def widen(tensor: Tensor, changed: Collection[int]) -> Varying:
         """The batch will change sooner or later, and an image's two sides change together."""
-        if id(tensor) not in given or not tensor.dim():
-            return (), False
+        if id(tensor) not in given:
+            return Varying()
         is_image = tensor.dim() == 4 and not {2, 3}.isdisjoint(changed)
-        return ((0, 2, 3) if is_image else (0,)), False
+        return Varying(
+            (0, 2, 3) if is_image else (0,), has_batch=has_batches and len(tensor) == batch
+        )
 
     return widen if has_changed else None
+
+
+def _tensors_in(value: object, depth: int) -> Iterator[Tensor]:
+    """Those that have a first axis."""
+    if isinstance(value, Tensor) and value.dim() and not value.is_nested:
+        yield value
+    elif depth and isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item, depth - 1)
 
 
 def _is_growing_cache(value: object) -> bool:
@@ -38,6 +60,9 @@ def _is_growing_cache(value: object) -> bool:
     return hasattr(type(value), "get_seq_length") and not getattr(value, "is_compileable", False)
 
 
-def _generating(tensor: Tensor, _: Collection[int]) -> tuple[Collection[int], bool]:
-    """The batch and the lengths vary, and all the layers' keys and values are equally long."""
-    return ((0, 2), True) if tensor.dim() == 4 else (range(min(tensor.dim(), 2)), False)
+def _generating(tensor: Tensor, _: Collection[int]) -> Varying:
+    """The batch and the lengths vary, and all the layers' keys and values are equally long.
+
+    A batch of one keeps graphs of its own, as its products have faster kernels.
+    """
+    return Varying((0, 2), True) if tensor.dim() == 4 else Varying(range(min(tensor.dim(), 2)))

@@ -1,0 +1,228 @@
+"""Lets the graph for any batch serve a batch of one, which PyTorch would trace on its own.
+
+PyTorch's operations ask all the time whether a size is 1, mostly to choose strides. They are told
+what holds for every larger batch, with no guard. The model's own questions are guarded as usual. In
+return, Dynamo's graph is run on fake tensors with a batch of one, and must then give the shapes that
+were traced and share memory as it does for a larger batch. If not, the batch is guarded after all.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import utils, variables
+from torch._dynamo.exc import RestartAnalysis, UnspecializeRestartAnalysis
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch.amp import autocast_mode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils import _pytree
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from vitrify import _torch
+from vitrify._torch import around, dynamo, replaced
+
+_SHOWING_LAYOUTS = ("is_contiguous", "stride", "storage_offset", "dim_order")
+_CHANGING_MODES = (
+    torch._C._set_grad_enabled,
+    autocast_mode._enter_autocast,
+    autocast_mode._exit_autocast,
+)
+
+
+class _Batch:
+    """Its size, in one attempt at a trace."""
+
+    def __init__(self, sizes: Any, symbol: sympy.Symbol) -> None:
+        self.sizes, self.symbol = sizes, symbol
+        self.hint = int(sizes.backed_var_to_val[symbol])
+        self.is_in_operation = False
+        self._answers: dict[sympy.Basic, Any] = {}
+        sizes.var_to_range[symbol] &= ValueRanges(1, int_oo)
+
+    @property
+    def can_be_one(self) -> bool:
+        return bool(self.sizes.bound_sympy(self.sizes.replace(self.symbol)).lower <= 1)
+
+    def general_answer(self, question: sympy.Basic) -> Any:
+        """None unless all that it depends on is whether the size is 1."""
+        if question not in self._answers:
+            self._answers[question] = None
+            if self.symbol in question.free_symbols and self.can_be_one:
+                with contextlib.suppress(ZeroDivisionError):
+                    lone, general = (
+                        self.sizes._maybe_evaluate_static(question.xreplace({self.symbol: size}))
+                        for size in (sympy.S.One, self.symbol + 1)
+                    )
+                    self._answers[question] = None if lone is None else general
+        return self._answers[question]
+
+
+class _Trace:
+    def __init__(self, tensors: Collection[str]) -> None:
+        self.batch: _Batch | None = None
+        self._tensors = tensors
+        self._has_given_up = False
+
+    def create_symbol(
+        self, usual: Callable[..., Any], sizes: Any, value: Any, source: Any, *args: Any, **kw: Any
+    ) -> Any:
+        is_batch = (
+            isinstance(source, TensorPropertySource)
+            and (source.prop, source.idx) == (TensorProperty.SIZE, 0)
+            and source.base.name in self._tensors
+            and source.name not in sizes.source_to_var
+            and args[:1] == (DimDynamic.DYNAMIC,)
+            and dynamo.is_tracing_for_vitrify()
+        )
+        if self._has_given_up or not is_batch or value < 1:
+            return usual(sizes, value, source, *args, **kw)
+        # All the tensors share the first one's symbol.
+        batch = self.batch if self.batch and self.batch.sizes is sizes else None
+        known = {batch.hint: batch.symbol} if batch else {}
+        with (
+            replaced(sizes, "val_to_var", known),
+            replaced(sizes, "settings", replace(sizes.settings, duck_shape=True)),
+        ):
+            symbol = usual(
+                sizes, value, source, DimDynamic.DUCK, **kw | {"do_not_specialize_zero_one": True}
+            )
+        self.batch = batch or _Batch(sizes, symbol)
+        return symbol
+
+    def evaluate(
+        self, usual: Callable[..., Any], sizes: Any, node: Any, *args: Any, **kw: Any
+    ) -> Any:
+        batch, answer = self.batch, None
+        if batch and batch.is_in_operation and batch.sizes is sizes and node.pytype is bool:
+            answer = batch.general_answer(node.expr)
+        return usual(sizes, node, *args, **kw) if answer is None else answer
+
+    def run_node(self, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            with answering_generally():
+                return usual(*args, **kwargs)
+        except RestartAnalysis:
+            raise
+        except Exception:  # It may succeed for a batch of one, as by broadcasting.
+            self.give_up()
+            raise
+
+    def call_method(self, usual: Callable[..., Any], x: Any, tx: Any, name: str, *rest: Any) -> Any:
+        if name in _SHOWING_LAYOUTS:
+            self.give_up()
+        return usual(x, tx, name, *rest)
+
+    def before_pruning(self, prune: Callable[[Any], None], output: Any) -> None:
+        """The model may have read the shape of a node that nothing uses."""
+        batch = self.batch
+        if batch and batch.can_be_one and not _suits_one(output.graph, output.fake_mode, batch):
+            self.give_up()
+        prune(output)
+
+    def give_up(self) -> None:
+        if (batch := self.batch) is None:
+            return
+        self.batch, self._has_given_up = None, True
+        if batch.hint == 1:
+            raise UnspecializeRestartAnalysis(restart_reason="a batch of one needs its own graph")
+        batch.sizes.evaluate_expr(sympy.Ge(batch.sizes.replace(batch.symbol), 2))
+
+
+_traces: list[_Trace] = []
+
+
+@contextlib.contextmanager
+def admitting_one(tensors: Collection[str]) -> Iterator[None]:
+    """Around a trace, under Dynamo's lock. `tensors` gets the name of each that has the batch first."""
+    trace = _Trace(tensors)
+    with (
+        around(ShapeEnv, "create_symbol", trace.create_symbol),
+        around(ShapeEnv, "evaluate_sym_node", trace.evaluate),
+        around(utils, "_get_fake_value_impl", trace.run_node),
+        around(variables.TensorVariable, "call_method", trace.call_method),
+        around(OutputGraph, "remove_unused_graphargs", trace.before_pruning),
+    ):
+        _traces.append(trace)
+        try:
+            yield
+        finally:
+            _traces.pop()
+
+
+def answering_generally(is_on: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Around code that gives the same values whatever it learns of the batch."""
+    batch = _traces[-1].batch if _traces else None
+    return replaced(batch, "is_in_operation", is_on) if batch else contextlib.nullcontext()
+
+
+def _suits_one(graph: fx.Graph, mode: Any, batch: _Batch) -> bool:
+    size, hints = batch.sizes.replace(batch.symbol), dict(batch.sizes.backed_var_to_val)
+    if not (size.is_Symbol or size == 1):
+        return False
+    one, many = ({size: sympy.Integer(n)} for n in (1, max(batch.hint, 2)))
+    try:
+        with mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
+            sharing = _run(graph, hints | one)
+            return size == 1 or sharing == _run(graph, hints | many)
+    except Exception:
+        return False
+
+
+def _run(graph: fx.Graph, sizes: Mapping[sympy.Expr, sympy.Expr]) -> list[int]:
+    """Raises unless all is as traced. Numbers the memory of what is written, given or returned."""
+
+    def concrete(number: Any) -> Any:
+        if not isinstance(number, _torch.Symbolic):
+            return number
+        return number.node.pytype(_torch.expression(number).xreplace(sizes))
+
+    def layout(x: Tensor, has_strides: bool) -> list[tuple[int, int]]:
+        axes = zip(map(concrete, x.shape), map(concrete, x.stride()), strict=True)
+        return [(size, stride if has_strides and size > 1 else 0) for size, stride in axes]
+
+    values: dict[fx.Node, Any] = {}
+    inner: list[Tensor] = []
+    outer: list[Tensor] = []
+    for node in graph.nodes:
+        traced = node.meta.get("example_value")
+        if node.op == "output" or node.target in _CHANGING_MODES:
+            values[node] = None
+            continue
+        if isinstance(traced, _torch.Symbolic):
+            values[node] = concrete(traced)
+            continue
+        if node.op == "placeholder":
+            shape, strides = (list(map(concrete, x)) for x in (traced.shape, traced.stride()))
+            values[node] = torch.empty_strided(
+                shape, strides, dtype=traced.dtype, device=traced.device
+            )
+        else:
+            function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
+            if not _torch.is_pytorchs(function) or "as_strided" in _torch.operation_name(function):
+                raise ValueError(f"{node} may do anything")
+            values[node] = function(
+                *fx.map_arg(node.args, values.__getitem__),
+                **fx.map_arg(node.kwargs, values.__getitem__),
+            )
+        is_outer = node.op == "placeholder" or any(user.op == "output" for user in node.users)
+        pairs = zip(*map(_pytree.tree_leaves, (values[node], traced)), strict=True)
+        for actual, expected in pairs:
+            if isinstance(expected, Tensor):
+                (outer if is_outer else inner).append(actual)
+                actual, expected = layout(actual, is_outer), layout(expected, is_outer)
+            if actual != concrete(expected):
+                raise ValueError(f"{node} gives {actual}")
+    numbers: dict[int, int] = {}
+    return [
+        numbers.setdefault(x.untyped_storage()._cdata, len(numbers))
+        if i < len(outer) or x._version
+        else -1
+        for i, x in enumerate(outer + inner)
+    ]

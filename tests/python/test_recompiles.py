@@ -1,0 +1,240 @@
+"""What a graph serves that Dynamo would trace again, and where it must not."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import assert_same
+from torch import nn
+
+import vitrify
+from vitrify import releases
+
+pytestmark = pytest.mark.skipif(
+    not releases.is_newest(torch.__version__), reason="other releases keep Dynamo's guards"
+)
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def compile_fully(model):
+    return vitrify.compile(model, fullgraph=True, require_full_compilation=True)
+
+
+def count_graphs(model, calls):
+    """Each call must give, and leave in its arguments, what it does in eager."""
+    eager = copy.deepcopy(model)
+    compiled, start = compile_fully(model), vitrify.statistics()
+    for arguments in calls:
+        theirs = copy.deepcopy(arguments)
+        assert_same(compiled(*arguments), eager(*theirs))
+        assert_same(arguments, theirs)
+    assert vitrify.statistics().runs >= start.runs + len(calls)
+    return vitrify.statistics().graphs - start.graphs
+
+
+# A batch of one
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8)
+        self.token, self.linear = nn.Parameter(torch.randn(1, 1, 8)), nn.Linear(8, 8)
+
+    def forward(self, image, condition):
+        x = self.norm(self.convolution(image)).relu_().flatten(2).mT
+        x = torch.cat([self.token.expand(len(x), -1, -1), x + condition[:, None]], 1)
+        heads = self.linear(x).view(len(condition), -1, 2, 4).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+
+
+ORDERS = pytest.mark.parametrize("batches", [(4, 3, 1, 2), (4, 1, 3, 1), (1, 5, 1, 2)], ids=str)
+
+
+@ORDERS
+def test_the_second_graph_serves_every_batch(batches):
+    calls = [(torch.randn(n, 3, 6 + i, 9 + i), torch.randn(n, 8)) for i, n in enumerate(batches)]
+    assert count_graphs(Attending(), calls) == 2
+
+
+def test_a_batch_that_has_always_been_one_stays_fixed():
+    calls = [
+        (torch.randn(n, 3, 6 + i, 9), torch.randn(n, 8)) for i, n in enumerate((1, 1, 1, 4, 2))
+    ]
+    assert count_graphs(Attending(), calls) == 3
+
+
+def writing_to_what_may_be_a_view(x):
+    y = x.sin()
+    y.transpose(0, 1).contiguous().add_(1)
+    return y
+
+
+def checking_the_layout(x):
+    return x + 1 if (x * 2).transpose(0, 1).is_contiguous() else x - 1
+
+
+DIFFERENT_FOR_ONE = {
+    "asking": lambda x: x + 1 if len(x) == 1 else x - 1,
+    "comparing": lambda x: x + 1 if x.shape[0] > 1 else x - 1,
+    "squeezing": lambda x: x.sin().squeeze() * 2,
+    "counting_axes": lambda x: x * x.squeeze(0).dim(),
+    "slicing": lambda x: x * len(x[:2]),
+    "averaging_a_slice": lambda x: x[:2].mean(0),
+    "emptying": lambda x: x[1:].flatten(0, 1).sum(0) + x,
+    "chunking": lambda x: x * len(x.chunk(2)),
+    "spacing": lambda x: x + torch.linspace(2, 5, len(x))[:, None, None],
+    "resizing": lambda x: F.interpolate(
+        x[:, :2].permute(2, 1, 0).cumsum(1), len(x), mode="linear", align_corners=True
+    ),
+    "writing": writing_to_what_may_be_a_view,
+    "layout": checking_the_layout,
+}
+
+
+@ORDERS
+@pytest.mark.parametrize("name", DIFFERENT_FOR_ONE)
+def test_what_differs_for_a_batch_of_one_is_as_in_eager(name, batches):
+    count_graphs(
+        DIFFERENT_FOR_ONE[name], [(torch.randn(n, 5 + i, 3),) for i, n in enumerate(batches)]
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x + torch.ones(7, 1, 1), lambda x: x.sin().transpose(0, 1).view(-1) * 2],
+    ids=["broadcasting", "viewing"],
+)
+def test_what_only_works_for_a_batch_of_one_compiles(function):
+    def model(x, is_lone):
+        return function(x) if is_lone else x.cos()
+
+    calls = [(torch.randn(2, 3, 3), False), *((torch.randn(1, n, 3), True) for n in (4, 5, 6))]
+    assert count_graphs(model, calls) == 2
+
+
+def test_what_fails_only_for_a_batch_of_one_fails():
+    compiled = vitrify.compile(lambda x: x[1] + x)
+    for n in (4, 3):
+        compiled(torch.randn(n, 5))
+    with pytest.raises((IndexError, RuntimeError), match="out of (bounds|range)"):
+        compiled(torch.randn(1, 5))
+
+
+def test_arguments_that_shared_a_batch_may_part():
+    calls = [
+        (torch.randn(n, 5), torch.randn(m, 5)) for n, m in ((4, 4), (3, 3), (3, 1), (1, 6), (1, 1))
+    ]
+    count_graphs(lambda x, y: x @ y.T, calls)
+
+
+# The dtype of a timestep
+
+STEPS = [
+    torch.tensor(7),
+    torch.tensor(2.5),
+    torch.tensor(1 / 3, dtype=torch.float64),
+    torch.tensor(9),
+]
+
+
+def embed(x, step):
+    return x * step[None].to(x.device).expand(len(x))[:, None].float()
+
+
+def test_an_argument_that_is_only_converted_may_have_any_dtype():
+    assert count_graphs(embed, [(torch.randn(2, 3), step) for step in STEPS]) == 1
+
+
+def test_it_may_also_have_any_stride():
+    steps = [torch.tensor(7).expand(2), torch.tensor([2.5, 1]), torch.arange(4.0)[::2]]
+    assert (
+        count_graphs(lambda x, t: x * t[:, None].float(), [(torch.randn(2, 3), t) for t in steps])
+        == 1
+    )
+
+
+def writing_to_the_conversion(x, step):
+    return x * step[None].float().add_(1)
+
+
+SHOWING_THE_DTYPE = {
+    "attribute": lambda x, t: embed(x, t) + (t.dtype == torch.int64),
+    "method": lambda x, t: embed(x, t) + t[None].is_floating_point(),
+    "function": lambda x, t: embed(x, t) + torch.is_floating_point(t),
+    "class": lambda x, t: embed(x, t) + isinstance(t, torch.FloatTensor),
+    "bytes": lambda x, t: embed(x, t) + t.element_size(),
+    "itemsize": lambda x, t: embed(x, t) + t.itemsize,
+    "promotion": lambda x, t: embed(x, t).to((t[None] + x).dtype),
+    "arithmetic": lambda x, t: embed(x, t * 2**24 + 1 - t * 2**24),
+    "result": lambda x, t: (embed(x, t), t[None] + 0),
+    "cast": lambda x, t: x * t[None].to(torch.int32).float(),
+    "write": writing_to_the_conversion,
+}
+
+
+@pytest.mark.parametrize("name", SHOWING_THE_DTYPE)
+def test_a_dtype_that_shows_is_guarded(name):
+    calls = [(torch.randn(2, 3), step.clone()) for step in STEPS]
+    assert count_graphs(SHOWING_THE_DTYPE[name], calls) >= 3
+
+
+# Parameters that are frozen or thawed
+
+
+class Scaling(nn.Linear):
+    def __init__(self, factor):
+        super().__init__(4, 4)
+        self.factor = factor
+
+    def forward(self, x):
+        return super().forward(x) * self.factor(self)
+
+
+def graphs_after_freezing(model, mode=contextlib.nullcontext):
+    eager, x = copy.deepcopy(model), torch.randn(3, 4)
+    compiled = torch.compile(model, backend="vitrify", fullgraph=True)
+    with mode():
+        compiled(x)
+        start = vitrify.statistics().graphs
+        for wanted in (False, True):
+            expected, actual = (each.requires_grad_(wanted)(x) for each in (eager, compiled))
+            assert_same(actual, expected)
+            assert actual.requires_grad == expected.requires_grad
+    return vitrify.statistics().graphs - start
+
+
+def test_freezing_compiles_nothing_while_gradients_are_off():
+    assert graphs_after_freezing(Scaling(lambda _: 2)) == 0
+
+
+def test_freezing_is_seen_while_they_are_on():
+    assert graphs_after_freezing(Scaling(lambda _: 2), torch.enable_grad) == 1
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [lambda m: 2 + m.weight.requires_grad, lambda m: 2 + m.weight.T.requires_grad],
+    ids=["parameter", "view"],
+)
+def test_freezing_is_seen_by_a_model_that_asks(factor):
+    assert graphs_after_freezing(Scaling(factor)) == 1
+
+
+# Floats
+
+
+def test_once_sizes_have_varied_a_new_float_argument_compiles_once():
+    def model(x, options=None):
+        return x.sin() * (1 if options is None else options["scale"])
+
+    calls = [(torch.randn(n, 3),) for n in (2, 3)]
+    calls += [(torch.randn(4, 3), {"scale": scale}) for scale in (0.5, 0.7, -2.0)]
+    assert count_graphs(model, calls) == 3
