@@ -97,8 +97,12 @@ def _parse() -> tuple[argparse.Namespace, list[Name]]:
 def main() -> None:
     arguments, names = _parse()
     results: dict[str, dict[str, Any]] = {}
-    report = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
-    report |= {"together": arguments.together, "results": results}
+    report = {
+        "card": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "together": arguments.together,
+        "results": results,
+    }
     threads = max(len(os.sched_getaffinity(0)) // arguments.together, 2)
     # The driver has a cache of assembled PTX, which would shorten our first calls.
     os.environ |= {"CUDA_CACHE_DISABLE": "1", "TORCHINDUCTOR_COMPILE_THREADS": str(threads)}

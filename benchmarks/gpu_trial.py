@@ -97,7 +97,7 @@ class Trial:
         """What each distinct kernel adds to one call, and the outcomes of Vitrify's races."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
             _seconds(self._call)
-        events = [x for x in trace.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+        events = [x for x in trace.events() if x.device_type.name == "CUDA"]
         events.sort(key=lambda event: event.time_range.start)
         texts, races = self._describe_ours() if self._is_ours else ([], [])
         kernels: dict[str, dict[str, float]] = {}

@@ -124,7 +124,7 @@ def test_what_fails_only_for_a_batch_of_one_fails():
     compiled = vitrify.compile(lambda x: x[1] + x)
     for n in (4, 3):
         compiled(torch.randn(n, 5))
-    with pytest.raises((IndexError, RuntimeError), match="out of (bounds|range)"):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
         compiled(torch.randn(1, 5))
 
 

@@ -97,12 +97,9 @@ def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
         ):
             built = usual(output, code, *args, **kwargs)
         try:
-            guards = Guards(
-                *translate(
-                    graph, sizes.code_list or (), spared.get(graph.tracing_context, unseen.Unseen())
-                ),
-                scope_of(frame),
-            )
+            unchecked = spared.get(graph.tracing_context, unseen.Unseen())
+            program, objects = translate(graph, sizes.code_list or (), unchecked)
+            guards = Guards(program, objects, scope_of(frame))
             if (values := guards.start(frame.locals)) is None:
                 raise Untranslatable(guards.objection(frame.locals))
         except (Untranslatable, *FAILURES) as reason:

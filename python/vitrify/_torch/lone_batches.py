@@ -2,7 +2,7 @@
 
 PyTorch's operations ask all the time whether a size is 1, mostly to choose strides. They are told
 what holds for every larger batch, with no guard. The model's own questions are guarded as usual. In
-return, Dynamo's graph is run on fake tensors with a batch of one, and must then give the shapes that
+return, Dynamo's graph is run on fake tensors with a batch of one. It must then give the shapes that
 were traced and share memory as it does for a larger batch. If not, the batch is guarded after all.
 """
 
@@ -140,7 +140,7 @@ _traces: list[_Trace] = []
 
 @contextlib.contextmanager
 def admitting_one(tensors: Collection[str]) -> Iterator[None]:
-    """Around a trace, under Dynamo's lock. `tensors` gets the name of each that has the batch first."""
+    """Around a trace, under Dynamo's lock. `tensors` names those that have the batch first."""
     trace = _Trace(tensors)
     with (
         around(ShapeEnv, "create_symbol", trace.create_symbol),

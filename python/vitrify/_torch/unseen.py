@@ -1,8 +1,8 @@
 """Finds what a trace cannot have depended on, although Dynamo would guard on it.
 
 - Whether parameters need gradients, which loading a LoRA changes, if gradients are off throughout.
-- The dtype and the stride of a small argument that is only ever turned to float32, as a scheduler's timestep is.
-  The frame's code then converts it before the graph.
+- The dtype and the stride of a small argument that is only ever turned to float32, as a
+  scheduler's timestep is. The frame's code then converts it before the graph.
 """
 
 import contextlib

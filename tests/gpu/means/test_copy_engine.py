@@ -15,7 +15,8 @@ FULL, EMPTY = f"[tile+{128 * ROWS}]", f"[tile+{128 * ROWS + 8}]"
 
 def wait(mbarrier, parity):
     return f"""{{ .reg .pred ended;
-      again: mbarrier.try_wait.parity.shared::cta.b64 ended, {mbarrier}, {parity}; @!ended bra again; }}"""
+      again: mbarrier.try_wait.parity.shared::cta.b64 ended, {mbarrier}, {parity};
+      @!ended bra again; }}"""
 
 
 def kernel(corner, taps=()):
@@ -24,8 +25,9 @@ def kernel(corner, taps=()):
     def listed(numbers):
         return "{" + ", ".join(map(str, numbers)) + "}"
 
+    mode = ".im2col" * bool(taps)
     copy = f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, {FULL}, {128 * ROWS};
-      cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global{".im2col" * bool(taps)}.mbarrier::complete_tx::bytes
+      cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes
         [tile], [d0, {listed(corner)}], {FULL}{f", {listed(taps)}" * bool(taps)};"""
     store = "".join(
         f"""ld.shared.v4.b32 {{r0, r1, r2, r3}}, [row+{at}];

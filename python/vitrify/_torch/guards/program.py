@@ -119,7 +119,8 @@ class TensorKind(NamedTuple):
     def __str__(self) -> str:
         kind = "parameter" if self.is_parameter else "tensor"
         gradients = "" if self.requires_grad is None else f", requires_grad={self.requires_grad}"
-        return f"a {kind} of {self.dtype or 'any dtype'} on {self.device}, with sizes {self.sizes}, strides {self.strides}{gradients}"
+        layout = f"sizes {self.sizes}, strides {self.strides}"
+        return f"a {kind} of {self.dtype or 'any dtype'} on {self.device}, with {layout}{gradients}"
 
 
 def is_plain_tensor(value: Any) -> bool:

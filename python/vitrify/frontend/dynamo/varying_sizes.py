@@ -63,6 +63,6 @@ def _is_growing_cache(value: object) -> bool:
 def _generating(tensor: Tensor, _: Collection[int]) -> Varying:
     """The batch and the lengths vary, and all the layers' keys and values are equally long.
 
-    A batch of one keeps graphs of its own, as its products have faster kernels.
+    A batch of one keeps graphs of its own, which are quicker to trace.
     """
     return Varying((0, 2), True) if tensor.dim() == 4 else Varying(range(min(tensor.dim(), 2)))
