@@ -22,6 +22,8 @@ using codegen::Values;
 
 /// A warp keeps its queries in registers if they take no more of them than this.
 constexpr int most_query_registers = 32;
+/// Where some keys are masked, only so many are left for the queries, the scores and the sums.
+constexpr int most_fragment_registers_if_masked = 152;
 
 class AttentionEmitter {
  public:
@@ -111,8 +113,10 @@ class AttentionEmitter {
   WarpRows warps_queries() const { return {queries_, builder_.warp() * height_, height_}; }
 
   void hold_queries() {
-    if (tile_.instruction == nullptr || height_ * queries_.chunks / 8 > most_query_registers)
-      return;
+    const int registers = height_ * queries_.chunks / 8;
+    if (tile_.instruction == nullptr || registers > most_query_registers) return;
+    const int all = registers + tile_.keys * height_ / warp_size + tile_.sums();
+    if (!softmax_.has_whole_blocks() && all > most_fragment_registers_if_masked) return;
     builder_.wait_for_copies(1);
     builder_.barrier();
     const RowRegisters load = load_rows(*tile_.instruction, warps_queries());

@@ -147,8 +147,9 @@ std::vector<TileSchedule> bulk_tiles(const Target& target, const Matmul& how,
   std::vector<TileSchedule> tiles;
   if (instruction == nullptr || !shape.has_maps || how.is_packed() || how.scale_group > 0)
     return tiles;
-  for (int number = 0; const auto& [rows, columns, groups, teams] : in_bulk) {
-    if (target.pinned_tile.value_or(number) != number++) continue;
+  for (int number = 0; number < std::ssize(in_bulk); ++number) {
+    if (target.pinned_tile.value_or(number) != number) continue;
+    const auto [rows, columns, groups, teams] = in_bulk.at(number);
     if (shape.halves > 1 && columns % (shape.halves * piece_columns) != 0) continue;
     TileSchedule tile{.rows = rows,
                       .columns = columns,
@@ -340,6 +341,8 @@ std::optional<TileSchedule> attention_tile(const Target& target, const Attention
   // Warps that have no query of their own still share the copying.
   for (int warps = 4; warps > 0; --warps) {
     for (int keys = element ? 64 : 32; keys >= 16; keys /= 2) {
+      // A thread holds its sums, a block's scores, and as much of the bias.
+      if (height * (width + keys * (shape.has_bias ? 2 : 1)) / warp_size > most_sums) continue;
       // The queries, and two blocks of keys and values.
       if (height * warps * key_pitch + 2 * keys * (key_pitch + value_pitch) <=
           target.shared_bytes) {
