@@ -93,7 +93,7 @@ def tritons_loop(ir, warps, capability):
         warps = min(height // 16, 8)
     if keys := re.search(r"(\d+) keys", title):
         head = _covering(int(re.search(r"depth i\d+ < (\d+)", ir)[1]))
-        tile = {"height": height, "head": head, "keys": int(keys[1])}
+        tile = {"height": height, "head": head, "keys": _covering(int(keys[1]))}
         return _compiled(capability, "flash", warps, 2, **tile)
     stages, chunks = map(int, re.search(r"(\d+) slices of (\d+) chunks", title).groups())
     stages = min(stages, 4) if "in bulk" in title else stages
