@@ -1,6 +1,7 @@
 """What can be told of a kernel's speed with no card, and the least that each figure may be."""
 
 import functools
+import math
 import re
 from dataclasses import dataclass
 
@@ -98,6 +99,9 @@ def tritons_loop(ir, warps, capability):
     stages, chunks = map(int, re.search(r"(\d+) slices of (\d+) chunks", title).groups())
     stages = min(stages, 4) if "in bulk" in title else stages
     tile = {"height": height, "width": width, "step": 8 * chunks}
+    depths = map(int, re.findall(r"depth i\d+ < (\d+)", ir))
+    if "in bulk" in title and math.prod(depths) <= tile["step"]:
+        return None  # One slice takes no loop, and the loop over tiles holds the epilogue.
     if "zero unless" in ir:
         return _compiled(capability, "convolution", warps, stages, **tile)
     return _compiled(capability, "linear", warps, stages, **tile, doubles=False)

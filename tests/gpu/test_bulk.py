@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_checks import check, in_dtype, kernels_of, on_gpu
+from gpu_checks import GPU, assemble, check, compile_on_gpu, in_dtype, kernels_of, on_gpu
+from standin_control import skipping_kernels
 from torch import nn, randn
 
 HALF = torch.float16
@@ -46,6 +47,18 @@ def test_vectors_of_each_width_leave_the_registers(columns, is_interleaved, plan
     plan_for(90, tile=6)
     (title,) = titles(layer, layer_inputs(70, 64, columns), torch.bfloat16)
     assert "in bulk" in title and ("interleaved" in title) == is_interleaved
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("tile", [0, 9, 11])
+def test_an_epilogue_neither_spills_nor_makes_the_products_wait(tile, plan_for):
+    def layers(x, weight, bias):
+        return F.gelu(F.linear(x, weight, bias)), F.linear(x + 1, weight) + bias
+
+    plan_for(90, tile=tile, parts=1)
+    shapes = (8192, 512), (3840, 512), (3840,)
+    with skipping_kernels():
+        assemble(compile_on_gpu(layers), *(torch.empty(x, dtype=HALF, device=GPU) for x in shapes))
 
 
 def test_more_rows_of_tiles_than_a_stack_has(plan_for):

@@ -2,7 +2,6 @@
 
 import re
 
-import assembler
 import pytest
 import standin_control
 import torch
@@ -11,6 +10,7 @@ from gpu_checks import (
     FLOATS,
     GPU,
     TF32_TOLERANCE,
+    assemble,
     check,
     compile_on_gpu,
     in_dtype,
@@ -22,7 +22,6 @@ from torch import nn, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import vitrify
-from vitrify import _core
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 half_and_single = pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
@@ -224,6 +223,7 @@ def test_attention_with_many_queries_gives_a_warp_twice_as_many(head, is_causal,
     assert "attention of 128 x" in kernels_of(compiled, *on_gpu([x.half() for x in inputs]))[0]
 
 
+@pytest.mark.standin
 @pytest.mark.parametrize("head", [64, 80, 144])
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_attention_that_fills_the_registers_spills_none(head, is_masked, plan_for):
@@ -231,9 +231,7 @@ def test_attention_that_fills_the_registers_spills_none(head, is_masked, plan_fo
     inputs = [randn(1, 1, length, head).half() for length in (130, 330, 330)]
     inputs += [torch.rand(130, 330) > 0.3] * is_masked
     compiled = check(F.scaled_dot_product_attention, inputs, dtype=torch.float16)
-    ((plan, _, ran),) = _core.time_runs(lambda: compiled(*on_gpu(inputs)))
-    for number, *_ in ran:
-        assembler.check(plan.assembly(number))
+    assemble(compiled, *on_gpu(inputs))
 
 
 @pytest.mark.parametrize("head", [64, 256])

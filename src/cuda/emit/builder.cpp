@@ -29,10 +29,20 @@ constexpr int most_parameter_bytes = 4096;
 constexpr int map_bytes = 128;
 constexpr int map_alignment = 64;
 
+/// A held row leaves registers for so many threads, whose loads keep the memory busy.
+constexpr int least_threads_if_held = 512;
+
+int least_resident_blocks(const ScheduledKernel& kernel) {
+  if (!kernel.maps.empty()) return kernel.tile().resident;
+  const auto* loops = std::get_if<LoopsSchedule>(&kernel.schedule);
+  return loops != nullptr && loops->holds_row ? std::max(least_threads_if_held / kernel.threads, 1)
+                                              : 1;
+}
+
 llvm::Function* declare_kernel(llvm::Module& module, const ScheduledKernel& kernel, int symbols) {
   const int slots = kernel.slots;
   const int threads = std::max(kernel.threads, 1);
-  const int resident = kernel.maps.empty() ? 1 : kernel.tile().resident;
+  const int resident = least_resident_blocks(kernel);
   if ((slots + OtherParameters + symbols) * 8 + std::ssize(kernel.maps) * map_bytes >
       most_parameter_bytes) {
     fail(ErrorKind::Unsupported, "a kernel on a GPU cannot take {} tensors", slots);
@@ -362,6 +372,9 @@ Value Builder::shared_memory(int64_t bytes) {
 void Builder::barrier() { ptx("bar.sync 0;", {}, {}, Effects::Memory); }
 
 void Builder::forbid_unrolling() { update(R"(.pragma "nounroll";)", {}); }
+
+// It only signals to a profiler, but ptxas moves nothing across it.
+void Builder::forbid_interleaving() { update("pmevent 0;", {}); }
 
 void Builder::copy_async(const SharedAddress& to, const Pointer& from, const Value& is_valid) {
   ptx(fmt::format("cp.async.cg.shared.global [$0+{}], [$1], 16, $2;", to.offset), {},

@@ -92,6 +92,8 @@ class Builder final : public codegen::Builder {
   void barrier();
   /// At the start of a loop's body, keeps ptxas from copying that for each trip.
   void forbid_unrolling();
+  /// Keeps ptxas from interleaving the code before this with the code after it.
+  void forbid_interleaving();
 
   /// Starts copying a chunk, or zeros unless `is_valid`.
   void copy_async(const SharedAddress& to, const Pointer& from, const Value& is_valid);

@@ -147,20 +147,27 @@ class BulkProductEmitter {
     // The first team's first turn has come already.
     if (tile_.teams > 1)
       builder_.wait_for_phase(ring_.other_barrier(team), ((n >> 1) ^ team ^ 1) & 1);
+    const auto pass_turn = [&](const Value& is_over) {
+      if (tile_.teams == 1) return;
+      builder_.when(is_over, [&] { builder_.arrive_as_warp(ring_.other_barrier(team ^ 1)); });
+    };
     state = builder_.loop(
         builder_.number(0), slices_, 1, state, [&](const Value& slice, const Values& now) {
           builder_.forbid_unrolling();
           const Ring::Use use{now.end()[-3], now.end()[-2]};
           ring_.wait(use);
-          Values sums = builder_.wait_for_batches(
-              multiply_stage(ring_.start_of(use), first_row, part_of(now, 0, tile_.sums())), 1);
+          Values sums =
+              multiply_stage(ring_.start_of(use), first_row, part_of(now, 0, tile_.sums()));
+          pass_turn(equal(slice, slices_ - 1));
+          sums = builder_.wait_for_batches(sums, 1);
           builder_.when(slice > 0, [&] { ring_.release({now.back()}); });
           const Ring::Use next = ring_.next(use);
           sums.insert(sums.end(), {next.stage, next.parity, use.stage});
           return sums;
         });
-    if (tile_.teams > 1) builder_.arrive_as_warp(ring_.other_barrier(team ^ 1));
+    // With anything between the loop and this wait, ptxas may make each product wait.
     const Values sums = builder_.wait_for_batches(part_of(state, 0, tile_.sums()), 0);
+    pass_turn(equal(slices_, 0));
     builder_.when(slices_ > 0, [&] { ring_.release({state.back()}); });
     return sums;
   }

@@ -13,6 +13,8 @@ using codegen::Values;
 namespace {
 
 constexpr int quad = 4;
+/// ptxas would start a longer body for so many vectors at once that it spills.
+constexpr size_t longest_interleaved_body = 12;
 
 /// Those that the loads of one vector take, of which `rows` vectors share any that have no row.
 int registers_for_loads(const BodyEmitter& emitter, int rows) {
@@ -117,6 +119,8 @@ void DirectEpilogue::finish(const Values& sums) {
         next.is_within, [&] { next.vector.finish([&](int half) { return halves[half]; }); });
     pending_.pop_front();
     if (number + ahead < count_) load(number + ahead);
+    if (kernel_.body.size() > longest_interleaved_body)
+      corner_.batch.builder().forbid_interleaving();
   }
 }
 

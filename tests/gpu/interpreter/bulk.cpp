@@ -206,7 +206,7 @@ bool decode_bulk(Decoder& decoder) {
   } else if (name == "prefetch") {
     if (!decoder.take("tensormap")) decoder.refuse();
   } else {
-    return false;
+    return name == "pmevent";  // Only a profiler sees it.
   }
   return true;
 }
