@@ -238,3 +238,35 @@ def test_once_sizes_have_varied_a_new_float_argument_compiles_once():
     calls = [(torch.randn(n, 3),) for n in (2, 3)]
     calls += [(torch.randn(4, 3), {"scale": scale}) for scale in (0.5, 0.7, -2.0)]
     assert count_graphs(model, calls) == 3
+
+
+# Inference mode
+
+
+def made_in(is_inference, *sizes):
+    with torch.inference_mode(is_inference):
+        return torch.randn(sizes)
+
+
+def test_inference_mode_takes_its_own_tensors_and_others_in_one_graph():
+    def model(x, state):
+        state.add_(x.sum(0))
+        return x.sin() * state, x[1:]
+
+    calls = [(made_in(mode, 3, 4), made_in(not mode, 4)) for mode in (True, False, True)]
+    compiled, start = compile_fully(model), vitrify.statistics()
+    with torch.inference_mode():
+        for arguments in calls:
+            theirs = copy.deepcopy(arguments)
+            assert_same(compiled(*arguments), model(*theirs))
+            assert_same(arguments, theirs)
+            assert compiled(*arguments)[1].is_inference() == arguments[0].is_inference()
+    assert vitrify.statistics().graphs == start.graphs + 1
+    assert vitrify.statistics().runs == start.runs + 2 * len(calls)
+
+
+def test_outside_inference_mode_its_tensors_are_told_apart():
+    compiled, start = compile_fully(lambda x: x.sin()), vitrify.statistics().graphs
+    for mode in (False, True):
+        assert_same(compiled(x := made_in(mode, 3)), x.sin())
+    assert vitrify.statistics().graphs == start + 2

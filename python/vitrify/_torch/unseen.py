@@ -1,6 +1,8 @@
 """Finds what a trace cannot have depended on, although Dynamo would guard on it.
 
 - Whether parameters need gradients, which loading a LoRA changes, if gradients are off throughout.
+- Under inference mode, whether an argument was made in that mode, as one from another thread is
+  not. Dynamo traces both as ordinary tensors.
 - The dtype and the stride of a small argument that is only ever turned to float32, as a
   scheduler's timestep is. The frame's code then converts it before the graph.
 """
@@ -14,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dynamo import config
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import TensorVariable
@@ -35,6 +38,8 @@ class Unseen:
     """Of all parameters."""
     converted: Collection[str] = ()
     """The names of the tensors whose dtypes and strides may vary."""
+    of_any_mode: Collection[str] = ()
+    """The names of those that may have been made in inference mode or outside it."""
 
 
 @contextlib.contextmanager
@@ -42,19 +47,25 @@ def finding() -> Iterator[Mapping[TracingContext, Unseen]]:
     """Around a trace, under Dynamo's lock. Each attempt that ends in a graph gets an entry."""
     found: dict[TracingContext, Unseen] = {}
     had_gradients = torch.is_grad_enabled()
+    hides_inference = (
+        torch.is_inference_mode_enabled() and config.fake_tensor_disable_inference_mode
+    )
     if not releases.is_newest(torch.__version__):
         yield found
         return
 
     def before_pruning(prune: Callable[[Any], None], output: Any) -> None:
         results = set(map(_memory, output.graph.output_node().all_input_nodes))
-        converted = []
+        converted, of_any_mode = [], set()
         for node in output.graph.find_nodes(op="placeholder"):
+            source = node.meta["grapharg"].source
+            if hides_inference and source and not dynamo.is_static(node):
+                of_any_mode.add(source.name)
             if _is_small_argument(node) and _is_only_converted(node, asked_for_kind, results):
-                converted.append(node.meta["grapharg"].source.name)
+                converted.append(source.name)
                 _convert_first(output, node)
         shows = had_gradients or _shows_gradients(output.graph, asked_for_gradients, results)
-        found[output.tracing_context] = Unseen(not shows, converted)
+        found[output.tracing_context] = Unseen(not shows, converted, of_any_mode)
         prune(output)
 
     with (

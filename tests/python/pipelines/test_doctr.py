@@ -135,6 +135,17 @@ def test_a_compiled_predictor_reads_like_eager(detection, recognition):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("lengths", [(1, 2, 5, 4), (4, 2, 1, 5)])
+def test_each_model_compiles_twice_for_documents_of_any_length(lengths):
+    """Several batches are made in other threads, outside inference mode."""
+    twin = reader(detector(DEFAULT[0]), recogniser(DEFAULT[1]))
+    predictor, start = compile_fully(copy.deepcopy(twin)), vitrify.statistics().graphs
+    for length in lengths:
+        assert_reads_like_eager(predictor, twin, PAGES[:length])
+    assert vitrify.statistics().graphs == start + 4
+
+
+@pytest.mark.slow
 @PAIRS
 def test_a_predictor_of_compiled_models_reads_like_eager(detection, recognition):
     pair = detector(detection), recogniser(recognition)

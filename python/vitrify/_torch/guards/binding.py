@@ -56,6 +56,32 @@ class _Group:
     """For each place in its snapshot."""
 
 
+class _TensorCheck:
+    """The quick check also fails on what may vary, and is then made anew."""
+
+    def __init__(self, program: Program, numbers: Sequence[int], examples: Sequence[Any]) -> None:
+        self._program, self._numbers = program, numbers
+        self.is_alike = self._quick_check(examples)
+
+    def misfit(self, *values: Any) -> str | None:
+        for number, value in zip(self._numbers, values, strict=True):
+            if not self._program.tensors[number].admits(value):
+                return Reasons(self._program).of_step(number)
+        if len(set(map(id, values))) < len(values):
+            return _TWICE
+        self.is_alike = self._quick_check(values)
+        return None
+
+    def _quick_check(self, examples: Sequence[Any]) -> Any:
+        kinds = [self._program.tensors[number] for number in self._numbers]
+        make: Any = TensorGuards
+        return make(
+            *examples,
+            dynamic_dims_sizes=[list(kind.sizes) for kind in kinds],
+            dynamic_dims_strides=[list(kind.strides) for kind in kinds],
+        ).check
+
+
 class Binder:
     def __init__(
         self,
@@ -219,16 +245,11 @@ class Binder:
     def _check_tensors(self) -> None:
         if not self._tensors:
             return
-        kinds = [self._program.tensors[number] for number in self._tensors]
         name = f"tensors{len(self._lines)}"
-        make: Any = TensorGuards
-        self._scope[name] = make(
-            *(self.values[number] for number in self._tensors),
-            dynamic_dims_sizes=[list(kind.sizes) for kind in kinds],
-            dynamic_dims_strides=[list(kind.strides) for kind in kinds],
-        )
+        examples = [self.values[number] for number in self._tensors]
+        self._scope[name] = _TensorCheck(self._program, self._tensors, examples)
         values = ", ".join(f"value{number}" for number in self._tensors)
-        line = f"if not {name}.check({values}): return misfit({self._tensors}, {values})"
+        line = f"if not {name}.is_alike({values}) and (why := {name}.misfit({values})): return why"
         groups = (i for i, each in enumerate(self._lines) if isinstance(each, _Group))
         is_of_arguments = self._tensors[0] in self._program.of_arguments
         self._lines.insert(
@@ -279,7 +300,6 @@ class Binder:
             "changed_class": self._classes.snapshot.first_change,
             "FAILURES": FAILURES,
             "reason": self._reasons.of_step,
-            "misfit": self._reasons.of_tensors,
             "condition": self._reasons.of_condition,
         }
         body = "\n        ".join(lines)
@@ -306,14 +326,6 @@ class Reasons:
         if (kind := self.program.tensors.get(number)) is not None:
             return f"{name} is {kind}"
         return f"{name} is as it was traced"
-
-    def of_tensors(self, numbers: Sequence[int], *values: Any) -> str | Stale:
-        """The quick check also fails on what may vary, and is then made anew."""
-        pairs = zip(numbers, values, strict=True)
-        misfits = (
-            self.of_step(n) for n, value in pairs if not self.program.tensors[n].admits(value)
-        )
-        return next(misfits, _TWICE if len(set(map(id, values))) < len(values) else Stale())
 
     def of_condition(self, number: int) -> str:
         def spell(measure: re.Match[str]) -> str:

@@ -95,7 +95,9 @@ class TensorKind(NamedTuple):
     dtype: torch.dtype | None
     device: torch.device
     requires_grad: bool | None
+    is_inference: bool | None
     dispatch_keys: int
+    """But for the one that inference mode's own tensors lack."""
     sizes: tuple[int | None, ...]
     strides: tuple[int | None, ...]
 
@@ -103,8 +105,10 @@ class TensorKind(NamedTuple):
     def of(tensor: Tensor, sizes: Any, strides: Any) -> "TensorKind":
         keys = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set()
         keys -= torch._C._dispatch_tls_local_exclude_set()
+        keys = keys.remove(torch._C.DispatchKey.ADInplaceOrView)
         facts = type(tensor) is nn.Parameter, tensor.dtype, tensor.device, tensor.requires_grad
-        return TensorKind(*facts, keys.raw_repr(), tuple(sizes), tuple(strides))
+        layout = tuple(sizes), tuple(strides)
+        return TensorKind(*facts, tensor.is_inference(), keys.raw_repr(), *layout)
 
     def admits(self, value: Any) -> bool:
         if not is_plain_tensor(value) or value.dim() != len(self.sizes):
@@ -118,6 +122,7 @@ class TensorKind(NamedTuple):
 
     def __str__(self) -> str:
         kind = "parameter" if self.is_parameter else "tensor"
+        kind += " from inference mode" if self.is_inference else ""
         gradients = "" if self.requires_grad is None else f", requires_grad={self.requires_grad}"
         layout = f"sizes {self.sizes}, strides {self.strides}"
         return f"a {kind} of {self.dtype or 'any dtype'} on {self.device}, with {layout}{gradients}"

@@ -295,6 +295,8 @@ class _Translator:
         kind = TensorKind.of(tensor, sizes, strides)
         if kind.is_parameter and self._unseen.gradients:
             kind = kind._replace(requires_grad=None)
+        if guard.name in self._unseen.of_any_mode:
+            kind = kind._replace(is_inference=None)
         if guard.name in self._unseen.converted:
             kind = kind._replace(dtype=None, strides=(None,) * len(strides))
         self.program.tensors[number] = kind
