@@ -66,6 +66,16 @@ def under_autocast(x):
     return low, x.round() @ x.round().T
 
 
+def product_with_two_batch_axes(x):
+    heads = x.view(2, 2, -1, 3).sin()
+    return (heads @ heads.mT).softmax(-1)
+
+
+def pooling_channels_last(x):
+    image = torch.stack([x, x.sin(), x.cos()], -1)[None].permute(0, 3, 1, 2)
+    return nn.functional.adaptive_avg_pool2d(image, 1)
+
+
 def write_to_an_input(x):
     return x.add_(1) * 2
 
@@ -94,6 +104,8 @@ DIRECT = [
     one_tensor_twice,
     numbers_that_compare_equal,
     under_autocast,
+    product_with_two_batch_axes,
+    pooling_channels_last,
 ]
 OTHERS = [
     write_keeps_its_type_and_layout,

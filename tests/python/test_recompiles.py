@@ -64,6 +64,16 @@ def test_the_second_graph_serves_every_batch(batches):
     assert count_graphs(Attending(), calls) == 2
 
 
+@ORDERS
+def test_so_it_does_with_products_writes_and_pooling_of_the_models_own(batches):
+    def model(x):
+        scores = x @ x.mT
+        scores[:, 0] += 1
+        return F.adaptive_avg_pool2d(scores.permute(0, 3, 1, 2), 1)
+
+    assert count_graphs(model, [(torch.randn(n, 2, 3, 4),) for n in batches]) == 2
+
+
 def test_a_batch_that_has_always_been_one_stays_fixed():
     calls = [
         (torch.randn(n, 3, 6 + i, 9), torch.randn(n, 8)) for i, n in enumerate((1, 1, 1, 4, 2))

@@ -186,6 +186,9 @@ class _Recorder(TorchDispatchMode):
         with self:
             if (result := self._take_apart(operation, args, kwargs)) is not NotImplemented:
                 return result
+        if operation is _aten.as_strided_.default and self._only_restrides(*args, **kwargs):
+            with lone_batches.answering_generally():
+                return operation(*args, **kwargs)
         _require_pure(operation, args, kwargs)
         if operation is _aten.lift_fresh.default:  # Its operand is real: a constant of the model's.
             result = operation(*args)
@@ -203,6 +206,20 @@ class _Recorder(TorchDispatchMode):
         if result.dtype != args[0].dtype:
             raise Unsuited(f"{operation} rounds its result")
         return args[0]
+
+    def _only_restrides(
+        self, x: Tensor, size: Any, stride: Any, storage_offset: Any = None
+    ) -> bool:
+        """Whether it moves no element of a new result, as where pooling marks one channels-last."""
+        last = self.steps[-1] if self.steps else None
+        if last is None or last.result is not x or last.operation.is_view:
+            return False
+
+        def layout(sizes: Any, strides: Any) -> list[tuple[Any, Any]]:
+            axes = zip(map(_torch.expression, sizes), map(_torch.expression, strides), strict=True)
+            return [(n, 0 if n == 1 else step) for n, step in axes]
+
+        return storage_offset is None and layout(size, stride) == layout(x.shape, x.stride())
 
     def _take_apart(self, operation: Any, args: Any, kwargs: Any) -> Any:
         """Under `inference_mode` composite operations arrive whole."""

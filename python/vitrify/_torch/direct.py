@@ -23,7 +23,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.node import map_aggregate
 
 from vitrify import _torch
-from vitrify._torch import Operation, aot, dynamo, interpolation
+from vitrify._torch import Operation, aot, dynamo, interpolation, lone_batches
 from vitrify._torch.call_traces import CallTraces, Operand, Slot, Step, Unsuited
 
 _aten = torch.ops.aten
@@ -210,7 +210,8 @@ class _Builder:
             operands: Any = map_aggregate((step.args, step.kwargs), fill)
             node = self._add_step(step, operands)
             if step.writes:
-                self._write(operands[0][0], node)
+                with lone_batches.answering_generally():  # It only asks about layouts.
+                    self._write(operands[0][0], node)
                 continue
             is_several = isinstance(step.result, list | tuple)
             for item, example in enumerate(step.result) if is_several else [(None, step.result)]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from vitrify import _torch
 from vitrify._torch import dynamo
@@ -198,7 +199,10 @@ def _matmul(left: Any, right: Tensor) -> Any:
     if left.dim() < 4 or not _can_multiply(left, right):
         return NotImplemented
     shape = [*left.shape[:-1], right.size(-1)]
-    is_only_shaped = type(left) is FakeTensor and get_proxy_mode() is None
+    is_recorded = get_proxy_mode() or not isinstance(
+        _get_current_dispatch_mode(), FakeTensorMode | None
+    )
+    is_only_shaped = type(left) is FakeTensor and not is_recorded
     if is_only_shaped and not torch.is_grad_enabled() and _are_plain([left, right], left.fake_mode):
         return _empty(left, shape)
     batch = math.prod(shape[:-2])
