@@ -137,6 +137,8 @@ class _Operator:
         self.kernel = host_kernels.kernel_for(name, operation)
         self.names = [argument.name for argument in arguments]
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
+        # A card's kernels for lists write through pointers that they took for reading.
+        self.is_silent = any(isinstance(a.type, torch.ListType) and a.is_write for a in arguments)
         self.outs = {a.name for a in arguments if a.is_out}
         self.wrapped = []
         if not torch._C._should_allow_numbers_as_tensors(packet):
@@ -154,7 +156,7 @@ class _Operator:
         def on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
             view = tensor
             if tensor.is_cuda:
-                view = standin_control.borrowed_view(tensor, name in self.written)
+                view = standin_control.borrowed_view(tensor, name in self.written, self.is_silent)
             if name in self.written:
                 originals[id(view)] = tensor
             if name in self.outs:

@@ -262,11 +262,12 @@ def _view(tensor: torch.Tensor, start: int, dtype: torch.dtype) -> torch.Tensor:
     return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _locate(tensor: torch.Tensor, writes: bool) -> tuple[int, int]:
+def _locate(tensor: torch.Tensor, writes: bool, is_silent: bool = False) -> tuple[int, int]:
     """The host addresses of a tensor's storage and of its flags."""
     offset = tensor.storage_offset() * tensor.element_size()
     # Only a mutable pointer ends copy-on-write sharing.
-    address = tensor.data_ptr() if writes else torch._C._data_address(tensor) + offset
+    is_told = writes and not is_silent
+    address = tensor.data_ptr() if is_told else torch._C._data_address(tensor) + offset
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     defined = (last + 1) * tensor.element_size() if writes else 0
     data, flags = c_uint64(), c_uint64()
@@ -274,11 +275,11 @@ def _locate(tensor: torch.Tensor, writes: bool) -> tuple[int, int]:
     return data.value - offset, flags.value - offset
 
 
-def borrowed_view(tensor: torch.Tensor, writes: bool) -> torch.Tensor:
-    """Like `host_view`, but it does not keep the memory alive."""
+def borrowed_view(tensor: torch.Tensor, writes: bool, is_silent: bool = False) -> torch.Tensor:
+    """Like `host_view`, but it keeps no memory alive. PyTorch never hears of a silent write."""
     if tensor.numel() == 0:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-    view = _view(tensor, _locate(tensor, writes)[0], tensor.dtype)
+    view = _view(tensor, _locate(tensor, writes, is_silent)[0], tensor.dtype)
     view = view.conj() if tensor.is_conj() else view
     return view._neg_view() if tensor.is_neg() else view
 

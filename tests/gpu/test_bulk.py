@@ -143,8 +143,8 @@ def test_attention(name):
 
 
 def test_attention_with_a_mask_and_grouped_queries():
-    mask = randn(2, 1, 1, 300) > 0
-    mask[1] = False
+    mask = torch.where(randn(2, 1, 1, 300) > 0, 0, -torch.inf)
+    mask[1] = -torch.inf
     inputs = randn(2, 4, 70, 72), randn(2, 2, 300, 72), randn(2, 2, 300, 72), mask
     (title,) = titles(
         lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), inputs, torch.bfloat16

@@ -97,6 +97,17 @@ def step_of_a_fused_optimiser(weight, _):
     torch.optim.SGD([weight], lr=0.5, fused=True).step()
 
 
+@pytest.mark.parametrize("way", ["fused", "foreach"])
+def test_optimisers_work_as_ever_once_weights_are_watched(way):
+    check(convolution_and_norm(), (images(),))
+    plain = randn(5, 3, requires_grad=True)
+    weights = [plain.detach().clone().to(device).requires_grad_() for device in ("cpu", GPU)]
+    for weight, options in ((plain, {"foreach": False}), *((x, {way: True}) for x in weights)):
+        weight.grad = weight.detach().cos()
+        torch.optim.AdamW([weight], lr=0.1, **options).step()
+    torch.testing.assert_close(weights, [plain, plain], check_device=False)
+
+
 def under_inference_mode(weight, _):
     with torch.inference_mode():
         weight.data[2, 1] += 3
@@ -109,6 +120,7 @@ WRITES = {
     "new memory": lambda weight, _: setattr(weight, "data", torch.ones_like(weight)),
     "a copy from the host": lambda weight, _: weight.data.copy_(randn(weight.shape)),
     "a fused optimiser": step_of_a_fused_optimiser,
+    "a list through data": lambda weight, _: torch._foreach_mul_([weight.data], 2),
     "inference mode": under_inference_mode,
     "a compiled function": lambda weight, _: compile_on_gpu(lambda w: w.add_(1))(weight.data),
 }

@@ -237,7 +237,9 @@ def test_attention_that_fills_the_registers_spills_none(head, is_masked, plan_fo
 @pytest.mark.parametrize("head", [64, 256])
 def test_decoding_joins_grouped_queries_and_splits_the_keys(head):
     def decode(q, k, v, mask):
-        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        # For cuDNN, PyTorch 2.11 would hide a key by a finite number, unlike on the CPU.
+        bias = torch.where(mask, q.new_zeros(()), -torch.inf)
+        return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
 
     def call(keys):
         mask = torch.rand(3, 1, 1, keys) > 0.3

@@ -213,6 +213,13 @@ def test_a_calibration_outlasts_a_write_that_changes_nothing_and_no_other():
         model(x)
 
 
+can_offload = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    reason="this PyTorch cannot hand over a tensor's memory, and a warning says so",
+)
+
+
+@can_offload
 @pytest.mark.caching
 @pytest.mark.parametrize("scheme", ["int4wo", "int8sq"])
 def test_offloaded_weights_leave_the_card_and_stay_usable(scheme):
@@ -244,6 +251,7 @@ def test_offloaded_weights_leave_the_card_and_stay_usable(scheme):
     )
 
 
+@can_offload
 @pytest.mark.caching
 def test_an_offloaded_weight_sees_writes_and_returns_to_a_program_that_reads_it():
     layer, x = on_gpu(nn.Linear(512, 256, bias=False).half()), on_gpu(randn(4, 512).half())

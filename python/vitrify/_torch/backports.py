@@ -1,5 +1,6 @@
 """What the newest PyTorch does by itself, for the older ones. Each goes when its release does."""
 
+import functools
 import operator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch._meta_registrations
 from torch import Tensor, fx
 from torch._dynamo import trace_rules
 from torch._dynamo.variables import SkipFunctionVariable
+from torch._subclasses import fake_impls
 
 _ENCODER_LAYER = "aten::_transformer_encoder_layer_fwd"
 _UNPACK = "torch.nn.utils.rnn.pad_packed_sequence"
@@ -24,6 +26,13 @@ def _install() -> None:
     # The same quotient, without the test of its remainder that ties a pooling to even or odd sizes.
     if torch.__version__ < "2.16":
         vars(torch._meta_registrations)["div_rtn"] = operator.floordiv
+        # The fakes of the places and the counts would have the values' dtype.
+        vars(fake_impls)["_unique"] = functools.partial(_with_integer_counts, fake_impls._unique)
+
+
+def _with_integer_counts(unique: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    values, *others = unique(*args, **kwargs)
+    return values, *(each.new_empty(each.shape, dtype=torch.int64) for each in others)
 
 
 def _like_the_first(source: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from vitrify import _core
-from vitrify._torch import cuda, is_plain, locks, storage
+from vitrify._torch import cuda, is_plain, list_writes, locks, storage
 from vitrify.execution import mappings
 from vitrify.lowering import layouts
 
@@ -207,6 +207,8 @@ def _mark(memory: _Memory, tensor: Tensor) -> None:
     _marks_given += 1
     memory.distrust()
     had_mark, memory.mark = memory.mark, 0
+    if not tensor.is_cpu:
+        list_writes.install()
     if (memory.is_own or memory.file) and not storage.may_have_arrays(tensor):
         storage.mark_unwritten(tensor)
         memory.mark = next(_numbers) if storage.is_unwritten(tensor) else 0
