@@ -63,7 +63,7 @@ constexpr int least_stages = 3;
 constexpr int swizzle_bytes = 1024;
 
 // The model of time, in a multiprocessor's cycles. These are published figures or guesses. None has
-// been measured here.
+// been fitted to a card.
 
 /// An A100's multiply-adds of float16, and of float32 without the tensor cores.
 constexpr double tensor_rate = 1024;
