@@ -74,13 +74,13 @@ def check(model, *calls, dtype=torch.float32, dynamic=None, tolerance=None, **op
 @torch.no_grad()
 def assemble(compiled, *inputs):
     """Raises if ptxas objects to any kernel of the call."""
-    with torch.no_grad():
-        compiled(*inputs)
-        ((plan, _, ran),) = _core.time_runs(lambda: compiled(*inputs))
+    compiled(*inputs)
+    ((plan, _, ran),) = _core.time_runs(lambda: compiled(*inputs))
     for number, *_ in ran:
         assembler.check(plan.assembly(number))
 
 
+@torch.no_grad()
 def kernels_of(compiled, *inputs):
     """The text of each kernel that a call launches, but for those that prepare weights."""
     return [text for text, *_ in _core.time_steps(lambda: compiled(*inputs))]

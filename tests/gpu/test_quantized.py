@@ -8,6 +8,7 @@ import eager_schemes
 import pytest
 import standin_control
 import torch
+from checks import can_offload
 from eager_schemes import decibels, layers
 from gpu_checks import GPU, assert_near, compile_on_gpu, kernels_of, on_gpu
 from torch import nn, randn
@@ -211,12 +212,6 @@ def test_a_calibration_outlasts_a_write_that_changes_nothing_and_no_other():
     model.weight.copy_(model.weight.flip(0))
     with pytest.warns(vitrify.AccuracyWarning, match="changed since the calibration"):
         model(x)
-
-
-can_offload = pytest.mark.skipif(
-    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
-    reason="this PyTorch cannot hand over a tensor's memory, and a warning says so",
-)
 
 
 @can_offload

@@ -3,10 +3,16 @@
 import contextlib
 import warnings
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import vitrify
+
+can_offload = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    reason="this PyTorch cannot hand over a tensor's memory, and a warning says so",
+)
 
 
 def compile_fully(model, dynamic=None, **options):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import assert_runs_like_eager, assert_same, compile_fully
+from checks import assert_runs_like_eager, assert_same, can_offload, compile_fully
 from footprint import collect, resident_bytes
 from torch import nn
 
@@ -16,13 +16,7 @@ import vitrify
 from vitrify import _core
 from vitrify.execution import offload, writes
 
-pytestmark = [
-    pytest.mark.filterwarnings("error:offload_weights"),
-    pytest.mark.skipif(
-        not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
-        reason="this PyTorch cannot hand over a tensor's memory, and a warning says so",
-    ),
-]
+pytestmark = [pytest.mark.filterwarnings("error:offload_weights"), can_offload]
 
 
 def build():

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._library.utils import lookup_op
 
 from vitrify._torch import module_calls
 
@@ -22,8 +23,7 @@ def install() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
         if name.startswith(_PREFIXES):
-            packet, _, overload = name.removeprefix("aten::").partition(".")
-            operation = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            operation = lookup_op(name)
             if written := _written_lists(operation):
                 kernel = functools.partial(_write, operation, written)
                 library.impl(operation, kernel, _KEY.name, with_keyset=True)
