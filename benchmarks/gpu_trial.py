@@ -18,7 +18,7 @@ Engine = Callable[[nn.Module], Callable[..., Tensor]]
 def _vitrify(model: nn.Module, **options: Any) -> Callable[..., Tensor]:
     import vitrify
 
-    return vitrify.compile(model, gpu="vitrify", require_full_compilation=True, **options)
+    return vitrify.compile(model, require_full_compilation=True, **options)
 
 
 def _inductor(model: nn.Module, mode: str) -> Callable[..., Tensor]:

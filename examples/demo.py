@@ -85,7 +85,7 @@ def main() -> None:
     with torch.no_grad():
         expected = model(x).cpu()
         start = time.perf_counter()
-        options: dict[str, Any] = {"require_full_compilation": True, "gpu": "vitrify"}
+        options: dict[str, Any] = {"require_full_compilation": True}
         if arguments.untimed:
             options["gpu_kernels"] = "vitrify"
         compiled = torch.compile(model, backend="vitrify", options=options)

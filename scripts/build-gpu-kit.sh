@@ -12,13 +12,14 @@ python=$("$bin/uv" python find 3.12 2>/dev/null) || {
 }
 
 rm -rf $kit $contents
-mkdir -p $kit $contents/site $contents/tests
+mkdir -p $kit $contents/site $contents/tests $contents/build
 cmake -B build-kit -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$python" \
-  -Dnanobind_ROOT="$("$bin/python" -m nanobind --cmake_dir)" -DVITRIFY_NATIVE=OFF -DVITRIFY_WERROR=ON \
+  -Dnanobind_ROOT="$("$bin/python" -m nanobind --cmake_dir)" -DVITRIFY_NATIVE=ON -DVITRIFY_WERROR=ON \
   -DVITRIFY_EXTENSION_FOLDER="$PWD/$contents/site/vitrify" \
   -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)"
-cmake --build build-kit --target _core
-strip $contents/site/vitrify/_core.*
+cmake --build build-kit --target _core vitrify vitrify-run
+cp build-kit/libvitrify.so build-kit/vitrify-run $contents/build
+strip $contents/site/vitrify/_core.* $contents/build/*
 
 # That machine has PyTorch, NumPy, timm and transformers, and can fetch nothing.
 install() { "$bin/uv" pip install --quiet --python "$python" --target $contents/site "$@"; }
@@ -28,7 +29,7 @@ install --no-deps --config-setting wheel.cmake=false --config-setting wheel.excl
 tar c --exclude='*.so' -C python vitrify | tar x -C $contents/site
 cp -r tests/conftest.py tests/formats tests/gpu tests/python $contents/tests
 cp -r benchmarks pyproject.toml $contents
-tar cf $kit/contents.tar.gz --use-compress-program='gzip -1' --exclude=__pycache__ -C $contents .
+tar cf $kit/contents.tar.xz --use-compress-program='xz -0 -T0' --exclude=__pycache__ -C $contents .
 cp scripts/run-gpu-kit.sh $kit/run
 
 size=$(du -sm $kit | cut -f 1)

@@ -14,9 +14,9 @@ OUT=$(realpath -m "${OUT:-gpu-kit-results}")
 mkdir -p "$OUT"
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
-tar xf "$(dirname "$0")/contents.tar.gz" -C "$folder" && cd "$folder" || exit
-export OUT PYTHONPATH="$PWD/site" PYTHONUNBUFFERED=1
 python=${PYTHON:-python3}
+$python -m tarfile --filter data -e "$(dirname "$0")/contents.tar.xz" "$folder" && cd "$folder" || exit
+export OUT PYTHONPATH="$PWD/site:$PWD" PYTHONUNBUFFERED=1
 if [ "${1:-}" = python ]; then
   shift
   $python "$@"
@@ -39,7 +39,7 @@ run_part() {
   tests)
     # A worker of xdist's has several threads, and so captures none of PyTorch's kernels.
     OMP_NUM_THREADS=2 timeout 370 $pytest tests/gpu --ignore tests/gpu/means \
-      --ignore tests/gpu/test_race.py -k "not (test_the_command_needs or test_c_takes)"
+      --ignore tests/gpu/test_race.py
     passed=$?
     timeout 100 $pytest -n 0 tests/gpu/test_race.py && return $passed
     ;;

@@ -43,6 +43,10 @@ def _one_of(kind: str, known: Collection[str]) -> Callable[[str, object], object
     return read
 
 
+def _gpu(name: str, value: object) -> object:
+    return None if value is None else _one_of("compiler for GPUs", GPU_COMPILERS)(name, value)
+
+
 def _count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise OptionError(f"{name} must be an integer of at least 1, not {value!r}")
@@ -141,7 +145,8 @@ def _debug_from_environment() -> bool | Path:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    gpu: str = "inductor"
+    gpu: str | None = None
+    """Vitrify on a card that it can use, and Inductor on any other."""
     gpu_kernels: str = "fastest"
     mode: str | None = None
     freeze: bool = True
@@ -184,7 +189,7 @@ class Options:
 
 
 _READERS: dict[str, Callable[[str, object], object]] = {
-    "gpu": _one_of("compiler for GPUs", GPU_COMPILERS),
+    "gpu": _gpu,
     "gpu_kernels": _one_of("choice of kernels", GPU_KERNELS),
     "mode": _one_of("mode", MODES),
     "freeze": _flag,

@@ -13,7 +13,7 @@ using interpreter::field;
 constexpr size_t word = sizeof(uint64_t);
 
 /// Places lie all over the heap, and a model's run has just emptied the caches.
-constexpr size_t prefetch_distance = 12;
+constexpr size_t prefetch_distance = 96;
 
 /// Where PyTorch keeps things, in words. python/vitrify/_torch/snapshots.py finds that out.
 struct TensorFields {
@@ -41,15 +41,12 @@ const uint64_t* follow(const void* object, size_t number) {
 }  // namespace
 
 void Snapshot::watch(const void* begin, size_t bytes) {
-  const Place place{static_cast<const uint64_t*>(begin), (bytes + word - 1) / word};
-  if (place.count == 0) return;
-  places_.push_back(place);
-  copies_.insert(copies_.end(), place.words, place.words + place.count);
+  const auto* words = static_cast<const uint64_t*>(begin);
+  for (size_t i = 0; i * word < bytes; ++i) places_.push_back({words + i, words[i]});
 }
 
 void Snapshot::append(const Snapshot& other) {
   places_.insert(places_.end(), other.places_.begin(), other.places_.end());
-  copies_.insert(copies_.end(), other.copies_.begin(), other.copies_.end());
   flags_.insert(flags_.end(), other.flags_.begin(), other.flags_.end());
 }
 
@@ -69,19 +66,11 @@ nb::object Snapshot::recall() const {
 }
 
 int64_t Snapshot::first_change() const {
-  const uint64_t* copy = copies_.data();
-  for (size_t i = 0; i < places_.size(); ++i) {
-    if (i + prefetch_distance < places_.size()) {
-      const Place& later = places_[i + prefetch_distance];
-      __builtin_prefetch(later.words);
-      __builtin_prefetch(later.words + later.count / 2);
-      __builtin_prefetch(later.words + later.count - 1);
-    }
-    const auto [words, count] = places_[i];
-    uint64_t difference = 0;
-    for (size_t j = 0; j < count; ++j) difference |= words[j] ^ copy[j];
-    if (difference != 0) return static_cast<int64_t>(i);
-    copy += count;
+  const Place* const places = places_.data();
+  const size_t count = places_.size();
+  for (size_t i = 0; i < count; ++i) {
+    __builtin_prefetch(places[std::min(i + prefetch_distance, count - 1)].word);
+    if (*places[i].word != places[i].copy) return static_cast<int64_t>(i);
   }
   return -1;
 }

@@ -45,14 +45,13 @@ class Snapshot {
 
  private:
   struct Place {
-    const uint64_t* words;
-    size_t count;
+    const uint64_t* word;
+    uint64_t copy;
   };
 
   void watch(const void* begin, size_t bytes);
 
   std::vector<Place> places_;
-  std::vector<uint64_t> copies_;
   std::vector<std::shared_ptr<const uint64_t>> flags_;  ///< Some places are these.
   std::vector<PyObject*> remembered_;
 };

@@ -115,6 +115,12 @@ std::optional<Scalar> uniform_value(const Graph& graph, Value value) {
   return constant ? std::optional(constant->value) : std::nullopt;
 }
 
+bool is_all_zeros(const Graph& graph, Value value) {
+  const Node& node = graph[without_views(graph, value)];
+  if (node.is(ElementOp::Cast)) return is_all_zeros(graph, node.operands[0]);
+  return node.is<op::Constant>() && node.as<op::Constant>()->value.as_real() == 0;
+}
+
 bool is_widening_cast(const Graph& graph, const Node& node) {
   if (!node.is(ElementOp::Cast)) return false;
   const DType from = graph.dtype(node.operands[0]);

@@ -29,6 +29,7 @@ Value without_views(const Graph& graph, Value value);
 Value without_broadcast(const Graph& graph, Value value);
 /// The value of every element, if this is a view of a constant.
 std::optional<Scalar> uniform_value(const Graph& graph, Value value);
+bool is_all_zeros(const Graph& graph, Value value);
 /// Whether this is a cast that loses nothing, to a larger type.
 bool is_widening_cast(const Graph& graph, const Node& node);
 /// Whether this is a view of a decoded or spread tensor, or of a widening cast.

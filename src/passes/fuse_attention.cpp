@@ -13,6 +13,8 @@ namespace {
 
 /// Nodes between the product and the softmax. This bounds the search, which tries both operands.
 constexpr size_t longest_path = 12;
+/// A smaller factor may be there to keep the product from overflowing.
+constexpr double least_moved_factor = 0.01;
 
 /// One node on the way from the second matmul down to the first, and the operand that leads on.
 struct Link {
@@ -120,6 +122,19 @@ class Matcher {
   Shape shape_;
 };
 
+/// PyTorch's plain attention widens 16-bit queries and keys, and then scales both. With that factor
+/// moved into `scale`, they can be multiplied as they are stored.
+Value without_factor(Graph& graph, Value side, double& scale) {
+  const Node node = graph[side];
+  if (is_view(node))
+    return graph.add(node.operation, {without_factor(graph, node.operands[0], scale)});
+  if (!node.is(ElementOp::Mul) || !is_stored_narrow(graph, node.operands[0])) return side;
+  const std::optional<Scalar> factor = uniform_value(graph, node.operands[1]);
+  if (!factor || !(factor->as_real() >= least_moved_factor && factor->as_real() <= 1)) return side;
+  scale *= factor->as_real();
+  return node.operands[0];
+}
+
 /// Goes up the path, and gathers its scales into one and all else into a bias.
 Value rebuild(const Graph& old, Rewriter& rewriter, const Matcher& found, Value values) {
   Graph& graph = rewriter.graph();
@@ -145,12 +160,14 @@ Value rebuild(const Graph& old, Rewriter& rewriter, const Matcher& found, Value 
     operands[onward] = *bias;
     bias = graph.add(node.operation, operands);
   }
-  const Values factors = rewriter.operands(found.path.back().value);
+  Values factors = rewriter.operands(found.path.back().value);
+  for (Value& side : factors) side = without_factor(graph, side, scale);
   const int last = graph.rank(values) - 1;
   Values operands{factors[0], build::move_axis(graph, factors[1], last, last - 1), values};
-  if (bias) operands.push_back(*bias);
-  return graph.add(
-      op::Attention{Scalar::real(dtype, scale), false, found.zeros_if_blind, bias_hides}, operands);
+  if (bias && !is_all_zeros(graph, *bias)) operands.push_back(*bias);
+  return graph.add(op::Attention{Scalar::real(dtype, scale), false, found.zeros_if_blind,
+                                 bias_hides && operands.size() > 3},
+                   operands);
 }
 
 }  // namespace

@@ -54,6 +54,37 @@ Result drop_neutral_operand(Graph& graph, const op::Map& map, const Values& oper
   return std::nullopt;
 }
 
+/// Of the elements of an int64 tensor.
+Range range_of(const Graph& graph, Value value) {
+  const Node& node = graph[without_views(graph, value)];
+  if (const auto* iota = node.as<op::Iota>()) return {0, (iota->length - 1).range().high};
+  if (const auto* size = node.as<op::Size>()) return size->value.range();
+  const auto* constant = node.as<op::Constant>();
+  return constant ? Range{constant->value.as_integer(), constant->value.as_integer()} : Range{};
+}
+
+/// A mask that hides nothing is often written as `arange(n) >= 0`.
+Result decide_early(Graph& graph, const op::Map& map, const Values& operands) {
+  if (map.function == ElementOp::Select) {
+    const std::optional<Scalar> condition = uniform_value(graph, operands[0]);
+    const size_t taken = condition && condition->as_integer() != 0 ? 1 : 2;
+    // Any other side might raise an error on the way.
+    return condition && uniform_value(graph, operands[3 - taken]) ? operands[taken] : Result();
+  }
+  const bool is_strict = map.function == ElementOp::Less;
+  if ((!is_strict && map.function != ElementOp::LessEqual) ||
+      graph.dtype(operands[0]) != DType::I64) {
+    return std::nullopt;
+  }
+  const auto holds = [&](int64_t a, int64_t b) { return is_strict ? a < b : a <= b; };
+  const Range left = range_of(graph, operands[0]);
+  const Range right = range_of(graph, operands[1]);
+  const bool always = holds(left.high, right.low);
+  if (left == Range{} || right == Range{} || (!always && holds(left.low, right.high)))
+    return std::nullopt;
+  return build::full(graph, graph.shape(operands[0]), Scalar::integer(DType::Bool, always ? 1 : 0));
+}
+
 /// Computes before broadcasting, where every operand is broadcast along some axis.
 Result compute_before_broadcast(Graph& graph, const op::Map& map, Values operands) {
   const Shape shape = graph.shape(operands[0]);
@@ -70,7 +101,14 @@ Result simplified(Graph& graph, const op::Map& map, const Values& operands) {
     if (graph.dtype(narrow) == map.dtype) return narrow;
   }
   if (const Result result = drop_neutral_operand(graph, map, operands)) return result;
+  if (const Result result = decide_early(graph, map, operands)) return result;
   return compute_before_broadcast(graph, map, operands);
+}
+
+Result simplified(Graph& graph, const op::Attention& attention, const Values& operands) {
+  if (operands.size() < 4 || !is_all_zeros(graph, operands[3])) return std::nullopt;
+  return graph.add(op::Attention{attention.scale, attention.causal, attention.zeros_if_blind},
+                   {operands[0], operands[1], operands[2]});
 }
 
 Result simplified(Graph& graph, const op::Reshape& reshape, const Values& operands) {

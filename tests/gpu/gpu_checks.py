@@ -33,7 +33,7 @@ def in_dtype(value, dtype):
 
 
 def compile_on_gpu(model, dynamic=None, **options):
-    return compile_fully(model, dynamic, **{"gpu": "vitrify", "gpu_kernels": "vitrify"} | options)
+    return compile_fully(model, dynamic, **{"gpu_kernels": "vitrify"} | options)
 
 
 def error_of(actual, expected):

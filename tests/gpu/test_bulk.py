@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from gpu_checks import GPU, assemble, check, compile_on_gpu, in_dtype, kernels_of, on_gpu
 from standin_control import skipping_kernels
 from torch import nn, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from vitrify import _core
 
 HALF = torch.float16
 TILES = range(20)
@@ -131,6 +134,8 @@ ATTENTION = {
     "wide": (40, 200, 128, True),
     "three panels": (40, 90, 160, False),
     "narrow": (33, 5, 8, False),
+    "a head in two parts": (130, 100, 512, False),
+    "uneven parts": (40, 70, 328, True),
 }
 
 
@@ -140,6 +145,50 @@ def test_attention(name):
     inputs = [randn(2, length, 2, head).transpose(1, 2) for length in (queries, keys, keys)]
     (title,) = titles(lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal), inputs)
     assert re.search("attention of .* by wgmma", title)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "head", "is_causal", "shown"),
+    [
+        (250, 900, 40, False, "256 x 40"),
+        (500, 600, 72, True, "256 x 72"),
+        (380, 1024, 72, False, "192 x 72"),
+        (250, 1024, 64, False, "128 x 64.*2 resident"),
+        (128, 768, 128, False, "128 x 128.*overlapped"),
+        (120, 600, 128, True, "128 x 128.*overlapped"),
+    ],
+)
+def test_warp_groups_share_their_keys(queries, keys, head, is_causal, shown, plan_for):
+    plan_for(90, multiprocessors=1)
+    inputs = [randn(1, 1, length, head) for length in (queries, keys, keys)]
+    (title,) = titles(lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal), inputs)
+    assert re.search(shown, title)
+
+
+@pytest.mark.parametrize(("head", "columns"), [(64, 256), (128, 128)])
+@torch.no_grad()
+def test_a_step_has_as_many_keys_as_the_head_is_deep(head, columns):
+    """ptxas 12.8 to 13.0 would overwrite queries that were in registers, with the weights."""
+
+    def attend(*sides):
+        return F.scaled_dot_product_attention(*sides)
+
+    inputs = randn(1, 1, 130, head), randn(1, 1, 1024, head), randn(1, 1, 1024, columns)
+    compiled, inputs = check(attend, inputs, dtype=HALF), on_gpu(in_dtype(inputs, HALF))
+    ((plan, _, ran),) = _core.time_runs(lambda: compiled(*inputs))
+    products = re.findall(r"wgmma\.mma_async\S+ \{[^}]+\}, (.)", plan.assembly(ran[-1][0]))
+    assert products[0] != "{" and products[-1] == "{"
+
+
+def test_pytorchs_plain_attention_multiplies_halves_and_drops_a_mask_that_hides_nothing():
+    def attend(*sides):
+        mask = (torch.arange(70, device=sides[0].device) >= 0)[:, None].expand(1, 1, 70, 70)
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(*sides, mask)
+
+    inputs = [randn(2, 2, 70, 64) for _ in range(3)]
+    (text,) = kernels_of(check(attend, inputs, dtype=HALF), *on_gpu(in_dtype(inputs, HALF)))
+    assert "by wgmma of f16" in text and "bias" not in text
 
 
 def test_attention_with_a_mask_and_grouped_queries():

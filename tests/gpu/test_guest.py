@@ -215,6 +215,12 @@ def test_stages_on_three_other_devices_leave_the_first_alone():
         assert standin_control.counters().driver_calls[0] == 0
 
 
+@pytest.mark.parametrize("index", [torch.tensor([2, 0]), torch.tensor([True, False, True])])
+def test_an_index_or_a_mask_may_lie_on_the_host(index):
+    x = randn(3, 4)
+    assert_near(compile_on_gpu(lambda x, index: x[index] * 2)(on_gpu(x), index), x[index] * 2)
+
+
 def test_scalars_of_the_host_and_its_own_work_share_a_graph_with_the_gpus():
     def mixed(x, sigmas, step, factor):
         scaled = x / (sigmas[1] ** 2 + 1).sqrt() * factor + step

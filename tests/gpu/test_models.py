@@ -14,7 +14,7 @@ transformers = pytest.importorskip("transformers")
 
 pytestmark = [pytest.mark.caching, pytest.mark.usefixtures("no_gradients")]
 
-OURS = {"gpu": "vitrify", "gpu_kernels": "vitrify"}
+OURS = {"gpu_kernels": "vitrify"}
 HALF_TOLERANCE = 1e-2
 """Ten roundings of float16, for the error's norm over the result's."""
 

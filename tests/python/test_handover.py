@@ -1,4 +1,4 @@
-"""What Inductor is told of a graph on a GPU, which it gets unless `gpu="vitrify"`."""
+"""What Inductor is told of a graph on a GPU, which it gets if Vitrify cannot use the card."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from checks import fallback_warnings
 from torch._subclasses import FakeTensorMode
 
 import vitrify
+from vitrify import _core
 from vitrify._torch import dynamo
 from vitrify.frontend.dynamo.backend import backend
 from vitrify.frontend.inplace.inplace import read_settings
@@ -27,20 +28,39 @@ def handed(monkeypatch):
     return seen
 
 
+@pytest.fixture(autouse=True)
+def old_card(monkeypatch):
+    def refuse(ordinal):
+        raise _core.DeviceError(f"cuda:{ordinal} is too old")
+
+    monkeypatch.setattr(_core, "open_card", refuse)
+
+
 def compile_for_gpu(**keywords):
     with FakeTensorMode():
-        inputs = [torch.empty(3, device="cuda")]
+        inputs = [torch.empty(3, device="cuda:0")]
     return backend(torch.fx.symbolic_trace(lambda x: x + 1), inputs, **keywords)
 
 
-def test_a_graph_on_a_gpu_goes_to_inductor_with_one_notice(handed):
+def test_a_graph_on_an_old_card_goes_to_inductor_with_one_notice(handed):
     with fallback_warnings() as messages:
         assert [compile_for_gpu() for _ in range(2)] == [len, len]
     assert handed == [{}, {}]
     (message,) = messages
-    assert "Inductor, because it runs on cuda, and gpu='vitrify' is not set" in message
-    with pytest.raises(vitrify.CompilationError, match="it runs on cuda"):
+    assert "Inductor, because cuda:0 is too old" in message
+    with pytest.raises(vitrify.CompilationError, match="is too old"):
         compile_for_gpu(options={"require_full_compilation": True})
+
+
+def test_inductor_may_be_asked_for(handed):
+    with pytest.warns(vitrify.FallbackWarning, match="gpu='inductor' is set"):
+        assert compile_for_gpu(options={"gpu": "inductor"}) is len
+
+
+def test_amds_cards_go_to_inductor(handed, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.warns(vitrify.FallbackWarning, match="it runs on ROCm"):
+        assert compile_for_gpu(options={"gpu": "vitrify"}) is len
 
 
 @pytest.mark.filterwarnings("ignore::vitrify.FallbackWarning")

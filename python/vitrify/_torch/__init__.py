@@ -34,6 +34,11 @@ allocate: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = (
 )
 """`torch.empty_strided` on the CPU, without the cost of the dispatcher."""
 
+reinterpret: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = (
+    torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+)
+"""Likewise `as_strided`, with an offset from the tensor's own. Autograd sees no view in it."""
+
 TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 from torch._dynamo import eval_frame, external_utils
 
@@ -29,14 +28,6 @@ def is_another_thread_calling() -> bool:
     """Whether one is within a call of anything that `torch.compile` gave."""
     tops = (top for thread, top in sys._current_frames().items() if thread != threading.get_ident())
     return any(_is_compiled_call(frame) for top in tops for frame, _ in traceback.walk_stack(top))
-
-
-def replace_option(name: str, value: object) -> None:
-    """Changes an option that `torch.compile` is passing to the backend, but not the user's dict."""
-    code = torch._TorchCompileWrapper.__call__.__code__
-    if found := _locals_of(lambda frame: frame.f_code is code):
-        keywords = found["self"].kwargs
-        keywords["options"] = {**keywords.get("options", {}), name: value}
 
 
 def running_function() -> Callable[..., Any] | None:

@@ -165,6 +165,12 @@ def drop_our_graphs() -> None:
             torch._C._dynamo.eval_frame.reset_code(code)
 
 
+def replace_option(name: str, value: object) -> None:
+    """Changes an option that `torch.compile` is passing to the backend, but not the user's dict."""
+    keywords = _wrapper_in(dynamo.current_model()).kwargs
+    keywords["options"] = {**keywords.get("options", {}), name: value}
+
+
 def guard_global_hooks(module: fx.GraphModule) -> None:
     """Has a graph that calls modules be traced again when a hook is put on all of them."""
     if not any(node.meta.get("nn_module_stack") for node in module.graph.nodes):

@@ -74,6 +74,7 @@ def move_indices(graph: fx.Graph) -> None:
             traced = nodes.traced(index)
             if traced.device == device or is_host_scalar(traced):
                 continue
+            call.meta.pop("alike", None)  # What is known of those holds for it no longer.
             with graph.inserting_before(call):
                 copy = graph.call_function(_COPIES[0], (index,), {"device": device})
             with traced.fake_mode:

@@ -12,7 +12,7 @@
 
 #include "cuda/emit/epilogue.h"
 #include "cuda/emit/softmax.h"
-#include "cuda/schedule/tiles.h"
+#include "cuda/schedule/attention_tiles.h"
 
 namespace vitrify::cuda {
 namespace {

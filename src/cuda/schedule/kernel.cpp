@@ -106,6 +106,7 @@ std::string to_string(const ScheduledKernel& kernel) {
     if (tile->is_bulk) text += ", in bulk";
     if (tile->resident > 1) text += fmt::format(", {} resident", tile->resident);
     if (tile->teams > 1) text += fmt::format(", {} teams", tile->teams);
+    if (tile->overlaps_softmax) text += ", overlapped";
     if (tile->is_interleaved) text += ", interleaved";
     if (tile->has_steady_right) text += ", right side first";
   } else if (std::holds_alternative<LibrarySchedule>(kernel.schedule)) {

@@ -48,6 +48,8 @@ struct TileSchedule {
   bool is_interleaved = false;
   /// Whether no kernel of the program writes the right side, so that copying it need not wait.
   bool has_steady_right = false;
+  /// In attention, whether a step's softmax runs while the values of the last are weighed.
+  bool overlaps_softmax = false;
 
   int team_threads() const { return warp_rows * warp_columns * warp_size; }
   int sums() const { return rows * columns / team_threads(); }  ///< Of a thread.

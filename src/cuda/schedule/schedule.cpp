@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/checked.h"
+#include "cuda/schedule/attention_tiles.h"
 #include "cuda/schedule/tiles.h"
 #include "fusion/product.h"
 
@@ -26,6 +27,8 @@ constexpr int64_t least_shared_row = 16;
 constexpr int64_t most_held_trips = 9;
 constexpr int64_t most_held_bytes = 256;
 constexpr int64_t most_held_cost = 4000;
+/// Attention whose keys vary in number is tuned for so many at least.
+constexpr int64_t typical_keys = 1024;
 
 class Scheduler {
  public:
@@ -205,12 +208,24 @@ class Scheduler {
   }
 
   TileSchedule tile_for_attention() const {
+    using enum AttentionShape::Bias;
+    const form::Attention& form = *kernel_.as<form::Attention>();
+    const int query = kernel_.loop(Role::Row).variable;
+    const int key = kernel_.loop(Role::Key).variable;
+    const bool has_matrix = std::ranges::any_of(kernel_.body, [&](const Instruction& step) {
+      const auto* load = step.as<instruction::Load>();
+      return load && load->access.offset.depends_on(query) && load->access.offset.depends_on(key);
+    });
     return attention_tile(
-               target_,
-               {kernel_.operands[0].dtype, kernel_.loop(Role::Depth).extent,
-                kernel_.loop(Role::Column).extent, length(kernel_.iterations({Role::Parallel})),
-                typical_of({Role::Row}), kernel_.as<form::Attention>()->bias >= 0,
-                kernel_.loop(Role::Key).extent, !find_maps(1, 1).empty()})
+               target_, {kernel_.operands[0].dtype, kernel_.loop(Role::Depth).extent,
+                         kernel_.loop(Role::Column).extent,
+                         length(kernel_.iterations({Role::Parallel})), typical_of({Role::Row}),
+                         form.bias < 0 ? None
+                         : has_matrix  ? QueriesAndKeys
+                                       : Keys,
+                         kernel_.loop(Role::Key).extent,
+                         typical(kernel_.loop(Role::Key).extent, hints_, typical_keys), form.causal,
+                         !find_maps(1, 1).empty()})
         .value();
   }
 

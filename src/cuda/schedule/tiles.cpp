@@ -52,12 +52,8 @@ constexpr auto in_bulk = std::to_array<BulkTile>(
      {128, 160, 2},    {128, 128, 2},    {128, 96, 2},    {128, 64, 2},    {128, 192, 1, 2},
      {128, 160, 1, 2}, {128, 128, 1, 2}, {128, 64, 1, 2}, {64, 256, 1, 2}, {64, 128, 1, 2},
      {64, 128, 1},     {64, 96, 1},      {64, 64, 1},     {64, 32, 1},     {64, 16, 1}});
-/// Room for the barriers, and what the driver keeps for each block.
-constexpr int64_t barrier_bytes = 1024;
 constexpr int most_bulk_stages = 12;
 
-/// The registers of a thread that its sums may take.
-constexpr int most_sums = 128;
 constexpr int least_stages = 3;
 /// A swizzled tile repeats after this many bytes, and `wgmma` takes that from its addresses.
 constexpr int swizzle_bytes = 1024;
@@ -89,23 +85,6 @@ constexpr double tile_cycles = 300;
 constexpr double direct_epilogue_rate = 10;
 /// How much longer the last epilogue takes if only one warp group is left to do it.
 constexpr double lone_epilogue_factor = 1.5;
-
-/// The columns of attention's result that a warp's registers can hold, with its statistics.
-constexpr int64_t most_value_columns = 144;
-/// Up to these columns and chunks, they can hold twice the queries, which then share each load.
-constexpr int64_t most_columns_if_tall = 80;
-/// A warp group holds its queries and its sums in registers.
-constexpr int64_t widest_bulk_head = 160;
-/// With fewer, most of a warp group's 64 rows are idle.
-constexpr int64_t least_bulk_queries = 32;
-/// Up to so many steps, the keys are shared evenly among them, so that few are masked.
-constexpr int64_t most_even_steps = 4;
-// The registers of a thread of attention, besides its fragments: for addresses and statistics, and
-// for a block's bias.
-constexpr int64_t attention_registers = 40;
-constexpr int64_t bias_registers = 64;
-/// A multiprocessor has this many for each thread of a warp group, and gives them out in eights.
-constexpr int64_t group_registers = 512;
 
 int64_t shared_bytes(const TileSchedule& tile, const Matmul& how, DType left) {
   return std::max(tile.stages * lay_out_stage(tile, how, left).bytes,
@@ -207,38 +186,6 @@ double cycles(const TileSchedule& tile, const Target& target, const Matmul& how,
   return std::max(working + starts * memory_latency, waiting);
 }
 
-std::optional<TileSchedule> bulk_attention_tile(const Target& target, const AttentionShape& shape) {
-  const std::optional<Element> element = element_of(shape.dtype);
-  const auto* instruction = element ? find_instruction(target, WarpGroup, *element) : nullptr;
-  const int64_t depth = shape.depth.constant_term();
-  const int64_t columns = shape.columns.constant_term();
-  if (instruction == nullptr || !shape.has_maps || std::max(depth, columns) > widest_bulk_head ||
-      shape.queries < least_bulk_queries || columns == 0) {
-    return std::nullopt;
-  }
-  const int stages = 2;
-  const int row_bytes = (panels(shape.dtype, depth) + panels(shape.dtype, columns)) * box_pitch;
-  int64_t keys = row_bytes > 2 * box_pitch ? 64 : 128;
-  if (const int64_t all = shape.keys.range().high; all > 0 && all <= most_even_steps * keys)
-    keys = round_up(ceil_div(all, ceil_div(all, keys)), 16);
-  const int64_t bytes = stages * keys * row_bytes + 2 * barrier_bytes;
-  if (bytes > target.shared_bytes) return std::nullopt;
-  const int64_t registers = keys / 2 + columns / 2 + round_up(depth, 16) / 4 + attention_registers +
-                            (shape.has_bias ? bias_registers : 0);
-  // A block is one warp group. While one takes its softmax, the others have the tensor cores.
-  const int64_t resident = std::min({group_registers / round_up(registers, 8),
-                                     target.shared_bytes / bytes, most_resident_blocks});
-  return TileSchedule{.rows = 64,
-                      .columns = static_cast<int>(columns),
-                      .warp_rows = group_warps,
-                      .warp_columns = 1,
-                      .stages = stages,
-                      .keys = static_cast<int>(keys),
-                      .instruction = instruction,
-                      .is_bulk = true,
-                      .resident = static_cast<int>(resident)};
-}
-
 }  // namespace
 
 int64_t typical(const Extent& extent, const Integers& hints, int64_t least_if_varying) {
@@ -311,52 +258,6 @@ StageLayout lay_out_stage(const TileSchedule& tile, const Matmul& how, DType lef
 int staging_pitch(const TileSchedule& tile, DType sums) {
   // The gap keeps the rows that a warp writes at once in different banks.
   return (tile.result_columns() + (tile.is_transposed ? 4 : 8)) * size_in_bytes(sums);
-}
-
-int panels(DType dtype, int64_t length) {
-  return static_cast<int>(ceil_div(length, int64_t{bulk_chunks} * chunk_length(dtype)));
-}
-
-int head_chunks(DType dtype, int64_t depth) {
-  return static_cast<int>(round_up(ceil_div(depth, chunk_length(dtype)), 2));
-}
-
-std::optional<TileSchedule> attention_tile(const Target& target, const AttentionShape& shape) {
-  const DType dtype = shape.dtype;
-  if (!shape.depth.is_constant() || !shape.columns.is_constant() || shape.depth == 0 ||
-      dtype == DType::F64 || shape.depth.constant_term() > target.shared_bytes) {
-    return std::nullopt;
-  }
-  if (const std::optional<TileSchedule> tile = bulk_attention_tile(target, shape)) return tile;
-  const int64_t depth = shape.depth.constant_term();
-  const int64_t parts = ceil_div(shape.columns.constant_term(), most_value_columns);
-  const auto width = static_cast<int>(round_up(ceil_div(shape.columns.constant_term(), parts), 16));
-  const int key_pitch = row_pitch(head_chunks(dtype, depth));
-  const int value_pitch = row_pitch(width / chunk_length(dtype));
-  const std::optional<Element> element = element_of(dtype);
-  const bool is_tall = element && !shape.has_bias &&
-                       std::max<int64_t>(width, depth) <= most_columns_if_tall &&
-                       shape.batch * (shape.queries / 128) >= target.multiprocessors;
-  const int height = is_tall ? 32 : 16;
-  // Warps that have no query of their own still share the copying.
-  for (int warps = 4; warps > 0; --warps) {
-    for (int keys = element ? 64 : 32; keys >= 16; keys /= 2) {
-      // A thread holds its sums, a block's scores, and as much of the bias.
-      if (height * (width + keys * (shape.has_bias ? 2 : 1)) / warp_size > most_sums) continue;
-      // The queries, and two blocks of keys and values.
-      if (height * warps * key_pitch + 2 * keys * (key_pitch + value_pitch) <=
-          target.shared_bytes) {
-        return TileSchedule{
-            .rows = height * warps,
-            .columns = width,
-            .warp_rows = warps,
-            .warp_columns = 1,
-            .keys = keys,
-            .instruction = element ? find_instruction(target, Warp, *element) : nullptr};
-      }
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace vitrify::cuda

@@ -45,30 +45,10 @@ StageLayout lay_out_stage(const TileSchedule& tile, const Matmul& how, DType lef
 /// The bytes from one row of the sums to the next, as they pass through shared memory.
 int staging_pitch(const TileSchedule& tile, DType sums);
 
-/// The bytes from one row of attention's tiles to the next. Eight rows of one chunk must lie in
-/// different banks: those of 4 or 8 chunks are swizzled, and the others an odd number apart.
-constexpr int row_pitch(int chunks) {
-  return (chunks == 4 || chunks == 8 ? chunks : chunks | 1) * chunk_bytes;
-}
+/// Room for a ring's barriers. The driver keeps as much again for each block.
+constexpr int barrier_bytes = 1024;
 
-/// The boxes that a bulk tile needs for a row of `length` elements.
-int panels(DType dtype, int64_t length);
-
-/// The chunks in a row of attention's queries or keys: an even number, as a tensor core takes two.
-int head_chunks(DType dtype, int64_t depth);
-
-struct AttentionShape {
-  DType dtype;
-  Extent depth;
-  Extent columns;
-  int64_t batch = 1;
-  int64_t queries = 1;
-  bool has_bias = false;
-  Extent keys;
-  bool has_maps = false;  ///< Whether the copy engine can read the keys and the values.
-};
-
-/// Nothing if no block can hold such a head.
-std::optional<TileSchedule> attention_tile(const Target& target, const AttentionShape& shape);
+/// The registers of a thread that its sums may take.
+constexpr int most_sums = 128;
 
 }  // namespace vitrify::cuda

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "base/checked.h"
-#include "cuda/schedule/tiles.h"
+#include "cuda/schedule/attention_tiles.h"
 #include "cuda/select/products.h"
 #include "graph/build.h"
 #include "passes/select.h"

@@ -5,6 +5,7 @@
 #include "../graph/sketch.h"
 #include "graph/analysis.h"
 #include "graph/rewrite.h"
+#include "graph/views.h"
 #include "passes/fold_scales.h"
 #include "passes/join_projections.h"
 #include "passes/simplify.h"
@@ -66,6 +67,22 @@ TEST(Simplify, DropsARoundTripOnlyThroughATypeThatLosesNothing) {
   EXPECT_FALSE(trip(DType::F32, DType::BF16));
   EXPECT_FALSE(trip(DType::I32, DType::F32));
   EXPECT_FALSE(trip(DType::F32, DType::I64));
+}
+
+TEST(Simplify, DecidesAComparisonOfPositionsOnlyIfAllAgree) {
+  const auto below = [](ElementOp function, double bound) {
+    const Graph graph = simplify(sketch([=](Sketch& g) {
+      return g.map(function, {g.add(op::Iota{4}, {}), build::constant(g, DType::I64, bound)});
+    }));
+    const std::optional<Scalar> all = uniform_value(graph, graph.outputs()[0].value);
+    return all ? all->as_integer() : -1;
+  };
+  EXPECT_EQ(below(ElementOp::Less, 4), 1);
+  EXPECT_EQ(below(ElementOp::Less, 3), -1);
+  EXPECT_EQ(below(ElementOp::Less, 0), 0);
+  EXPECT_EQ(below(ElementOp::LessEqual, 3), 1);
+  EXPECT_EQ(below(ElementOp::LessEqual, 0), -1);
+  EXPECT_EQ(below(ElementOp::LessEqual, -1), 0);
 }
 
 TEST(Simplify, MergesChainsOfViews) {

@@ -1,9 +1,11 @@
 """Runs a function in eager PyTorch and compiled, and holds the two to the same results."""
 
+import contextlib
 import copy
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 TOLERANCES = {
     torch.float64: (1e-11, 1e-11),
@@ -65,9 +67,26 @@ def _assert_close(ours, eager, exact):
     torch.testing.assert_close(ours, eager, rtol=rtol, atol=atol, equal_nan=True)
 
 
+class _NamingDouble(TorchFunctionMode):
+    """A call that names its inputs' own 16-bit dtype gets float64 there too."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        args, kwargs = tree_map_only(
+            torch.dtype, lambda x: torch.float64 if x == self.dtype else x, (args, kwargs or {})
+        )
+        return function(*args, **kwargs)
+
+
 def _reference(function, inputs, position):
+    dtypes = {x.dtype for x in inputs if torch.is_tensor(x) and x.is_floating_point()}
+    is_half = dtypes in ({torch.float16}, {torch.bfloat16})
     try:
-        return run(function, [in_double(value) for value in inputs])[position]
+        with _NamingDouble(*dtypes) if is_half else contextlib.nullcontext():
+            return run(function, [in_double(value) for value in inputs])[position]
     except RuntimeError:  # The function names a dtype that its inputs must have.
         return None
 
@@ -83,4 +102,5 @@ def _is_as_accurate(ours, eager, reference):
     is_near = torch.isclose(
         ours.double(), reference.double(), rtol, atol + ERROR_RATIO * eager_error
     )
-    return bool((is_same | is_near).all())
+    is_rounded = ours == reference.to(ours.dtype)  # It may overflow.
+    return bool((is_same | is_near | is_rounded).all())

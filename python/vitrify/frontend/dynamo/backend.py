@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from vitrify import _core, cache_notice, records
-from vitrify._torch import counts, dynamo, fakes, frames, scope
+from vitrify._torch import counts, dynamo, fakes, scope
 from vitrify.errors import CompilationError, Declined, Fault
 from vitrify.execution import weights
 from vitrify.execution.reporting import Reporter
@@ -37,10 +37,9 @@ def backend(
     scope.guard_global_hooks(module)
     if reporter.options.calibration:
         # Dynamo compares the options of models, which it cannot do if they hold tensors.
-        frames.replace_option("calibration", reporter.options.calibration)
-    device = handover.accelerator(module, inputs)
-    if not handover.is_ours(device, reporter.options):
-        function = handover.to_inductor(module, inputs, str(device), reporter)
+        scope.replace_option("calibration", reporter.options.calibration)
+    if why := handover.reason(module, inputs, reporter.options):
+        function = handover.to_inductor(module, inputs, why, reporter)
     else:
         function = _compile_or_fall_back(module, inputs, reporter)
     if reporter.record.declined and not reporter.record.operations:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
+from vitrify import _core
 from vitrify._torch import dynamo
 from vitrify.errors import OptionError
 from vitrify.execution.reporting import Reporter
@@ -16,40 +18,46 @@ _KEPT_BY_INDUCTOR = {"gpu", "mode", "max_autotune", "freeze", "require_full_comp
 _FOR_CPUS_ALONE = {"quantize_attention", "quantize_depthwise"}
 
 
-def accelerator(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
-    """The kind of device, other than the CPU, on which some of the graph runs."""
+def reason(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str | None:
+    """Why Inductor gets the graph, if it does.
+
+    Raises `OptionError` if whoever would compile the graph cannot do as the options say.
+    """
     values = [*inputs, *(node.meta.get("example_value") for node in module.graph.nodes)]
-    devices = {value.device.type for value in values if isinstance(value, Tensor)}
-    return max(devices - {"cpu", "meta"}, key=lambda kind: kind != "cuda", default=None)
-
-
-def is_ours(device: str | None, options: Options) -> bool:
-    """Raises `OptionError` if whoever would compile the graph cannot do as the options say."""
-    if device is None:
-        return True
-    if device == "cuda" and options.gpu == "vitrify":
+    found = {value.device for value in values if isinstance(value, Tensor)}
+    devices = sorted((each for each in found if each.type not in ("cpu", "meta")), key=str)
+    obstacle = next(filter(None, (_obstacle(device, options) for device in devices)), None)
+    if obstacle is not None:
+        why = f"it goes to PyTorch's Inductor, which has nothing like it, because {obstacle}"
+        _refuse(options.changed() - _KEPT_BY_INDUCTOR, why)
+    elif devices:
         _refuse(options.changed() & _FOR_CPUS_ALONE, "Vitrify has it only for CPUs")
-        return True
-    _refuse(
-        options.changed() - _KEPT_BY_INDUCTOR,
-        f"a graph on {device} goes to PyTorch's Inductor, which has nothing like it"
-        + (", unless gpu='vitrify' is set" if device == "cuda" else ""),
-    )
-    return False
+    return obstacle
 
 
-def _refuse(names: set[str], reason: str) -> None:
+def _obstacle(device: torch.device, options: Options) -> str | None:
+    if device.type != "cuda" or torch.version.hip:  # AMD's cards go by that name too.
+        return f"it runs on {'ROCm' if device.type == 'cuda' else device.type}, which Vitrify lacks"
+    if options.gpu is not None:
+        return "gpu='inductor' is set" if options.gpu == "inductor" else None
+    try:
+        _core.open_card(device.index)
+    except _core.DeviceError as error:
+        return str(error)
+    return None
+
+
+def _refuse(names: set[str], why: str) -> None:
     if names:
         raise OptionError(
-            f"{', '.join(sorted(names))} cannot apply to a graph on a GPU: {reason}. Leave it out, "
+            f"{', '.join(sorted(names))} cannot apply to a graph on a GPU: {why}. Leave it out, "
             "or give it only to the parts that run on the CPU"
         )
 
 
 def to_inductor(
-    module: fx.GraphModule, inputs: Sequence[Any], device: str, reporter: Reporter
+    module: fx.GraphModule, inputs: Sequence[Any], why: str, reporter: Reporter
 ) -> Callable[..., Any]:
-    why = "gpu='vitrify' is not set" if device == "cuda" else "Vitrify has no code for that"
-    reporter.fall_back(f"it runs on {device}, and {why}", backend="PyTorch's Inductor")
+    reporter.fall_back(why, backend="PyTorch's Inductor")
     options = reporter.options
     return dynamo.compile_with_inductor(module, inputs, options.mode, options.max_autotune)

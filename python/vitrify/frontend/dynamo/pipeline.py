@@ -33,8 +33,8 @@ def compile_capture(
     module, options, log = capture.module, reporter.options, reporter.log
     log.save("captured", lambda: module.print_readable(print_output=False, include_stride=True))
 
-    rewriting.rewrite(module.graph, options)
     devices.move_indices(module.graph)
+    rewriting.rewrite(module.graph, options)
     (output,) = module.graph.find_nodes(op="output")
     weight_nodes = weights.find(capture)
     support = Support(options)

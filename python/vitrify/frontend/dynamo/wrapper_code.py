@@ -70,6 +70,7 @@ class Wrapper:
             "math": math,
             "torch": torch,
             "conform": layouts.conform,
+            "reinterpret": _torch.reinterpret,
             **self.constants,
         }
         exec(compile(self.source, "<vitrify>", "exec"), scope)
@@ -252,11 +253,22 @@ class WrapperCode:
         start, base_start = (
             _torch.expression(tensor.storage_offset()) for tensor in (view, nodes.traced(base))
         )
-        arguments = self._layout(view)
-        if start != base_start:
-            arguments += f", {source}.storage_offset() + ({self._number(start - base_start)})"
-        self._lines.append(f"{_variable(node)} = {source}.as_strided({arguments})")
+        layout, offset = self._layout(view), self._number(start - base_start)
+        if self._is_only_alias(node):
+            taken = f"reinterpret({source}, {layout}, {offset})"
+        elif start == base_start:
+            taken = f"{source}.as_strided({layout})"
+        else:
+            taken = f"{source}.as_strided({layout}, {source}.storage_offset() + ({offset}))"
+        self._lines.append(f"{_variable(node)} = {taken}")
         self._views.add(node)
+
+    def _is_only_alias(self, view: Node) -> bool:
+        """Whether nothing else shows a segment's result, so that none need know it for a view."""
+        while self._roles.of[view] is Role.VIEW:
+            if len((view := nodes.first_operand(view)).users) > 1:
+                return False
+        return self._roles.of[view] is Role.COMPILED
 
     def _layout(self, traced: Tensor) -> str:
         return f"{self._value(tuple(traced.shape))}, {self._value(traced.stride())}"

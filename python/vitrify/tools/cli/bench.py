@@ -106,8 +106,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     common = flags.read_options(arguments, but=_NOT_COMMON)
-    if arguments.device != "cpu":
-        common = {"gpu": "vitrify"} | common
     lists = arguments.compile, arguments.fuse, arguments.schemes, arguments.sparsity
     width, height = arguments.resolution or (None, None)
     drawing = Drawing(width, height, arguments.steps, arguments.prompt)
