@@ -272,6 +272,7 @@ void bind_cuda(nb::module_& module) {
   module.def("driver_version", &cuda::driver_version);
   module.def("open_card", [](int ordinal) { return cuda::Card::open(ordinal).target(); });
   module.def("with_unaligned_inputs", &cuda::with_unaligned_inputs);
+  module.def("has_serial_work", &cuda::has_serial_work);
   module.def("input_layouts", [](const Graph& graph) {
     nb::list layouts;
     for (const Input& input : graph.inputs()) {

@@ -11,6 +11,8 @@ struct Policy {
   bool stores_narrow = false;
   /// The bytes on whose multiples a region's kernels count on their inputs starting.
   int region_alignment = 1;
+  /// Whether a scatter is parallel along each axis on which its updates cannot meet.
+  bool spreads_updates = false;
 };
 
 /// Cuts a graph into groups, in one walk over its nodes. A value joins the kernel that produces its

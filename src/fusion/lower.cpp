@@ -4,15 +4,18 @@
 
 #include "fusion/layout.h"
 #include "fusion/product.h"
+#include "graph/analysis.h"
 #include "graph/views.h"
 #include "kernel/loops.h"
 
 namespace vitrify::fusion {
 
-KernelBuilder::KernelBuilder(const Graph& graph, const Groups& groups, int group)
+KernelBuilder::KernelBuilder(const Graph& graph, const Groups& groups, int group,
+                             const Policy& policy)
     : graph_(graph),
       groups_(groups),
       group_(groups.groups[group]),
+      policy_(policy),
       rank_(static_cast<int>(group_.domain.size())),
       body_(graph, groups, group, rank_ + spare_variables),
       kernel_(body_.kernel()) {}
@@ -140,8 +143,9 @@ void KernelBuilder::lower_scatter() {
   kernel_.stores.push_back({to, result, body_.binds_of(to.offset)});
 
   for (int axis = 0; axis < rank_; ++axis) {
-    if (std::ranges::count(scatter.from, axis) == 0)
-      add_loop(axis, group_.domain[axis], Role::Serial);
+    if (std::ranges::count(scatter.from, axis) > 0) continue;
+    const bool is_spread = policy_.spreads_updates && !updates_may_meet(graph_, node, axis);
+    add_loop(axis, group_.domain[axis], is_spread ? Role::Parallel : Role::Serial);
   }
   add_loop(rank_, 1, Role::Parallel);
   for (const int axis : order_of(graph_, node.type.shape, group_.operands[0].offset)) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "fusion/body.h"
+#include "fusion/fuse.h"
 #include "fusion/plan.h"
 
 namespace vitrify::fusion {
@@ -11,7 +12,7 @@ namespace vitrify::fusion {
 /// Lowers one group to a kernel. What is public but for `lower` serves `Product::lower`.
 class KernelBuilder {
  public:
-  KernelBuilder(const Graph& graph, const Groups& groups, int group);
+  KernelBuilder(const Graph& graph, const Groups& groups, int group, const Policy& policy);
 
   /// Stores only to the buffers that are `needed`. Gives nothing if that leaves no work.
   std::optional<Step<Kernel>> lower(const std::vector<bool>& needed);
@@ -64,6 +65,7 @@ class KernelBuilder {
   const Graph& graph_;
   const Groups& groups_;
   const Group& group_;
+  const Policy& policy_;
   int rank_;
   BodyBuilder body_;
   Kernel& kernel_;

@@ -71,9 +71,10 @@ Plan<Kernel> make_plan(const Graph& graph, const Policy& policy) {
   }
   for (const int group : order) {
     const std::optional<Value> anchor = groups.groups[group].anchor;
-    std::optional<Step<Kernel>> step = anchor && graph[*anchor].is<op::Branch, op::Loop>()
-                                           ? control_step(graph, groups.groups[group], policy)
-                                           : KernelBuilder(graph, groups, group).lower(needed);
+    std::optional<Step<Kernel>> step =
+        anchor && graph[*anchor].is<op::Branch, op::Loop>()
+            ? control_step(graph, groups.groups[group], policy)
+            : KernelBuilder(graph, groups, group, policy).lower(needed);
     if (!step) continue;
     step->work = work_of(graph, groups, group);
     for (const int buffer : step->buffers) needed[buffer] = true;

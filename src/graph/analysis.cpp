@@ -3,8 +3,22 @@
 #include <algorithm>
 #include <set>
 
+#include "graph/views.h"
+
 namespace vitrify {
 namespace {
+
+/// The element at `index`, if the tensor shows an iota, up to a number that is added to all of it.
+std::optional<Extent> count_at(const Graph& graph, Value value, const Shape& index) {
+  const Node& node = graph[value];
+  if (node.is<op::Iota>()) return index[0];
+  if (is_view(node)) return count_at(graph, node.operands[0], source_index(graph, node, index));
+  for (size_t side = 0; side < 2 && node.is(ElementOp::Add); ++side) {
+    if (product(graph.shape(without_views(graph, node.operands[side]))) == 1)
+      return count_at(graph, node.operands[1 - side], index);
+  }
+  return std::nullopt;
+}
 
 bool is_fixed(const Extent& extent) { return extent.is_constant(); }
 bool is_fixed(const Shape& shape) { return std::ranges::all_of(shape, &Extent::is_constant); }
@@ -68,6 +82,14 @@ PerValue<bool> find_frozen(const Graph& graph) {
                     std::ranges::all_of(node.operands, [&](Value v) -> bool { return frozen[v]; });
   }
   return frozen;
+}
+
+bool updates_may_meet(const Graph& graph, const Node& scatter, int axis) {
+  if (std::ranges::count(scatter.as<op::Scatter>()->from, axis) > 0) return false;
+  const Shape index = generic_index(graph.shape(scatter.operands[1]));
+  return std::ranges::none_of(std::span(scatter.operands).subspan(2), [&](Value positions) {
+    return count_at(graph, positions, index) == index[axis];
+  });
 }
 
 }  // namespace vitrify

@@ -28,4 +28,8 @@ PerValue<bool> find_frozen(const Graph& graph);
 /// Whether a node reads an index from a tensor, or divides integers.
 bool may_raise(const Node& node);
 
+/// Whether a scatter's updates may meet in one element if they differ only along `axis`. They
+/// cannot where an index counts along it, as the positions in a KV cache do.
+bool updates_may_meet(const Graph& graph, const Node& scatter, int axis);
+
 }  // namespace vitrify

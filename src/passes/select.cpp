@@ -43,12 +43,12 @@ Graph select_algorithms(const Graph& graph, const Selector& select) {
 }
 
 std::optional<Value> reduce_in_parts(Graph& graph, const op::Reduce& reduce, Value operand,
-                                     int64_t enough_results, int64_t least_part) {
+                                     int64_t enough_results, int64_t wanted, int64_t least_part) {
   const Shape shape = graph.shape(operand);
   Shape result = shape;
   int64_t length = 1;
   for (const int axis : reduce.axes) length *= graph.estimate(std::exchange(result[axis], 1));
-  if (graph.estimate(product(result)) >= enough_results || length < enough_results * least_part) {
+  if (graph.estimate(product(result)) >= enough_results || length < wanted * least_part) {
     return std::nullopt;
   }
 
@@ -56,7 +56,7 @@ std::optional<Value> reduce_in_parts(Graph& graph, const op::Reduce& reduce, Val
   Shape cut = shape;
   Axes first = reduce.axes;
   Axes second;
-  for (int64_t parts = 1; parts < enough_results && !first.empty();) {
+  for (int64_t parts = 1; parts < wanted && !first.empty();) {
     const int axis = first.front();
     const int64_t size = graph.estimate(shape[axis]);
     if (length / (parts * size) >= least_part) {
@@ -65,7 +65,7 @@ std::optional<Value> reduce_in_parts(Graph& graph, const op::Reduce& reduce, Val
       first.erase(first.begin());
       continue;
     }
-    int64_t factor = enough_results / parts;
+    int64_t factor = wanted / parts;
     while (!divide_exactly(shape[axis], factor)) --factor;
     if (factor > 1) {
       cut[axis] = floor_div(shape[axis], factor);

@@ -15,11 +15,11 @@ using Selector = std::function<std::optional<Value>(Graph&, Value old, const Val
 /// sum. It leaves out the bias of the last two, which is added here. No empty value is left.
 Graph select_algorithms(const Graph& graph, const Selector& select);
 
-/// Reduces in two steps where there are fewer than `enough_results`, and each partial result can
-/// stand for `least_part` elements. The cut depends on the shape alone, so the number of threads
+/// Reduces in two steps where there are fewer than `enough_results`, and each can have `wanted`
+/// parts of `least_part` elements. The cut depends on the shape alone, so the number of threads
 /// cannot change the answer.
 std::optional<Value> reduce_in_parts(Graph& graph, const op::Reduce& reduce, Value operand,
-                                     int64_t enough_results, int64_t least_part);
+                                     int64_t enough_results, int64_t wanted, int64_t least_part);
 
 /// The first element of each batch axis along which `value` does not change.
 Value without_repeats(Graph& graph, Value value);

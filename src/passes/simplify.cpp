@@ -71,9 +71,11 @@ Result decide_early(Graph& graph, const op::Map& map, const Values& operands) {
     // Any other side might raise an error on the way.
     return condition && uniform_value(graph, operands[3 - taken]) ? operands[taken] : Result();
   }
+  // `trip_count` reads the comparison of two numbers that starts a loop.
+  const auto counts = [&](Value side) { return graph[without_views(graph, side)].is<op::Iota>(); };
   const bool is_strict = map.function == ElementOp::Less;
   if ((!is_strict && map.function != ElementOp::LessEqual) ||
-      graph.dtype(operands[0]) != DType::I64) {
+      std::ranges::none_of(operands, counts)) {
     return std::nullopt;
   }
   const auto holds = [&](int64_t a, int64_t b) { return is_strict ? a < b : a <= b; };

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from vitrify import _torch
 from vitrify.lowering import complex_numbers, control, devices, layouts, nodes
-from vitrify.lowering.support import Support
+from vitrify.lowering.support import FASTER_IN_TORCH, Support
 
 _BOOKKEEPING = frozenset(
     {
@@ -112,6 +112,8 @@ def _role(node: Node, roles: Roles, support: Support) -> Role:
             reason = "it reads memory as another dtype"
         elif any(map(layouts.may_overlap, tensors)):
             reason = "the elements of its result overlap"
+        elif support.is_slow_on_gpu(node):
+            reason = FASTER_IN_TORCH
         else:
             return Role.COMPILED
     roles.reasons[node] = reason

@@ -3,12 +3,13 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import fx
 from torch.fx import Node
 
 from vitrify import _core, _torch
 from vitrify._core import Unsupported
-from vitrify.lowering import control, data_sizes, decompositions, nodes
+from vitrify.lowering import control, data_sizes, decompositions, nodes, recurrent
 from vitrify.lowering.builder import ASSERTIONS, Builder, check_tensor
 from vitrify.options import Options
 
@@ -36,6 +37,7 @@ class Support:
         self._answers: dict[object, tuple[str | None, fx.Graph | None]] = {}
         self._scratch = Builder(options, self.expansions, self._admit)
         self._outcomes: dict[Hashable, fx.Graph | str] = {}
+        self._is_serial: dict[object, bool] = {}
 
     def refusal(self, call: Node, depth: int = 0) -> str | None:
         """Why a call must run in PyTorch, or None if it compiles."""
@@ -48,6 +50,23 @@ class Support:
         if expansion is not None:
             self.expansions[call] = expansion
         return reason
+
+    def is_slow_on_gpu(self, call: Node) -> bool:
+        """Of a call that compiles: whether PyTorch's kernel would do far better."""
+        results = (tensor for tensor, holders in nodes.results(call) if holders)
+        if self._options.require_full_compilation or not any(x.is_cuda for x in results):
+            return False
+        if recurrent.is_recurrent(call.target):
+            return True
+        key = call if any(map(_is_position, call.all_input_nodes)) else call.meta.get("alike", call)
+        if key not in self._is_serial:
+            builder = Builder(self._options, self.expansions)
+            try:
+                _add_with_positions(builder, call)
+            except _core.Error:  # One of the positions is left to PyTorch.
+                return False
+            self._is_serial[key] = _core.has_serial_work(builder.graph)
+        return self._is_serial[key]
 
     def _try(self, call: Node, depth: int) -> str | None:
         operation: Any = call.target
@@ -137,3 +156,20 @@ def _is_slower_compiled(call: Node, options: Options) -> bool:
     operation: Any = call.target
     is_slower = decompositions.is_kept_for_speed(operation, options) or data_sizes.applies_to(call)
     return is_slower and decompositions.registered(operation) is None
+
+
+def _is_position(node: Node) -> bool:
+    is_counting = _torch.operation_name(node.target).startswith(("aten.arange.", "aten.add."))
+    return is_counting and nodes.traced(node).dtype == torch.int64
+
+
+def _add_with_positions(builder: Builder, call: Node, depth: int = 3) -> None:
+    """From how its indices are made, the core may see that no two updates meet."""
+    for operand in filter(nodes.is_tensor, call.all_input_nodes):
+        if operand in builder.values:
+            continue
+        if depth and _is_position(operand):
+            _add_with_positions(builder, operand, depth - 1)
+        else:
+            builder.add_input(operand)
+    builder.add_call(call)

@@ -28,7 +28,8 @@ Graph choose_algorithms(const Graph& graph, const Target& target,
   const auto select = [&](Graph& out, Value old, const Values& operands) -> std::optional<Value> {
     const Node& node = graph[old];
     if (const auto* reduce = node.as<op::Reduce>()) {
-      return passes::reduce_in_parts(out, *reduce, operands[0], enough_results, least_part);
+      return passes::reduce_in_parts(out, *reduce, operands[0], enough_results, enough_results,
+                                     least_part);
     }
     if (const auto* attention = node.as<op::Attention>()) {
       return attend(out, target, *attention, operands, quantizes_attention);

@@ -50,7 +50,7 @@ class LoopEmitter {
       const BodyEmitter own = at_trip(emitter, Role::Parallel, point);
       run_nested(own, kernel_.loops_with(Role::Serial), {},
                  [&](BodyEmitter& inner, const Values& none) {
-                   finish_point(inner, builder_.constant(Scalar::integer(DType::Bool, 1)));
+                   finish_point(inner, has_valid_indices(inner));
                    return none;
                  });
     });
@@ -58,6 +58,19 @@ class LoopEmitter {
 
  private:
   using Trip = std::function<Values(BodyEmitter&, const Values&)>;
+
+  /// An update with a bad index is aimed at element 0, where it may meet another thread's.
+  Value has_valid_indices(BodyEmitter& emitter) const {
+    Value is_valid = builder_.constant(Scalar::integer(DType::Bool, 1));
+    for (const Store& store : kernel_.stores) {
+      for (const int bind : store.binds) {
+        if (kernel_.width > 1 && emitter.depends_on(bind, kernel_.vector_variable)) continue;
+        is_valid =
+            is_valid & equal(emitter.value(bind), emitter.value(kernel_.body[bind].operands[0]));
+      }
+    }
+    return is_valid;
+  }
 
   Values run_nested(BodyEmitter emitter, std::span<const Loop> loops, const Values& carried,
                     const Trip& trip) {

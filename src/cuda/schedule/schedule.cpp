@@ -99,7 +99,10 @@ class Scheduler {
   /// Takes the widest vector along `loop` that some access can move whole.
   void vectorize(const Loop& loop) {
     kernel_.vector_variable = loop.variable;
-    if (kernel_.has_range_along(loop)) return;
+    const auto is_scattered = [&](const Store& store) {
+      return !store.binds.empty() && !store.access.offset.depends_on(loop.variable);
+    };
+    if (kernel_.has_range_along(loop) || std::ranges::any_of(kernel_.stores, is_scattered)) return;
     const std::vector<Access> accesses = kernel_.accesses();
     // Neighbouring threads take neighbouring chunks of the largest tensor.
     const int widest = kernel_.as<form::Loops>() && size_in_bytes(largest_access().dtype) == 4
@@ -258,8 +261,10 @@ class Scheduler {
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Target& target, bool fuses) {
-  fusion::Plan<Kernel> plan = fusion::make_plan(
-      graph, {.fuses = fuses, .stores_narrow = true, .region_alignment = chunk_bytes});
+  fusion::Plan<Kernel> plan = fusion::make_plan(graph, {.fuses = fuses,
+                                                        .stores_narrow = true,
+                                                        .region_alignment = chunk_bytes,
+                                                        .spreads_updates = true});
   // The inputs of a region are other kernels' results.
   const bool is_flat = std::ranges::all_of(plan.steps, &fusion::Step<Kernel>::is_kernel);
   return fusion::schedule_each<ScheduledKernel>(

@@ -1,5 +1,7 @@
 #include "cuda/select/algorithms.h"
 
+#include <algorithm>
+
 #include "cuda/select/assemblies.h"
 #include "cuda/select/gates.h"
 #include "cuda/select/products.h"
@@ -17,6 +19,22 @@ namespace {
 constexpr int64_t enough_results = 256;
 /// Two 16-byte loads of halves for each thread of a block.
 constexpr int64_t least_part = 4096;
+/// Down columns only eight threads share a result, so far more results are needed.
+constexpr int64_t enough_columns = 16384;
+constexpr int64_t column_parts = 64;
+constexpr int64_t least_column_part = 64;
+
+std::optional<Value> in_parts(Graph& graph, const op::Reduce& reduce, Value operand) {
+  const int last = graph.rank(operand) - 1;
+  if (const auto few = passes::reduce_in_parts(graph, reduce, operand, enough_results,
+                                               enough_results, least_part)) {
+    return few;
+  }
+  if (last < 0 || std::ranges::count(reduce.axes, last) > 0 || graph.shape(operand)[last] == 1)
+    return std::nullopt;
+  return passes::reduce_in_parts(graph, reduce, operand, enough_columns, column_parts,
+                                 least_column_part);
+}
 
 /// Joined layers end in slices, each of which is then rounded to 16 bits. Rounded first, in the
 /// product's epilogue, the whole is stored narrow and the slices are read where they lie.
@@ -44,7 +62,7 @@ class Selector {
   std::optional<Value> select(Graph& graph, Value old, const Values& operands) {
     const Node& node = old_[old];
     if (const auto* reduce = node.as<op::Reduce>()) {
-      return passes::reduce_in_parts(graph, *reduce, operands[0], enough_results, least_part);
+      return in_parts(graph, *reduce, operands[0]);
     }
     if (const auto* attention = node.as<op::Attention>())
       return attend(selection_, graph, *attention, operands);
@@ -92,6 +110,25 @@ Graph choose_algorithms(const Graph& graph, const Target& target, const Referee&
   Selector selector(plain, target);
   return passes::expand_encodings(
       passes::select_algorithms(plain, std::bind_front(&Selector::select, &selector)));
+}
+
+bool has_serial_work(const Graph& graph) {
+  // From about here on, an H100 takes longer than leaving a segment for PyTorch's kernel does.
+  constexpr int64_t most_updates = 256;
+  constexpr int64_t longest_sort = 2048;
+  for (const Value value : graph.values()) {
+    const Node& node = graph[value];
+    const auto* sort = node.as<op::Sort>();
+    if (sort && graph.estimate(graph.shape(node.operands[0])[sort->axis]) > longest_sort)
+      return true;
+    if (!node.is<op::Scatter>()) continue;
+    Extent updates = 1;
+    for (int axis = 0; const Extent& size : graph.shape(node.operands[1])) {
+      if (updates_may_meet(graph, node, axis++)) updates *= size;
+    }
+    if (graph.estimate(updates) > most_updates) return true;
+  }
+  return false;
 }
 
 Graph with_unaligned_inputs(const Graph& graph, const std::map<int, int64_t>& leads) {

@@ -16,4 +16,7 @@ Graph choose_algorithms(const Graph& graph, const Target& target, const Referee&
 /// the caller passes the address that many elements before it.
 Graph with_unaligned_inputs(const Graph& graph, const std::map<int, int64_t>& leads);
 
+/// Whether it has a long sort or scatter, which one block or one thread would do by itself.
+bool has_serial_work(const Graph& graph);
+
 }  // namespace vitrify::cuda
