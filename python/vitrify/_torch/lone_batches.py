@@ -78,7 +78,7 @@ class _Trace:
             and (source.prop, source.idx) == (TensorProperty.SIZE, 0)
             and source.base.name in self._tensors
             and source.name not in sizes.source_to_var
-            and args[:1] == (DimDynamic.DYNAMIC,)
+            and args[:1] in ((DimDynamic.DYNAMIC,), (DimDynamic.DUCK,))
             and dynamo.is_tracing_for_vitrify()
         )
         if self._has_given_up or not is_batch or value < 1:

@@ -56,6 +56,18 @@ def test_a_small_gpt2_generates_in_two_graphs():
     assert vitrify.statistics().graphs - graphs == 2
 
 
+@pytest.mark.parametrize("padding", [0, 2])
+def test_the_graphs_for_a_batch_of_prompts_serve_any_other_and_a_lone_one(padding):
+    def request(*shape):
+        mask = torch.ones(shape, dtype=torch.int64)
+        mask[0, :padding] = 0
+        return {"input_ids": torch.randint(1, 99, shape), "attention_mask": mask}
+
+    graphs = vitrify.statistics().graphs
+    assert_generates_like_eager(small_gpt2(), [request(3, 5), request(4, 4), request(1, 7)])
+    assert vitrify.statistics().graphs - graphs == 2
+
+
 @torch.no_grad()
 def test_a_decorated_forward_is_one_graph():
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}

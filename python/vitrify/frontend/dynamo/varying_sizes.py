@@ -1,5 +1,6 @@
 """Guesses which sizes of a call will vary, as each that Dynamo finds out costs a trace."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,9 +31,9 @@ def policy_for(arguments: Sequence[Any], has_changed: bool, has_batches: bool) -
 
     Until then a batch of one stays fixed, which makes a small network up to a tenth faster.
     """
-    if any(map(_is_growing_cache, arguments)):
-        return _generating
     given, batch = set(map(id, _tensors_in(arguments, MAX_NESTING))), batch_of(arguments)
+    if any(map(_is_growing_cache, arguments)):
+        return functools.partial(_generating, batch)
 
     def widen(tensor: Tensor, changed: Collection[int]) -> Varying:
         """The batch will change sooner or later, and an image's two sides change together."""
@@ -60,9 +61,12 @@ def _is_growing_cache(value: object) -> bool:
     return hasattr(type(value), "get_seq_length") and not getattr(value, "is_compileable", False)
 
 
-def _generating(tensor: Tensor, _: Collection[int]) -> Varying:
+def _generating(batch: int, tensor: Tensor, _: Collection[int]) -> Varying:
     """The batch and the lengths vary, and all the layers' keys and values are equally long.
 
-    A batch of one keeps graphs of its own, which are quicker to trace.
+    The graphs for a larger batch serve a batch of one. If that comes first, it gets its own.
     """
-    return Varying((0, 2), True) if tensor.dim() == 4 else Varying(range(min(tensor.dim(), 2)))
+    has_batch = batch > 1 and tensor.dim() > 1 and len(tensor) == batch
+    if tensor.dim() == 4:
+        return Varying((0, 2), True, has_batch)
+    return Varying(range(min(tensor.dim(), 2)), has_batch=has_batch)
