@@ -1,4 +1,4 @@
-"""`vitrify.compile` traces a repeated block twice, and copies it for those that would do alike."""
+"""A repeated block is traced twice, and copied for those that would do alike."""
 
 import copy
 import logging
@@ -64,6 +64,15 @@ def test_the_model_stays_one_program(copies):
     check(Stack(Block))
     assert copies(DEPTH - 2)
     assert len(vitrify.statistics().records[-1].segments) == 1
+
+
+def test_torch_compile_copies_blocks_too_and_sees_one_change(copies):
+    model, x = Stack(Block), torch.randn(3, 4)
+    compiled = torch.compile(model, backend="vitrify", options={"require_full_compilation": True})
+    assert_runs_like_eager(lambda: compiled(x), lambda: model(x))
+    assert copies(DEPTH - 2)
+    model.blocks[-1].scale = 3.0
+    assert_runs_like_eager(lambda: compiled(x), lambda: model(x))
 
 
 DIFFERENCES = {

@@ -17,6 +17,7 @@ from vitrify._torch.blocks import reuse
 from vitrify._torch.guards import checking
 from vitrify._torch.guards.fingerprints import Unrecognisable
 from vitrify._torch.scope import Frame
+from vitrify.errors import OptionError
 from vitrify.frontend.dynamo import caller, frame_cache, graph_cache, storing, varying_sizes
 from vitrify.frontend.dynamo.storing import NotPortable
 from vitrify.options import Options, parse
@@ -44,16 +45,28 @@ def install() -> None:
         scope.around_frames.append(_compile_frame)
 
 
+def _options_of(frame: Frame) -> Options:
+    return parse(frame.keywords.get("options"), frame.keywords.get("mode"))
+
+
+def _compile_for_torch(frame: Frame, trace: Callable[[], Any]) -> Any:
+    """Under `torch.compile`, Dynamo chooses the sizes that vary, and traces in each process."""
+    try:
+        options = _options_of(frame)
+    except OptionError:  # The backend will raise it.
+        return trace()
+    if not storing.is_ordinary_trace():
+        return trace()
+    with frame_compiles.taking_over_guards(frame), _reusing_blocks(frame, options):
+        return trace()
+
+
 def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     checking.raise_interruption()
     entry_point = caller.thread.entry_point
     if entry_point is None or entry_point.compiler is None:
-        # Under `torch.compile`, only the guards are Vitrify's.
-        if not storing.is_ordinary_trace():
-            return trace()
-        with frame_compiles.taking_over_guards(frame):
-            return trace()
-    options = parse(frame.keywords.get("options"), frame.keywords.get("mode"))
+        return _compile_for_torch(frame, trace)
+    options = _options_of(frame)
     arguments = list(varying_sizes.arguments_in(frame.locals))
     history = _histories.setdefault(frame.model, {}).setdefault(frame.code, _History())
     history.shapes.add(tuple(x.shape for x in arguments if type(x) is Tensor and not x.is_nested))
@@ -103,9 +116,8 @@ def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
 def _reusing_blocks(frame: Frame, options: Options) -> Iterator[None]:
     """A copy has the names of its pattern's layers, which a function's quantization would go by."""
     entry_point = caller.thread.entry_point
-    needs_names = (
-        (options.quantization or options.sparsify) and entry_point and entry_point.owner is None
-    )
+    has_owner = entry_point is not None and entry_point.owner is not None
+    needs_names = (options.quantization or options.sparsify) and not has_owner
     if needs_names or not releases.is_newest(torch.__version__):
         yield
         return
