@@ -56,6 +56,12 @@ def exact_float32(monkeypatch):
     monkeypatch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, raising=False)
 
 
+@pytest.fixture(autouse=True)
+def short_sweeps(monkeypatch):
+    """No test needs a true time."""
+    monkeypatch.setattr("vitrify.execution.gpu.timing.SWEEP_BYTES", 64)
+
+
 @pytest.fixture
 def plan_for(monkeypatch):
     """Has code made as for a lesser card, which this one can run too."""

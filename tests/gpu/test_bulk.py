@@ -191,6 +191,18 @@ def test_pytorchs_plain_attention_multiplies_halves_and_drops_a_mask_that_hides_
     assert "by wgmma of f16" in text and "bias" not in text
 
 
+def test_attention_joins_its_heads_for_the_copy_engine():
+    def attend(queries, keys, values, weight):
+        with sdpa_kernel(SDPBackend.MATH):
+            heads = F.scaled_dot_product_attention(queries, keys, values)
+        return F.linear(heads.transpose(1, 2).flatten(2), weight)
+
+    inputs = [*(randn(2, 2, 70, 64) for _ in range(3)), randn(64, 128)]
+    with torch.no_grad():
+        kernels = kernels_of(check(attend, inputs, dtype=HALF), *on_gpu(in_dtype(inputs, HALF)))
+    assert "in bulk" in kernels[-1] and "attention" in kernels[-2]
+
+
 def test_attention_with_a_mask_and_grouped_queries():
     mask = torch.where(randn(2, 1, 1, 300) > 0, 0, -torch.inf)
     mask[1] = -torch.inf

@@ -193,7 +193,6 @@ def test_autoquant_takes_the_fastest_scheme_that_is_accurate_enough(monkeypatch)
         return [[1 / (1 + number)] for number in range(len(calls))]
 
     monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setattr(timing, "SWEEP_BYTES", 64)
     monkeypatch.setattr(timing, "time_steps", prefers_later_schemes)
     layer, x = on_gpu(nn.Linear(128, 64).half()), on_gpu(randn(16, 128).half())
     compiled = compile_on_gpu(layer, quantization="autoquant", min_sqnr=38)

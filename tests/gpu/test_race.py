@@ -51,7 +51,6 @@ def times(monkeypatch, tmp_path):
     monkeypatch.setenv("VITRIFY_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("vitrify.execution.programs._programs", {})
     monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setattr(timing, "SWEEP_BYTES", 64)
     monkeypatch.setattr(timing, "time_steps", time_steps)
     return given
 
@@ -75,6 +74,18 @@ def test_the_faster_is_kept(times, theirs, winner, dtype):
     ]
     assert {each.winner for each in races()} == {winner}
     assert kernels.count("library") == (4 if winner == "pytorch" else 0)
+
+
+def test_a_gain_of_a_few_microseconds_is_none(times):
+    times |= {"ours": [5e-6], "theirs": [2e-6, 0.0]}
+    assert "library" not in raced()
+
+
+def test_pytorch_multiplies_a_lone_row_that_pooling_left():
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 1000))
+    x = torch.randn(1, 2048, 2, 2)
+    compiled = check(model, (x,), dtype=torch.float16, gpu_kernels="pytorch")
+    assert any("library" in text for text in kernels_of(compiled, on_gpu(x.half())))
 
 
 def test_pytorch_is_charged_only_for_an_epilogue_that_is_there(times):

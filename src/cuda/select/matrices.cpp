@@ -8,6 +8,7 @@
 #include "cuda/select/assemblies.h"
 #include "graph/build.h"
 #include "graph/views.h"
+#include "kernel/kernel.h"
 #include "passes/hoist.h"
 #include "passes/select.h"
 
@@ -23,6 +24,15 @@ bool is_read_in_place(const Graph& graph, Value matrix) {
   const auto* input = graph[source].as<op::Input>();
   return input &&
          lies_in_chunks(graph[matrix].type, dot(index, graph.inputs()[input->position].strides));
+}
+
+/// As where attention's heads are joined. Its producer can as well write it in that order, and the
+/// copy engine can then read it.
+bool joins_far_axes(const Graph& graph, Value matrix) {
+  Value source = matrix;
+  while (is_rearrangement(graph[source])) source = graph[source].operands[0];
+  return !is_view(graph[source]) && !graph[source].is<op::Input>() &&
+         !stride_along(element_shown(graph, matrix), graph.rank(matrix) - 1);
 }
 
 }  // namespace
@@ -115,10 +125,10 @@ bool Selection::is_from_weights(const Graph& graph, Value value) {
 Value Selection::as_matrix(Graph& graph, Value matrix) {
   Shape shape = graph.shape(matrix);
   Value once = in_whole_chunks(graph, passes::without_repeats(graph, matrix));
-  if (is_from_weights(graph, once) && !graph[once].is<op::Materialize>() &&
-      !is_read_in_place(graph, once)) {
-    once = graph.add(op::Materialize{}, {once});
-  }
+  const bool moves = is_from_weights(graph, once)
+                         ? !graph[once].is<op::Materialize>() && !is_read_in_place(graph, once)
+                         : joins_far_axes(graph, once);
+  if (moves) once = graph.add(op::Materialize{}, {once});
   if (without_views(graph, once) == without_views(graph, matrix)) return matrix;
   shape.back() = graph.shape(once).back();
   return build::broadcast(graph, once, shape);

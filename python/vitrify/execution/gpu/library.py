@@ -66,6 +66,16 @@ def _attention(scale: float, is_causal: bool, result: Tensor, *operands: Tensor)
     )
 
 
+def _plausible(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """An axis of one element may have any stride, but cuBLASLt refuses some."""
+    found, span = list(strides), 1
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1:
+            found[axis] = span
+        span = max(span, shape[axis] * found[axis])
+    return found
+
+
 _FUNCTIONS: dict[str, Callable[..., None]] = {
     "matmul": _matmul,
     "convolution": _convolution,
@@ -89,7 +99,9 @@ class Library:
     def call(self, function: str, layouts: Sequence[Layout], settings: Sequence[Any]) -> None:
         with cuda.plainly():
             *operands, result = (
-                cuda.tensor_at(address, TORCH_DTYPES[dtype], shape, strides, self._device)
+                cuda.tensor_at(
+                    address, TORCH_DTYPES[dtype], shape, _plausible(shape, strides), self._device
+                )
                 for address, dtype, shape, strides in layouts
             )
             _FUNCTIONS[function](*settings, result, *operands)

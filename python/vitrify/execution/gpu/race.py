@@ -21,6 +21,8 @@ Run = Callable[..., list[Tensor]]
 
 LEAST_GAIN = 0.03
 """A smaller one may be noise, and is not worth a call into Python."""
+LEAST_SECONDS = 4e-6
+"""Neither a kernel of PyTorch's nor the one after it starts while the last one ends."""
 
 TOLERANCES = {torch.float32: 4e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 """For the largest difference, over the largest result. Both sides round, PyTorch's partial sums may
@@ -100,9 +102,8 @@ class Referee:
         calls = [functools.partial(run, *inputs) for run in (ours, theirs)]
         own_steps, their_steps = timing.time_steps(calls, self._device)
         own, other = sum(own_steps), sum(their_steps if contest.is_charged else their_steps[:-1])
-        return RaceRecord(
-            contest.name, "pytorch" if other < own * (1 - LEAST_GAIN) else "vitrify", own, other
-        )
+        is_beaten = own - other > max(own * LEAST_GAIN, LEAST_SECONDS)
+        return RaceRecord(contest.name, "pytorch" if is_beaten else "vitrify", own, other)
 
 
 def _unraced(contest: _core.Contest, reason: str) -> RaceRecord:

@@ -13,8 +13,9 @@ from vitrify.lowering.builder import TORCH_DTYPES
 ROUNDS = 5
 SWEEP_BYTES = 128 << 20
 """More than any card's L2 cache, in which a model's other layers would leave no weight."""
-SWEEPS = 4
-"""They keep the card busy while the host queues the work, whose time then has no gap in it."""
+SWEEPS = 32
+"""They keep the card busy while the host queues the work, whose time then has no gap in it. One
+takes an H100 40 microseconds, and queueing a kernel of PyTorch's may take the host 700."""
 
 
 def setting(device: torch.device) -> str:
