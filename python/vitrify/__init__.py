@@ -79,7 +79,10 @@ def compile(target: Any = _NOTHING, /, **options: Any) -> Any:
         OptionError: An option's name or value is not valid.
         TypeError: The target holds no module, or is a generator function or an `async` one.
     """
-    from vitrify.frontend.inplace import inplace
+    from vitrify import collector
+
+    with collector.paused():
+        from vitrify.frontend.inplace import inplace
 
     settings = inplace.read_settings(options)
     if target is _NOTHING:

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vitrify import _core, _torch, records
+from vitrify import _core, _torch, collector, records
 from vitrify._torch import dynamism, dynamo, frame_compiles
 from vitrify._torch.frame_compiles import Resume, Traced
 from vitrify._torch.graph_sources import GraphSource
@@ -82,6 +82,7 @@ def _variants(key: str) -> list[str]:
     return (_core.recall(key) or b"").decode().split()
 
 
+@collector.paused()
 def find(key: str, frame: Frame, options: Options, sightings: list[dynamism.Sighting]) -> Any:
     """What Dynamo's compile would give, or None. Adds what its trace saw to `sightings`."""
     start = time.perf_counter()
