@@ -44,9 +44,10 @@ run_part() {
     timeout 100 $pytest -n 0 tests/gpu/test_race.py && return $passed
     ;;
   sanitizer)
-    sanitize="timeout 235 compute-sanitizer --target-processes all --error-exitcode 1 --kernel-name kne=kernel"
-    export OMP_NUM_THREADS=2
-    $sanitize --tool memcheck $pytest $templates && $sanitize --tool racecheck $pytest $templates
+    sanitize="timeout 235 compute-sanitizer --error-exitcode 1 --kernel-name kne=kernel"
+    # Under it, xdist's workers never start.
+    alone="$python -m pytest -q $templates"
+    $sanitize --tool memcheck $alone && $sanitize --tool racecheck $alone
     ;;
   timings)
     timeout 470 $python -m benchmarks.gpu --engines eager vitrify reduce-overhead --together 27 \
