@@ -12,6 +12,8 @@ namespace vitrify::cuda {
 inline constexpr int warp_size = 32;
 /// The warps of a warp group.
 inline constexpr int group_warps = 4;
+/// The rows of a matrix instruction that one warp holds.
+inline constexpr int fragment_rows = 16;
 /// The widest access to memory, and the unit in which tiles are copied. Every buffer starts at a
 /// multiple of it.
 inline constexpr int chunk_bytes = 16;

@@ -22,7 +22,6 @@ using codegen::Values;
 
 /// The depth of a matrix instruction, for 16-bit floats.
 constexpr int step_length = 16;
-constexpr int panel_length = box_pitch / 2;
 
 class BulkAttentionEmitter {
  public:

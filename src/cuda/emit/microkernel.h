@@ -9,7 +9,6 @@
 /// one matrix instruction.
 namespace vitrify::cuda {
 
-inline constexpr int fragment_rows = 16;
 inline constexpr int fragment_columns = 8;
 inline constexpr int fragment_size = 4;
 

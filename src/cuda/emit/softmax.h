@@ -11,8 +11,6 @@ class OnlineSoftmax {
   /// This warp has `height` queries, from `first_row` of the tile on.
   OnlineSoftmax(const Corner& corner, const codegen::Value& first_row, int height);
 
-  /// For each of this lane's queries. Lanes past the last query repeat it.
-  const std::vector<BodyEmitter>& rows() const { return rows_; }
   /// No query of the tile sees a key from here on.
   const codegen::Value& end() const { return end_; }
   /// Whether every block of keys lies wholly before that.
@@ -57,6 +55,7 @@ class OnlineSoftmax {
   codegen::Value end_;
   std::optional<double> late_scale_;
   double log2_scale_;  ///< From a score to the power of two that is its weight.
+  /// For each of this lane's queries. Lanes past the last query repeat it.
   std::vector<BodyEmitter> rows_;
 };
 

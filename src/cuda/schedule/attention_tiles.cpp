@@ -18,7 +18,7 @@ constexpr int64_t most_columns_if_tall = 80;
 
 /// Of one `wgmma`.
 constexpr int64_t most_bulk_columns = 256;
-constexpr int group_rows = 64;
+constexpr int group_rows = group_warps * fragment_rows;
 /// With fewer, most of a warp group's rows are idle.
 constexpr int64_t least_bulk_queries = 32;
 /// Up to so many steps, the keys are shared evenly among them, so that few are masked.
@@ -90,7 +90,7 @@ std::vector<TileSchedule> bulk_tiles(const Target& target, const AttentionShape&
     return tiles;
   }
   if (const int64_t parts = ceil_div(columns, most_bulk_columns); parts > 1)
-    columns = round_up(ceil_div(columns, parts), box_pitch / 2);
+    columns = round_up(ceil_div(columns, parts), panel_length);
   for (int groups = 1; groups <= std::ssize(slowdowns); ++groups) {
     for (const int keys : {128, 96, 64, 32}) {
       for (const bool overlaps : {false, true}) {
@@ -123,7 +123,7 @@ double cycles(const TileSchedule& tile, const Target& target, const AttentionSha
                          (tile.overlaps_softmax ? overlap_factor : 1);
   double copying = 0;
   for (const int64_t length : {depth, int64_t{tile.columns}}) {
-    const bool is_short = length % (box_pitch / 2) != 0;
+    const bool is_short = length % panel_length != 0;
     copying += tile.keys * (panels(shape.dtype, length) * row_cycles +
                             (is_short ? short_row_cycles - row_cycles : 0));
   }

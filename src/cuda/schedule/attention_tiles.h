@@ -16,6 +16,14 @@ int panels(DType dtype, int64_t length);
 /// The chunks in a row of attention's queries or keys: an even number, as a tensor core takes two.
 int head_chunks(DType dtype, int64_t depth);
 
+/// The 16-bit elements in a row of one.
+constexpr int panel_length = box_pitch / 2;
+
+/// Attention whose keys vary in number is tuned for a cache that has grown.
+inline int64_t typical_keys(const Extent& keys, const Integers& hints) {
+  return typical(keys, hints, 1024);
+}
+
 struct AttentionShape {
   /// What it varies with.
   enum class Bias : uint8_t { None, Keys, QueriesAndKeys };

@@ -27,8 +27,6 @@ constexpr int64_t least_shared_row = 16;
 constexpr int64_t most_held_trips = 9;
 constexpr int64_t most_held_bytes = 256;
 constexpr int64_t most_held_cost = 4000;
-/// Attention whose keys vary in number is tuned for so many at least.
-constexpr int64_t typical_keys = 1024;
 
 class Scheduler {
  public:
@@ -219,16 +217,16 @@ class Scheduler {
       const auto* load = step.as<instruction::Load>();
       return load && load->access.offset.depends_on(query) && load->access.offset.depends_on(key);
     });
-    return attention_tile(
-               target_, {kernel_.operands[0].dtype, kernel_.loop(Role::Depth).extent,
-                         kernel_.loop(Role::Column).extent,
-                         length(kernel_.iterations({Role::Parallel})), typical_of({Role::Row}),
-                         form.bias < 0 ? None
-                         : has_matrix  ? QueriesAndKeys
-                                       : Keys,
-                         kernel_.loop(Role::Key).extent,
-                         typical(kernel_.loop(Role::Key).extent, hints_, typical_keys), form.causal,
-                         !find_maps(1, 1).empty()})
+    return attention_tile(target_,
+                          {kernel_.operands[0].dtype, kernel_.loop(Role::Depth).extent,
+                           kernel_.loop(Role::Column).extent,
+                           length(kernel_.iterations({Role::Parallel})), typical_of({Role::Row}),
+                           form.bias < 0 ? None
+                           : has_matrix  ? QueriesAndKeys
+                                         : Keys,
+                           kernel_.loop(Role::Key).extent,
+                           typical_keys(kernel_.loop(Role::Key).extent, hints_), form.causal,
+                           !find_maps(1, 1).empty()})
         .value();
   }
 

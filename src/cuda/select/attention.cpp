@@ -15,8 +15,6 @@ using build::map;
 
 /// A block takes this many queries at little more than the cost of one.
 constexpr int64_t queries_in_block = 64;
-/// The length for which a KV cache that grows is planned.
-constexpr int64_t typical_cache = 1024;
 /// A part of the keys has two turns of the kernel's loop at least.
 constexpr int64_t least_keys = 128;
 /// Fewer parts do not repay the launch that joins them.
@@ -104,9 +102,9 @@ Value attend(Selection& selection, Graph& graph, const op::Attention& attention,
 
   const Shape queries = graph.shape(operands[0]);
   const int64_t blocks = typical(product(std::span(queries).first(last - 1)), graph.hints(), 1);
-  const int64_t parts = std::min(
-      {typical(graph.shape(operands[1])[last - 1], graph.hints(), typical_cache) / least_keys,
-       checked::ceil_div(target.multiprocessors, blocks), most_parts});
+  const int64_t parts =
+      std::min({typical_keys(graph.shape(operands[1])[last - 1], graph.hints()) / least_keys,
+                checked::ceil_div(target.multiprocessors, blocks), most_parts});
   const bool splits =
       parts >= least_parts && is_half(dtype) && !attention.causal &&
       provably_less_equal(queries[last - 1], queries_in_block) &&
