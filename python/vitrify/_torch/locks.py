@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from vitrify._torch import dynamo, frames, scope
+from vitrify._torch import compiled_calls, dynamo, scope
 
 settling = threading.RLock()
 """Held while the quantization of a set of weights is calibrated and chosen."""
@@ -54,7 +54,7 @@ class _Guards:
 
     def before_fork(self) -> None:
         time.sleep(0)  # A fresh turn with Python's lock, so that no other thread runs from here on.
-        self.may_be_locked = frames.is_another_thread_calling()
+        self.may_be_locked = compiled_calls.is_another_thread_calling()
 
     def in_child(self) -> None:
         if self.may_be_locked:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from vitrify import _core, cache_notice, records
-from vitrify._torch import counts, dynamo, fakes, scope
+from vitrify._torch import compiled_calls, counts, dynamo, fakes, scope
 from vitrify.errors import CompilationError, Declined, Fault
 from vitrify.execution import weights
 from vitrify.execution.reporting import Reporter
@@ -17,6 +17,7 @@ from vitrify.lowering import nodes, recurrent
 from vitrify.options import parse
 
 scope.install()
+compiled_calls.install()
 counts.install()
 fakes.install()
 recurrent.keep_whole()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import nn
 from torch.fx import Node
 
-from vitrify._torch import frames, shortcuts
+from vitrify._torch import compiled_calls, shortcuts
 from vitrify.errors import OptionError
 
 _STEP = re.compile(r"\['?([^\]']+)'?\]|(\w+)")
@@ -51,7 +51,7 @@ def layer_names() -> dict[int, list[str]]:
     """One graph may serve many blocks, so only a call can tell which of them it runs."""
     if (entry_point := thread.entry_point) and entry_point.owner is not None:
         called, prefix = entry_point.owner, entry_point.path
-    elif (wrapped := frames.running_module()) is not None:
+    elif (call := compiled_calls.current()) and (wrapped := call.module()) is not None:
         called, prefix = wrapped, ""
     else:
         return {}
@@ -64,6 +64,8 @@ def layer_names() -> dict[int, list[str]]:
 
 
 def model() -> Callable[..., Any]:
-    if (function := shortcuts.running_function() or frames.running_function()) is None:
+    if (function := shortcuts.running_function()) is not None:
+        return function
+    if (call := compiled_calls.current()) is None:
         raise OptionError("calibration needs a model from torch.compile or vitrify.compile")
-    return function
+    return call.compiled()
