@@ -64,6 +64,47 @@ def test_the_second_graph_serves_every_batch(batches):
     assert count_graphs(Attending(), calls) == 2
 
 
+def through_aot_autograd(function):
+    """A write to an input takes the graph there."""
+
+    def model(count, *arguments):
+        count.add_(1)
+        return function(*arguments)
+
+    return model
+
+
+class Recurring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.LSTMCell(8, 4)
+
+    def forward(self, x):
+        return self.cell(x[:, 1], self.cell(x[:, 0]))
+
+
+LAYERS = {
+    "encoder": lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+    "decoder": lambda: nn.TransformerDecoderLayer(8, 2, 16, batch_first=True),
+    "lstm": lambda: nn.LSTM(8, 4, batch_first=True, bidirectional=True),
+    "cell": Recurring,
+}
+
+
+@ORDERS
+@pytest.mark.parametrize("name", LAYERS)
+def test_so_it_does_with_layers_that_pytorch_decomposes(name, batches):
+    inputs = 2 if name == "decoder" else 1
+    calls = [tuple(torch.randn(n, 5, 8) for _ in range(inputs)) for n in batches]
+    assert count_graphs(LAYERS[name]().eval(), calls) == 2
+
+
+@ORDERS
+def test_so_it_does_through_aot_autograd(batches):
+    calls = [(torch.zeros(()), torch.randn(n, 3, 6, 9), torch.randn(n, 8)) for n in batches]
+    assert count_graphs(through_aot_autograd(Attending()), calls) == 2
+
+
 @ORDERS
 def test_so_it_does_with_products_writes_and_pooling_of_the_models_own(batches):
     def model(x):
@@ -106,6 +147,7 @@ DIFFERENT_FOR_ONE = {
     ),
     "writing": writing_to_what_may_be_a_view,
     "layout": checking_the_layout,
+    "viewing_an_input": lambda x: x.transpose(0, 1).contiguous().mul_(2),
 }
 
 
@@ -115,6 +157,12 @@ def test_what_differs_for_a_batch_of_one_is_as_in_eager(name, batches):
     count_graphs(
         DIFFERENT_FOR_ONE[name], [(torch.randn(n, 5 + i, 3),) for i, n in enumerate(batches)]
     )
+
+
+@pytest.mark.parametrize("name", DIFFERENT_FOR_ONE)
+def test_so_it_is_through_aot_autograd(name):
+    calls = [(torch.zeros(()), torch.randn(n, 5, 3)) for n in (4, 3, 1)]
+    count_graphs(through_aot_autograd(DIFFERENT_FOR_ONE[name]), calls)
 
 
 @pytest.mark.parametrize(

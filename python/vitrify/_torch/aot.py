@@ -21,6 +21,7 @@ from vitrify._torch import (
     backports,
     interpolation,
     is_higher_order,
+    lone_batches,
     mutates,
 )
 
@@ -77,7 +78,9 @@ def capture(
         )
         has_side_effects = bool(written or moves or facts.tokens)
         static = frozenset(facts.static_input_indices)
-        function = compile_inference(Capture(traced, static, has_side_effects, written, is_wrapped))
+        captured = Capture(traced, static, has_side_effects, written, is_wrapped)
+        with lone_batches.answering_generally(False):
+            function = compile_inference(captured)
         if not is_wrapped:
             unwrapped = function
 
@@ -99,6 +102,7 @@ def capture(
         interpolation.kept_whole(),
         inductor_config.patch(fallback_random=True),
         aliases.replaying_only_safe_views(module),
+        lone_batches.within_aot_autograd(),
     ):
         wrapped: Function = aot_module_simplified(
             module,

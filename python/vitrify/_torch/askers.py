@@ -28,6 +28,7 @@ ONLY_CHOOSE_LAYOUTS = frozenset(
         *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
         *("batch_norm", "layer_norm", "group_norm", "instance_norm"),
         *("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu"),
+        *("multi_head_attention_forward", "lstm", "gru", "lstm_cell", "gru_cell"),
     ]
 )
 """Like pointwise operations, these compute one function whichever way they go, and the core checks

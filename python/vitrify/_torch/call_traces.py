@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vitrify import _torch
-from vitrify._torch import Operation, askers, lone_batches
+from vitrify._torch import Operation, lone_batches
 
 _aten = torch.ops.aten
 _RENAMED = {_aten.detach.default: _aten.alias.default}
@@ -133,7 +133,7 @@ class CallTraces:
         name = _torch.operation_name(target)
         with (
             _Recorder(list(examples.values()), self._replacements) as recorder,
-            lone_batches.answering_generally(name in askers.ONLY_CHOOSE_LAYOUTS),
+            lone_batches.answering_for(target),
         ):
             if isinstance(target, str):
                 result = getattr(args[0], target)(*args[1:], **kwargs)

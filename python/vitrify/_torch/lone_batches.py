@@ -7,6 +7,7 @@ were traced and share memory as it does for a larger batch. If not, the batch is
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,15 +21,17 @@ from torch._dynamo.exc import RestartAnalysis, UnspecializeRestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch.amp import autocast_mode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import DimDynamic, PropagateUnbackedSymInts, ShapeEnv
 from torch.utils import _pytree
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from vitrify import _torch
-from vitrify._torch import around, dynamo, replaced
+from vitrify._torch import around, askers, dynamo, replaced
 
 _SHOWING_LAYOUTS = ("is_contiguous", "stride", "storage_offset", "dim_order")
+_OPERATORS = {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"}
 _CHANGING_MODES = (
     torch._C._set_grad_enabled,
     autocast_mode._enter_autocast,
@@ -148,6 +151,7 @@ def admitting_one(tensors: Collection[str]) -> Iterator[None]:
         around(utils, "_get_fake_value_impl", trace.run_node),
         around(variables.TensorVariable, "call_method", trace.call_method),
         around(OutputGraph, "remove_unused_graphargs", trace.before_pruning),
+        around(proxy_tensor, "set_meta", _generally),  # It notes whether a value is contiguous.
     ):
         _traces.append(trace)
         try:
@@ -160,6 +164,36 @@ def answering_generally(is_on: bool = True) -> contextlib.AbstractContextManager
     """Around code that gives the same values whatever it learns of the batch."""
     batch = _traces[-1].batch if _traces else None
     return replaced(batch, "is_in_operation", is_on) if batch else contextlib.nullcontext()
+
+
+def _generally(usual: Callable[..., Any], *args: Any) -> Any:
+    with answering_generally():
+        return usual(*args)
+
+
+def answering_for(target: Any) -> contextlib.AbstractContextManager[None]:
+    """Around the trace of one of Dynamo's calls into ATen operations, which might differ for 1."""
+    name = _torch.operation_name(target)
+    return answering_generally(name in askers.ONLY_CHOOSE_LAYOUTS or _is_pointwise(name))
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, _OPERATORS.get(name, name), None)
+    overload = getattr(packet, "Tensor", None) or getattr(packet, "default", None)
+    return torch.Tag.pointwise in getattr(overload, "tags", ())
+
+
+@contextlib.contextmanager
+def within_aot_autograd() -> Iterator[None]:
+    """Between the graph's calls, it only asks about layouts."""
+
+    def run_node(usual: Callable[..., Any], interpreter: Any, node: fx.Node) -> Any:
+        with answering_for(node.target):
+            return usual(interpreter, node)
+
+    with answering_generally(), around(PropagateUnbackedSymInts, "run_node", run_node):
+        yield
 
 
 def _suits_one(graph: fx.Graph, mode: Any, batch: _Batch) -> bool:
