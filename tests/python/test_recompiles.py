@@ -64,6 +64,20 @@ def test_the_second_graph_serves_every_batch(batches):
     assert count_graphs(Attending(), calls) == 2
 
 
+VIEWS = {
+    "permuted": lambda n: torch.randn(n, 4, 3).mT,
+    "unsqueezed": lambda n: torch.randn(n, 4)[:, None],
+    "second_axis": lambda n: torch.randn(1, n, 4)[0],
+    "sliced": lambda n: torch.randn(9, 3, 4)[2 : 2 + n],
+}
+
+
+@ORDERS
+@pytest.mark.parametrize("name", VIEWS)
+def test_so_it_does_if_the_argument_is_a_view(name, batches):
+    assert count_graphs(nn.Linear(4, 2), [(VIEWS[name](n),) for n in batches]) == 2
+
+
 def through_aot_autograd(function):
     """A write to an input takes the graph there."""
 

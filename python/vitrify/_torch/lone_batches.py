@@ -76,15 +76,22 @@ class _Trace:
     def create_symbol(
         self, usual: Callable[..., Any], sizes: Any, value: Any, source: Any, *args: Any, **kw: Any
     ) -> Any:
-        is_batch = (
+        is_new_size = (
             isinstance(source, TensorPropertySource)
-            and (source.prop, source.idx) == (TensorProperty.SIZE, 0)
-            and source.base.name in self._tensors
+            and source.prop is TensorProperty.SIZE
             and source.name not in sizes.source_to_var
             and args[:1] in ((DimDynamic.DYNAMIC,), (DimDynamic.DUCK,))
             and dynamo.is_tracing_for_vitrify()
         )
-        if self._has_given_up or not is_batch or value < 1:
+        if self._has_given_up or not is_new_size or value < 1:
+            return usual(sizes, value, source, *args, **kw)
+        kept = kw | {"do_not_specialize_zero_one": True}
+        if any(source.base.name == f"{name}._base" for name in self._tensors):
+            # Dynamo also guards the sizes of what an argument is a view of.
+            symbol = usual(sizes, value, source, DimDynamic.DYNAMIC, *args[1:], **kept)
+            sizes.var_to_range[symbol] &= ValueRanges(1, int_oo)
+            return symbol
+        if source.idx != 0 or source.base.name not in self._tensors:
             return usual(sizes, value, source, *args, **kw)
         # All the tensors share the first one's symbol.
         batch = self.batch if self.batch and self.batch.sizes is sizes else None
@@ -93,9 +100,7 @@ class _Trace:
             replaced(sizes, "val_to_var", known),
             replaced(sizes, "settings", replace(sizes.settings, duck_shape=True)),
         ):
-            symbol = usual(
-                sizes, value, source, DimDynamic.DUCK, **kw | {"do_not_specialize_zero_one": True}
-            )
+            symbol = usual(sizes, value, source, DimDynamic.DUCK, **kept)
         self.batch = batch or _Batch(sizes, symbol)
         return symbol
 
