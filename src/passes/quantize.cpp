@@ -115,21 +115,48 @@ Value encoded_weights(Graph& graph, const Sides& sides, const Choice& choice,
   return build::decode(graph, encoded);
 }
 
+/// The same rows, with their axes as they were before a layer merged them. A reduction of those can
+/// join the kernel of a norm.
+Value as_computed(Graph& graph, Value rows) {
+  Value source = as_stored(graph, rows);
+  const Extent length = graph.shape(rows).back();
+  while (graph[source].is<op::Reshape>()) {
+    const Value before = graph[source].operands[0];
+    if (graph.rank(before) == 0 || graph.shape(before).back() != length) break;
+    source = before;
+  }
+  return build::cast(graph, source, graph.dtype(rows));
+}
+
+/// Merges the axes of what was found from such rows.
+Value for_each_row(Graph& graph, Value found, const Sides& sides) {
+  Shape shape = graph.shape(sides.left);
+  shape.back() = graph.shape(found).back();
+  return build::reshape(graph, found, shape);
+}
+
 /// With scales that each call finds.
 Value encoded_activations(Graph& graph, const Sides& sides, const Choice& choice) {
   const Scheme& scheme = *choice.scheme;
   const Format format = scheme.activations;
+  const Value rows = as_computed(graph, sides.left);
+  const int last = graph.rank(rows) - 1;
   if (!info(format).is_integer()) {
-    const Value most = peak(graph, sides.left, build::all_axes(graph.rank(sides.left)));
-    return round_to(graph, format, sides.left, scale_for(graph, format, most));
+    const Value most =
+        build::reduce(graph, Max, peak(graph, rows, {last}), build::all_axes(last + 1));
+    const Value scale = scale_for(graph, format, build::reshape(graph, most, {1}));
+    return round_to(graph, format, sides.left, scale);
   }
   const int axis = sides.axis + 1;
   const int64_t depth = depth_of(graph, sides);
   const int64_t group =
       choice.scales_whole_tokens && scheme.group == 0 ? depth : activation_group(scheme, depth);
-  return build::decode(graph, group < depth
-                                  ? encode_in_groups(graph, format, sides.left, axis, group)
-                                  : encode_symmetric(graph, format, sides.left, {axis}));
+  if (group < depth)
+    return build::decode(graph, encode_in_groups(graph, format, sides.left, axis, group));
+  Encoded encoded = encode_symmetric(graph, format, rows, {last});
+  encoded.codes = for_each_row(graph, encoded.codes, sides);
+  encoded.scales = for_each_row(graph, encoded.scales, sides);
+  return build::decode(graph, encoded);
 }
 
 /// What a static scheme knows of each channel. Layers of one family share it, and so their codes.
@@ -147,7 +174,8 @@ void apply_calibration(Graph& graph, Sides& sides, Format format, const Peaks& p
   const Value scales = smoothed_scales(graph, peaks.activations, peaks.weights);
   const Value one = build::constant(graph, DType::F32, 1);
   const Value scaled = map(graph, Mul, {sides.left, map(graph, Div, {one, scales})});
-  const Value flags = nan_flag(graph, sides.left, {sides.axis + 1});
+  const Value rows = as_computed(graph, sides.left);
+  const Value flags = for_each_row(graph, nan_flag(graph, rows, {graph.rank(rows) - 1}), sides);
   sides.left = build::decode(graph, {format, build::encode(graph, format, scaled), flags});
   scale_right(graph, sides, scales);
 }

@@ -116,9 +116,10 @@ def test_an_old_driver_multiplies_the_zeros_too(plan_for):
 
 
 @pytest.mark.parametrize("scheme", ["int8dq", "int8sq", "fp8sq"])
-def test_a_norm_encodes_what_it_gives_to_a_layer(scheme):
+@pytest.mark.parametrize("rows", [(300,), (3, 100)], ids=str)
+def test_a_norm_encodes_what_it_gives_to_a_layer(scheme, rows):
     model = on_gpu(nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 64)).half())
-    x = on_gpu(randn(300, 128).half())
+    x = on_gpu(randn(*rows, 128).half())
     expected = model(x)
     vitrify.compile(
         model, gpu="vitrify", quantization=scheme, calibration=[(x,)] if "sq" in scheme else None
@@ -126,6 +127,15 @@ def test_a_norm_encodes_what_it_gives_to_a_layer(scheme):
     assert decibels(model(x).cpu(), expected.cpu()) > 25
     norm, layer = kernels_of(model, x)
     assert "store float16" not in norm and "int8 b" in norm and layer.startswith("tile")
+
+
+def test_a_norm_finds_its_rows_peaks_for_a_tensors_scale():
+    model = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 64)).half()
+    compiled, x = compile_on_gpu(on_gpu(model), quantization="fp8dq"), randn(3, 100, 128).half()
+    expected = eager_schemes.linear("fp8dq", model[0](x), model[1].weight, on_gpu=True)
+    assert decibels(compiled(on_gpu(x)).cpu(), expected + model[1].bias) > 45
+    norm, *others = kernels_of(compiled, on_gpu(x))
+    assert "reduce max" in norm and len(others) == 3
 
 
 @pytest.mark.parametrize("scheme", ["int4wo-32", "int8dq", "fp8dq"])
