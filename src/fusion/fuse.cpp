@@ -82,6 +82,9 @@ void Fuser::find_demands() {
         demand.repeated |= demands_[value].repeated || repeats_elements(node);
         demand.in_memory |= demands_[value].in_memory;
       }
+      // Such a cast is redone by each reader, so what it widens is read as often.
+      if (policy_.stores_narrow && is_widening_cast(graph_, node))
+        demand.repeated |= demands_[value].repeated;
       demand.repeated |= node.is<op::Gather>() && i == 0;
       demand.in_memory |= i < count_matrices(node);
     }

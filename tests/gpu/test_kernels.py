@@ -438,6 +438,19 @@ def test_small_assemblies_take_no_launch_of_their_own(function, shapes, launches
     assert len(kernels_of(compiled, *on_gpu(inputs))) <= launches
 
 
+def test_a_residual_of_halves_is_stored_and_not_summed_anew_for_each_norm():
+    def model(x, *branches):
+        norms = []
+        for branch in branches:
+            x = x + branch
+            norms.append(F.rms_norm(x, [64]))
+        return norms
+
+    inputs = [randn(8, 64, dtype=torch.float16) for _ in range(9)]
+    kernels = kernels_of(check(model, inputs, dtype=torch.float16), *on_gpu(inputs))
+    assert sum(kernel.count(" = load ") for kernel in kernels) <= 2 * len(inputs)
+
+
 def test_a_pool_pads_its_halves_without_widening_them():
     x = randn(1, 8, 9, 9).half()
     compiled = check(lambda x: F.max_pool2d(x, 3, 2, 1), (x,), dtype=torch.float16)
