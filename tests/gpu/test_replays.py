@@ -39,6 +39,26 @@ def test_replays_follow_new_inputs_and_weights_and_overwrite_no_result():
         assert_near(actual, expected)
 
 
+class Chained(nn.Module):
+    """Each product's left side comes from the kernel before it, and so does the last one's right."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(128, 128) for _ in range(3)))
+
+    def forward(self, x):
+        return x @ self.layers(x).T
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("scheme", [None, "int4wo"])
+def test_products_that_fetch_their_weights_early_wait_for_the_rest(scheme, dtype):
+    compiled = compile_on_gpu(on_gpu(Chained().to(dtype)), quantization=scheme)
+    x = on_gpu(randn(8, 128, dtype=dtype))
+    first, *replayed = (compiled(x).cpu() for _ in range(4))
+    assert first.count_nonzero() and all(torch.equal(each, first) for each in replayed)
+
+
 @pytest.mark.standin
 def test_a_repeated_call_is_one_launch_and_updates_only_what_moved():
     compiled, inputs = (

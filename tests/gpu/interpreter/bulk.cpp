@@ -67,8 +67,8 @@ TensorMap map_at(const Block& block, uint64_t address, unsigned thread) {
 }
 
 // One row of a box, with the 128-byte swizzle. Whatever lies outside the tensor is zeros.
-void copy_row(Block& block, const TensorMap& map, const Position& at, uint32_t to,
-              unsigned thread) {
+void copy_row(Warp& warp, const TensorMap& map, const Position& at, uint32_t to, unsigned thread) {
+  Block& block = *warp.block;
   bool is_inside = true;
   uint64_t from = map.address + at[0] * map.strides[0];
   for (unsigned axis = 1; axis < map.rank; ++axis) {
@@ -88,7 +88,8 @@ void copy_row(Block& block, const TensorMap& map, const Position& at, uint32_t t
     if (length == 0) continue;
     addresses[chunk] = from + chunk * chunk_bytes;
     read |= 1U << chunk;
-    std::memcpy(bytes, block.global.read(addresses[chunk], length, thread, true), length);
+    std::memcpy(bytes, block.global.read_for_copy(addresses[chunk], length, thread, warp.is_early),
+                length);
   }
   count_global(block, addresses, chunk_bytes, read);
 }
@@ -123,7 +124,7 @@ void copy_box(Warp& warp, const Instruction& instruction, Mask mask) {
       Position moved = at;
       for (unsigned axis = 1; has_taps && axis + 1 < rank; ++axis)
         moved[axis] += word(warp, instruction, 2 + rank + axis, lane) & 0xffff;
-      copy_row(block, map, moved, to + row * row_bytes, thread);
+      copy_row(warp, map, moved, to + row * row_bytes, thread);
       for (unsigned axis = 1; axis < rank; ++axis) {
         const bool is_last = axis + 1 == rank, is_spatial = has_taps && !is_last;
         at[axis] += is_spatial ? map.steps[axis - 1] : 1;

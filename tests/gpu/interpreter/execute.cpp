@@ -34,7 +34,7 @@ class Executor {
         threads_(launch.block[0] * launch.block[1] * launch.block[2]),
         block_{launch,
                options,
-               {memory, program_.variables, options.check_unwritten_global, threads_},
+               {memory, program_.variables, options, threads_},
                {launch.dynamic_shared_bytes ? program_.shared_start + launch.dynamic_shared_bytes
                                             : kernel.static_shared_bytes,
                 options.check_unwritten_shared},

@@ -54,10 +54,11 @@ uint32_t next_attempt() {
 
 GlobalMemory::GlobalMemory(const AddressSpace& space,
                            const std::vector<std::shared_ptr<Region>>& variables,
-                           bool check_unwritten, unsigned threads)
+                           const Options& options, unsigned threads)
     : space_(space),
       variables_(variables),
-      check_unwritten_(check_unwritten),
+      check_unwritten_(options.check_unwritten_global),
+      chain_(options.chain),
       threads_(threads),
       attempt_(next_attempt()) {}
 
@@ -179,6 +180,16 @@ void GlobalMemory::record_read(uint64_t offset, unsigned size, unsigned thread) 
   }
 }
 
+const uint8_t* GlobalMemory::read_for_copy(uint64_t address, unsigned size, unsigned thread,
+                                           bool is_early) {
+  const uint8_t* bytes = read(address, size, thread, true);
+  const uint64_t offset = address - address_;
+  const Region::Page& page = region_->pages[offset / Region::page_size];
+  if (is_early && chain_ != 0 && page.chain == chain_ && (page.stored_chunks & chunk_of(offset)))
+    fail_thread(thread, "copy of an earlier kernel's result before griddepcontrol.wait");
+  return bytes;
+}
+
 uint8_t* GlobalMemory::write(uint64_t address, unsigned size, unsigned thread, bool ordered) {
   if (address - address_ >= size_ || address - address_ + size > size_) {
     select(address, size, thread, "write");
@@ -190,6 +201,8 @@ uint8_t* GlobalMemory::write(uint64_t address, unsigned size, unsigned thread, b
     recorded_.push_back(region_);
     throw UnrecordedReaders();
   }
+  if (page.chain != chain_) page.chain = chain_, page.stored_chunks = 0;
+  page.stored_chunks |= chunk_of(offset);
   PageShadow& shadow = shadow_of(offset);
   if (!shadow.saved) {
     std::memcpy(shadow.original, region_->host + shadow.offset, Region::page_size);

@@ -19,7 +19,7 @@ struct UnrecordedReaders : std::exception {};
 class GlobalMemory {
  public:
   GlobalMemory(const AddressSpace& space, const std::vector<std::shared_ptr<Region>>& variables,
-               bool check_unwritten, unsigned threads);
+               const Options& options, unsigned threads);
   GlobalMemory(const GlobalMemory&) = delete;
   GlobalMemory& operator=(const GlobalMemory&) = delete;
   ~GlobalMemory();
@@ -46,6 +46,8 @@ class GlobalMemory {
     }
     return region_->host + offset;
   }
+  // For an asynchronous copy, which may come before the wait for earlier kernels.
+  const uint8_t* read_for_copy(uint64_t address, unsigned size, unsigned thread, bool is_early);
   uint8_t* write(uint64_t address, unsigned size, unsigned thread, bool ordered);
 
  private:
@@ -62,6 +64,7 @@ class GlobalMemory {
   const AddressSpace& space_;
   const std::vector<std::shared_ptr<Region>>& variables_;
   const bool check_unwritten_;
+  const uint32_t chain_;
   const unsigned threads_;
   uint32_t attempt_;
   std::vector<const Region*> recorded_;

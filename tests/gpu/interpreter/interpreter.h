@@ -54,6 +54,8 @@ struct Options {
   bool check_unwritten_global = true;
   bool check_unwritten_shared = true;
   bool count_traffic = false;
+  // Launches that may overlap have the same number. Zero is for one that overlaps no other.
+  uint32_t chain = 0;
 };
 
 class AddressSpace {

@@ -118,7 +118,7 @@ struct Warp {
   const Instruction* barrier = nullptr;  // At which it waits for the whole block.
   bool is_early = false;                 // Whether the kernel before this one may still run.
 
-  // Only the copy engine may read early, and only what no kernel writes.
+  // Only asynchronous copies may read early, and only what no earlier kernel writes.
   void check_not_early() const {
     if (is_early) fail_thread(first_thread, "access to global memory before griddepcontrol.wait");
   }

@@ -14,10 +14,12 @@ class Region {
   static constexpr uint8_t defined = 1, stored_by_kernel = 2;
 
   struct Page {
-    PageShadow* shadow;    // Set only during a launch.
-    uint32_t attempt;      // The attempt at a launch that `read_chunks` describes.
-    uint16_t read_chunks;  // The sixteenths of the page that were read and left no record.
-    bool wholly_defined;   // Overrides `flags`, so that weights need none.
+    PageShadow* shadow;      // Set only during a launch.
+    uint32_t attempt;        // The attempt at a launch that `read_chunks` describes.
+    uint16_t read_chunks;    // The sixteenths of the page that were read and left no record.
+    uint32_t chain;          // The latest chain of launches that stored to the page,
+    uint16_t stored_chunks;  // and the sixteenths that it stored to.
+    bool wholly_defined;     // Overrides `flags`, so that weights need none.
   };
 
   // Kernels reach the bytes at `device_address` or, if that is zero, where the host does.

@@ -106,6 +106,35 @@ class Kernel:
         call("cuStreamSynchronize", current_stream())
 
 
+class _KernelNode(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("shape", c_int * 7),
+        ("arguments", c_void_p),
+        ("unused", c_void_p * 3),
+    )
+
+
+def run_overlapping(first: Kernel, second: Kernel, *arguments: torch.Tensor) -> None:
+    """A warp of each, in a graph in which the second starts before the first has ended."""
+    values = list(map(_as_parameter, arguments))
+    pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+    graph, executable, nodes = c_void_p(), c_void_p(), (c_void_p(), c_void_p())
+    call("cuGraphCreate", byref(graph), 0)
+    for node, kernel in zip(nodes, (first, second), strict=True):
+        launch = _KernelNode(kernel.function, (1, 1, 1, 32, 1, 1, 0), ctypes.addressof(pointers))
+        call("cuGraphAddKernelNode_v2", byref(node), graph, None, c_uint64(0), byref(launch))
+    programmatic = c_uint64(0x010001)
+    call("cuGraphAddDependencies_v2", graph, *map(byref, (*nodes, programmatic)), c_uint64(1))
+    call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
+    try:
+        call("cuGraphLaunch", executable, current_stream())
+        call("cuStreamSynchronize", current_stream())
+    finally:
+        _library().cuGraphExecDestroy(executable)
+        _library().cuGraphDestroy(graph)
+
+
 def upload(array: np.ndarray) -> torch.Tensor:
     """The bytes of an array, on the current device."""
     return torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy()).cuda()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from driver_api import DriverError, Kernel, tensor_map
+from driver_api import DriverError, Kernel, run_overlapping, tensor_map
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.get_device_capability() != (9, 0), reason="it needs Hopper"
@@ -114,3 +114,32 @@ def test_a_planted_bug_is_found(name):
     text = kernel([0, 0])
     with pytest.raises(DriverError, match=message):
         run(text.replace(right, wrong), numbered(ROWS, 64).cuda(), [64, ROWS])
+
+
+def early_kernel(before, after):
+    return Kernel(f""".version 8.0\n.target sm_90\n.address_size 64
+.visible .entry kernel(.param .u64 result, .param .u64 weight) {{
+  .shared .align 16 .b8 memory[512];
+  .reg .b32 thread, to; .reg .b64 r, w;
+  mov.u32 thread, %tid.x; mov.u32 to, memory; mad.lo.u32 to, thread, 16, to;
+  ld.param.u64 r, [result]; cvta.to.global.u64 r, r; mad.wide.u32 r, thread, 16, r;
+  ld.param.u64 w, [weight]; cvta.to.global.u64 w, w; mad.wide.u32 w, thread, 16, w;
+  {before}
+  griddepcontrol.wait;
+  {after}
+  ret;
+}}""")
+
+
+@pytest.mark.standin
+@pytest.mark.usefixtures("revived")
+def test_a_copy_may_be_early_only_if_no_earlier_kernel_writes_what_it_reads():
+    def copy(source):
+        return f"cp.async.cg.shared.global [to], [{source}], 16; cp.async.wait_all;"
+
+    writer = early_kernel("", "st.global.u32 [r], thread;")
+    tensors = torch.zeros(2, 128, dtype=torch.int32).cuda().unbind()
+    run_overlapping(writer, early_kernel(copy("w"), ""), *tensors)
+    run_overlapping(writer, early_kernel("", copy("r")), *tensors)
+    with pytest.raises(DriverError, match="earlier kernel's result"):
+        run_overlapping(writer, early_kernel(copy("r"), ""), *tensors)

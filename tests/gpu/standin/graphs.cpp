@@ -21,6 +21,7 @@ struct Node {
   Event* event;            // That which it records, if any.
   const Function* kernel;  // That which it launches, if any.
   bool follows_last;
+  bool overlaps_last = false;
 };
 
 struct Executable {
@@ -28,6 +29,7 @@ struct Executable {
   const Graph* source;
   Graph work;
   std::map<size_t, Event*> events;
+  std::set<size_t> overlapping;  // The kernels that start before the last has ended.
 };
 
 // Those of each graph that has not been destroyed.
@@ -60,6 +62,19 @@ Executable& find(Executable* handle) {
 Work bind(const KernelNode& node) {
   if (node.extra) refuse(not_supported, "packed arguments are not modelled");
   return bind_kernel(node.function, node.grid, node.block, node.shared_bytes, node.arguments);
+}
+
+Work in_chain(uint32_t chain, Work work) {
+  return [chain, work = std::move(work)] {
+    state().options.chain = chain;
+    try {
+      work();
+    } catch (...) {
+      state().options.chain = 0;
+      throw;
+    }
+    state().options.chain = 0;
+  };
 }
 
 [[noreturn]] void refuse_other_shape() {
@@ -111,7 +126,7 @@ STANDIN_EXPORT int cuGraphAddDependencies_v2(Graph* graph, Node* const* from, No
     if (!(*from)->kernel || !(*to)->kernel || (*to)->follows_last)
       refuse(invalid_value, "a programmatic edge is the only one between two kernels");
     if (!starts_early(*(*to)->kernel)) refuse(invalid_value, "the later kernel would not wait");
-    (*to)->follows_last = true;
+    (*to)->follows_last = (*to)->overlaps_last = true;
     ++state().counters.early_starts;
   });
 }
@@ -123,9 +138,10 @@ STANDIN_EXPORT int cuGraphInstantiateWithFlags(Executable** executable, Graph* g
     for (const Node& node : own) {
       if (node.position > 0 && !node.follows_last) refuse_other_shape();
     }
-    executables().insert(*executable = new Executable{use_device(), graph, *graph, {}});
+    executables().insert(*executable = new Executable{use_device(), graph, *graph, {}, {}});
     for (const Node& node : own) {
       if (node.event) (*executable)->events[node.position] = node.event;
+      if (node.overlaps_last) (*executable)->overlapping.insert(node.position);
     }
     ++state().counters.graphs;
   });
@@ -148,11 +164,13 @@ STANDIN_EXPORT int cuGraphLaunch(Executable* handle, Stream* target) {
     const Executable& executable = find(handle);
     Stream& stream = stream_for_work(target);
     if (stream.capture) refuse(capture_unsupported, "a graph cannot be launched into a capture");
+    static uint32_t chain = 0;
     for (size_t position = 0; position < executable.work.size(); ++position) {
+      if (!executable.overlapping.contains(position)) ++chain;
       if (executable.events.contains(position)) {
         record_event(executable.events.at(position), stream);
       } else {
-        enqueue(stream, executable.work[position]);
+        enqueue(stream, in_chain(chain, executable.work[position]));
       }
     }
     ++state().counters.graph_launches;
