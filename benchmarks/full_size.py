@@ -68,6 +68,22 @@ def pixart_sigma() -> Workload:
     return Call(transformer, step).eval(), (*inputs, torch.ones(2, 300, dtype=torch.int64))
 
 
+def llama_8b_token() -> Workload:
+    """One token through a Llama 3 of eight billion weights."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=128256,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
+    model = Call(LlamaForCausalLM(config), lambda m, ids: m(ids, use_cache=False).logits)
+    return model.eval(), (torch.randint(config.vocab_size, (1, 1)),)
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50": partial(_batched, "resnet50", 1),
     "bert": partial(_batched, "bert", 1),
@@ -81,3 +97,5 @@ DIFFUSION: dict[str, Callable[[], Workload]] = {
     "pixart_sigma": pixart_sigma,
     "sdxl": sdxl,
 }
+LARGE: dict[str, Callable[[], Workload]] = {"llama_8b_token": llama_8b_token}
+"""Each takes a fifth of an H100's memory, so it is timed only by name."""

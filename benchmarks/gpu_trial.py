@@ -41,7 +41,12 @@ ENGINES: dict[str, Engine] = {
     **OURS,
     **{mode: functools.partial(_inductor, mode=mode) for mode in MODES},
 }
-WORKLOADS = full_size.WORKLOADS | full_size.DIFFUSION | {"two_layers": catalog.MODELS["two_layers"]}
+WORKLOADS = (
+    full_size.WORKLOADS
+    | full_size.DIFFUSION
+    | full_size.LARGE
+    | {"two_layers": catalog.MODELS["two_layers"]}
+)
 
 WARM_CALLS = 4
 """Both compilers record their CUDA graphs within so many."""
