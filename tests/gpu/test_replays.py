@@ -40,7 +40,7 @@ def test_replays_follow_new_inputs_and_weights_and_overwrite_no_result():
 
 
 class Chained(nn.Module):
-    """Each product's left side comes from the kernel before it, and so does the last one's right."""
+    """Each left side comes from the kernel before, and so does the last right side."""
 
     def __init__(self):
         super().__init__()

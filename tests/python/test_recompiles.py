@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from checks import assert_same
 from torch import nn
 
 import vitrify
-from vitrify import releases
+from vitrify import _core, releases
 
 pytestmark = pytest.mark.skipif(
     not releases.is_newest(torch.__version__), reason="other releases keep Dynamo's guards"
@@ -129,11 +130,40 @@ def test_so_it_does_with_products_writes_and_pooling_of_the_models_own(batches):
     assert count_graphs(model, [(torch.randn(n, 2, 3, 4),) for n in batches]) == 2
 
 
-def test_a_batch_that_has_always_been_one_stays_fixed():
-    calls = [
-        (torch.randn(n, 3, 6 + i, 9), torch.randn(n, 8)) for i, n in enumerate((1, 1, 1, 4, 2))
-    ]
-    assert count_graphs(Attending(), calls) == 3
+@pytest.mark.parametrize(("batches", "programs"), [((1, 1, 1), 1), ((1, 1, 4, 1, 2), 2)], ids=str)
+def test_a_batch_that_has_always_been_one_gets_its_own_kernels_but_no_trace(batches, programs):
+    calls = [(torch.randn(n, 3, 6 + i, 9), torch.randn(n, 8)) for i, n in enumerate(batches)]
+    assert count_graphs(Attending(), calls) == 2
+    assert len(vitrify.statistics().records[-1].segments) == programs
+
+
+def test_those_kernels_know_the_batch():
+    compiled = compile_fully(lambda x: x.sin().sum(0))
+    for length in (5, 6):
+        compiled(torch.randn(1, length))
+
+    def rows_summed(batch):
+        ((kernel, *_),) = _core.time_steps(lambda: compiled(torch.randn(batch, 7)))
+        return re.search(r"reduced \w+ < (\w+)", kernel)[1]
+
+    assert rows_summed(1) == "1" and not rows_summed(3).isdigit()
+
+
+@pytest.mark.parametrize("scheme", ["int8dq", "int8sq"])
+def test_a_larger_batch_is_then_quantized_alike(scheme):
+    samples = [(torch.randn(1, n, 64),) for n in (5, 6)]
+    calibration = samples if scheme == "int8sq" else None
+    compiled = vitrify.compile(
+        nn.Linear(64, 32),
+        quantization=scheme,
+        calibration=calibration,
+        require_full_compilation=True,
+    )
+    x = torch.randn(3, 7, 64).clamp(-1, 1)
+    compiled(*samples[0])
+    alone, graphs = torch.cat([compiled(row[None]) for row in x]), vitrify.statistics().graphs
+    assert_same(compiled(x), alone)
+    assert vitrify.statistics().graphs == graphs
 
 
 def writing_to_what_may_be_a_view(x):
@@ -171,6 +201,12 @@ def test_what_differs_for_a_batch_of_one_is_as_in_eager(name, batches):
     count_graphs(
         DIFFERENT_FOR_ONE[name], [(torch.randn(n, 5 + i, 3),) for i, n in enumerate(batches)]
     )
+
+
+@pytest.mark.parametrize("name", DIFFERENT_FOR_ONE)
+def test_so_it_is_after_batches_of_one_alone(name):
+    calls = [(torch.randn(n, 5 + i, 3),) for i, n in enumerate((1, 1, 3, 1, 2))]
+    count_graphs(DIFFERENT_FOR_ONE[name], calls)
 
 
 @pytest.mark.parametrize("name", DIFFERENT_FOR_ONE)

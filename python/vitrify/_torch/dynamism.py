@@ -43,11 +43,12 @@ def is_automatic() -> bool:
 
 @contextlib.contextmanager
 def following(
-    policy: Policy | None, earlier: Sequence[Sighting], floats_vary: bool
+    policy: Policy | None, earlier: Sequence[Sighting], floats_vary: bool, is_lone: bool
 ) -> Iterator[list[Sighting]]:
     """Around a trace, under Dynamo's lock. Gives what the trace sees, and has it know `earlier`.
 
     If `floats_vary`, a float among the arguments is an input of the graph from its first value on.
+    `is_lone` says that every batch so far was one.
     """
     parts = vars(builder)
     describe, process = parts["_automatic_dynamic"], parts["process_automatic_dynamic"]
@@ -88,7 +89,7 @@ def following(
     with (
         replaced(builder, "_automatic_dynamic", widen),
         replaced(builder, "process_automatic_dynamic", note),
-        lone_batches.admitting_one(batched)
+        lone_batches.admitting_one(batched, is_lone)
         if policy and releases.is_newest(torch.__version__)
         else contextlib.nullcontext(),
     ):

@@ -12,7 +12,8 @@ from typing import Any
 from vitrify._torch import compiled_calls, dynamo, scope
 
 settling = threading.RLock()
-"""Held while the quantization of a set of weights is calibrated and chosen."""
+"""Held while the quantization of a set of weights is calibrated and chosen, and while a call
+generates code."""
 hooking = threading.RLock()
 """Held while `vitrify.compile` changes a module's attributes."""
 offloading = threading.Lock()

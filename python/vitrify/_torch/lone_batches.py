@@ -2,41 +2,34 @@
 
 PyTorch's operations ask all the time whether a size is 1, mostly to choose strides. They are told
 what holds for every larger batch, with no guard. The model's own questions are guarded as usual. In
-return, Dynamo's graph is run on fake tensors with a batch of one. It must then give the shapes that
+return, Dynamo's graph is rehearsed with a batch of one. It must then give the shapes that
 were traced and share memory as it does for a larger batch. If not, the batch is guarded after all.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
+from torch import fx
 from torch._dynamo import utils, variables
 from torch._dynamo.exc import RestartAnalysis, UnspecializeRestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch.amp import autocast_mode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, PropagateUnbackedSymInts, ShapeEnv
-from torch.utils import _pytree
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from vitrify import _torch
 from vitrify._torch import around, askers, dynamo, replaced
+from vitrify._torch.rehearsal import rehearse
 
 _SHOWING_LAYOUTS = ("is_contiguous", "stride", "storage_offset", "dim_order")
 _OPERATORS = {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"}
-_CHANGING_MODES = (
-    torch._C._set_grad_enabled,
-    autocast_mode._enter_autocast,
-    autocast_mode._exit_autocast,
-)
 
 
 class _Batch:
@@ -68,8 +61,9 @@ class _Batch:
 
 
 class _Trace:
-    def __init__(self, tensors: Collection[str]) -> None:
+    def __init__(self, tensors: Collection[str], specializes: bool) -> None:
         self.batch: _Batch | None = None
+        self.specializes = specializes
         self._tensors = tensors
         self._has_given_up = False
 
@@ -130,7 +124,7 @@ class _Trace:
     def before_pruning(self, prune: Callable[[Any], None], output: Any) -> None:
         """The model may have read the shape of a node that nothing uses."""
         batch = self.batch
-        if batch and batch.can_be_one and not _suits_one(output.graph, output.fake_mode, batch):
+        if batch and batch.can_be_one and not _suits_one(output.graph, batch):
             self.give_up()
         prune(output)
 
@@ -147,9 +141,12 @@ _traces: list[_Trace] = []
 
 
 @contextlib.contextmanager
-def admitting_one(tensors: Collection[str]) -> Iterator[None]:
-    """Around a trace, under Dynamo's lock. `tensors` names those that have the batch first."""
-    trace = _Trace(tensors)
+def admitting_one(tensors: Collection[str], specializes: bool) -> Iterator[None]:
+    """Around a trace, under Dynamo's lock. `tensors` names those that have the batch first.
+
+    If it `specializes`, a batch of one gets kernels of its own, from the same graph.
+    """
+    trace = _Trace(tensors, specializes)
     with (
         around(ShapeEnv, "create_symbol", trace.create_symbol),
         around(ShapeEnv, "evaluate_sym_node", trace.evaluate),
@@ -163,6 +160,12 @@ def admitting_one(tensors: Collection[str]) -> Iterator[None]:
             yield
         finally:
             _traces.pop()
+
+
+def symbol_to_specialize() -> sympy.Expr | None:
+    """The batch's, if the backend should compile for its being 1."""
+    batch = _traces[-1].batch if _traces and _traces[-1].specializes else None
+    return batch.sizes.replace(batch.symbol) if batch and batch.hint == 1 else None
 
 
 def answering_generally(is_on: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -201,67 +204,13 @@ def within_aot_autograd() -> Iterator[None]:
         yield
 
 
-def _suits_one(graph: fx.Graph, mode: Any, batch: _Batch) -> bool:
+def _suits_one(graph: fx.Graph, batch: _Batch) -> bool:
     size, hints = batch.sizes.replace(batch.symbol), dict(batch.sizes.backed_var_to_val)
     if not (size.is_Symbol or size == 1):
         return False
     one, many = ({size: sympy.Integer(n)} for n in (1, max(batch.hint, 2)))
     try:
-        with mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
-            sharing = _run(graph, hints | one)
-            return size == 1 or sharing == _run(graph, hints | many)
+        sharing = rehearse(graph, hints | one)
+        return size == 1 or sharing == rehearse(graph, hints | many)
     except Exception:
         return False
-
-
-def _run(graph: fx.Graph, sizes: Mapping[sympy.Expr, sympy.Expr]) -> list[int]:
-    """Raises unless all is as traced. Numbers the memory of what is written, given or returned."""
-
-    def concrete(number: Any) -> Any:
-        if not isinstance(number, _torch.Symbolic):
-            return number
-        return number.node.pytype(_torch.expression(number).xreplace(sizes))
-
-    def layout(x: Tensor, has_strides: bool) -> list[tuple[int, int]]:
-        axes = zip(map(concrete, x.shape), map(concrete, x.stride()), strict=True)
-        return [(size, stride if has_strides and size > 1 else 0) for size, stride in axes]
-
-    values: dict[fx.Node, Any] = {}
-    inner: list[Tensor] = []
-    outer: list[Tensor] = []
-    for node in graph.nodes:
-        traced = node.meta.get("example_value")
-        if node.op == "output" or node.target in _CHANGING_MODES:
-            values[node] = None
-            continue
-        if isinstance(traced, _torch.Symbolic):
-            values[node] = concrete(traced)
-            continue
-        if node.op == "placeholder":
-            shape, strides = (list(map(concrete, x)) for x in (traced.shape, traced.stride()))
-            values[node] = torch.empty_strided(
-                shape, strides, dtype=traced.dtype, device=traced.device
-            )
-        else:
-            function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
-            if not _torch.is_pytorchs(function) or "as_strided" in _torch.operation_name(function):
-                raise ValueError(f"{node} may do anything")
-            values[node] = function(
-                *fx.map_arg(node.args, values.__getitem__),
-                **fx.map_arg(node.kwargs, values.__getitem__),
-            )
-        is_outer = node.op == "placeholder" or any(user.op == "output" for user in node.users)
-        pairs = zip(*map(_pytree.tree_leaves, (values[node], traced)), strict=True)
-        for actual, expected in pairs:
-            if isinstance(expected, Tensor):
-                (outer if is_outer else inner).append(actual)
-                actual, expected = layout(actual, is_outer), layout(expected, is_outer)
-            if actual != concrete(expected):
-                raise ValueError(f"{node} gives {actual}")
-    numbers: dict[int, int] = {}
-    return [
-        numbers.setdefault(x.untyped_storage()._cdata, len(numbers))
-        if i < len(outer) or x._version
-        else -1
-        for i, x in enumerate(outer + inner)
-    ]

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -70,11 +70,17 @@ def _as_ratio(expr: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
     return None
 
 
+class Batch(NamedTuple):
+    symbol: sympy.Expr
+    size: int
+    """Code is tuned for it. If it is 1, code serves no other, though calls still pass it."""
+
+
 class Sizes:
     """The symbols of one graph. What an extent cannot express becomes a symbol of its own."""
 
-    def __init__(self, graph: _core.Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: _core.Graph, batch: Batch | None = None) -> None:
+        self._graph, self._batch = graph, batch
         self._extents: dict[sympy.Expr, Extent] = {}
         self.arguments: list[sympy.Expr] = []
         """What each call must pass for each symbol."""
@@ -111,6 +117,8 @@ class Sizes:
 
     def _add_symbol(self, expr: sympy.Expr, among: torch.SymInt) -> Extent:
         low, high = _bounds(expr, among)
-        symbol = self._graph.add_symbol(low, high, min(max(_typical(expr, among), low), high))
+        batch = self._batch if self._batch and self._batch.symbol == expr else None
+        hint = batch.size if batch else _typical(expr, among)
+        symbol = self._graph.add_symbol(low, high, min(max(hint, low), high))
         self.arguments.append(expr)
-        return symbol
+        return Extent(1) if batch and batch.size == 1 else symbol

@@ -57,14 +57,15 @@ def test_a_small_gpt2_generates_in_two_graphs():
 
 
 @pytest.mark.parametrize("padding", [0, 2])
-def test_the_graphs_for_a_batch_of_prompts_serve_any_other_and_a_lone_one(padding):
+@pytest.mark.parametrize("batches", [(3, 4, 1), (1, 3, 2)], ids=str)
+def test_one_pair_of_graphs_serves_every_batch_of_prompts(batches, padding):
     def request(*shape):
         mask = torch.ones(shape, dtype=torch.int64)
         mask[0, :padding] = 0
         return {"input_ids": torch.randint(1, 99, shape), "attention_mask": mask}
 
     graphs = vitrify.statistics().graphs
-    assert_generates_like_eager(small_gpt2(), [request(3, 5), request(4, 4), request(1, 7)])
+    assert_generates_like_eager(small_gpt2(), list(map(request, batches, (5, 4, 7))))
     assert vitrify.statistics().graphs - graphs == 2
 
 

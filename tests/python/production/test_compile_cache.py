@@ -15,6 +15,7 @@ from serving import run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import vitrify
+from vitrify import releases
 
 pytestmark = pytest.mark.usefixtures("cache", "no_gradients")
 
@@ -184,6 +185,17 @@ def test_what_has_been_edited_is_traced_again(edit, start):
         assert source.count(old) == 1
         source = source.replace(old, new)
     assert run(source) == [None]
+
+
+@pytest.mark.skipif(not releases.is_newest(torch.__version__), reason="it would fix the batch")
+def test_a_graph_that_has_met_only_batches_of_one_serves_others_in_the_next_process(start):
+    def run(*shapes):
+        model, plain = start()
+        compiled = in_place(model)
+        return [spared(compiled, plain, torch.randn(*shape, 8)) for shape in shapes]
+
+    assert run((1, 5), (1, 6)) == [[None], [None]]
+    assert run((1, 5), (1, 7), (3, 6), (1, 5)) == [["tracing"], ["tracing"], [], []]
 
 
 def test_a_builtin_that_another_module_comes_to_hide(start):

@@ -73,21 +73,17 @@ def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     has_varied = len(history.shapes) > 1
     if varying_sizes.batch_of(arguments) > 1:
         _with_batches.add(entry_point.compiler)
-    has_batches = has_varied and entry_point.compiler in _with_batches
-    policy = (
-        varying_sizes.policy_for(arguments, has_varied, has_batches)
-        if dynamism.is_automatic()
-        else None
-    )
+    is_lone = entry_point.compiler not in _with_batches
+    policy = varying_sizes.policy_for(arguments, has_varied) if dynamism.is_automatic() else None
 
-    key = frame_cache.key_of(frame, arguments, options, (has_varied, has_batches))
+    key = frame_cache.key_of(frame, arguments, options, (has_varied, bool(policy) and is_lone))
     if (
         key
         and frame.has_room()
         and (loaded := frame_cache.find(key, frame, options, history.sightings)) is not None
     ):
         return loaded
-    with dynamism.following(policy, history.sightings, has_varied) as sightings:
+    with dynamism.following(policy, history.sightings, has_varied, is_lone) as sightings:
         if not storing.is_ordinary_trace():
             return trace()
         graphs: dict[int, frame_cache.Graph] = {}

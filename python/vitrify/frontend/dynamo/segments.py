@@ -1,6 +1,7 @@
 """Compiles a segment into a function on tensors."""
 
 import bisect
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from vitrify import _core, _torch
+from vitrify._torch import locks, lone_batches
 from vitrify.debug import Log
 from vitrify.errors import Fault
 from vitrify.execution import programs
@@ -21,10 +23,14 @@ from vitrify.lowering import devices, layouts, nodes
 from vitrify.lowering.builder import Builder, Number
 from vitrify.lowering.partition import Segment
 from vitrify.lowering.recording import RecordedGraph
+from vitrify.lowering.sizes import Batch
 from vitrify.options import Options
 from vitrify.quantization.quantization import Signature
 from vitrify.quantization.segment import QuantizedSegment
 from vitrify.records import SegmentRecord
+
+_LATER_BATCH = 4
+"""What to tune for, beside a batch of one: several rows, but not enough to fill a large tile."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +86,41 @@ class CompiledSegment:
         return _load, (self._lowered, self._reporter)
 
 
-def _load(lowered: LoweredSegment, reporter: Reporter) -> CompiledSegment:
-    compiled = CompiledSegment(lowered, reporter)
+def _load(
+    lowered: LoweredSegment, reporter: Reporter, calls: Sequence[Call | None] = ()
+) -> CompiledSegment:
+    compiled = CompiledSegment(lowered, reporter, calls)
     reporter.record.segments.append(compiled.record)
     return compiled
+
+
+class SpecializedSegment:
+    """Has code of its own for a batch of one. The first larger batch generates the other."""
+
+    def __init__(
+        self,
+        lone: CompiledSegment,
+        general: LoweredSegment,
+        position: int,
+        reporter: Reporter,
+        calls: Sequence[Call | None] = (),
+    ) -> None:
+        """`position` is the batch's among the arguments."""
+        self._lone, self._lowered, self._position = lone, general, position
+        self._reporter, self._calls = reporter, calls
+        self._general: CompiledSegment | None = None
+        self.record = lone.record
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        if arguments[self._position] == 1:
+            return self._lone(*arguments)
+        if self._general is None:
+            with locks.settling:
+                self._general = self._general or _load(self._lowered, self._reporter, self._calls)
+        return self._general(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpecializedSegment, (self._lone, self._lowered, self._position, self._reporter)
 
 
 def _quantized(lowered: LoweredSegment, options: Options, log: Log) -> QuantizedSegment | None:
@@ -113,7 +150,7 @@ def compile_segment(
     expansions: Mapping[Node, fx.Graph],
     reporter: Reporter,
     calls: Sequence[Call | None],
-) -> tuple[CompiledSegment, Arguments]:
+) -> tuple[CompiledSegment | SpecializedSegment, Arguments]:
     """If the core fails, names the first call whose addition makes it fail."""
     try:
         return _compile(segment, weight_nodes, expansions, reporter, calls)
@@ -159,9 +196,28 @@ def _compile(
     expansions: Mapping[Node, fx.Graph],
     reporter: Reporter,
     calls: Sequence[Call | None] = (),
-) -> tuple[CompiledSegment, Arguments]:
-    options, is_on_gpu = reporter.options, segment.device != devices.CPU
-    builder = Builder(options, expansions, is_on_gpu=is_on_gpu, graph=RecordedGraph())
+) -> tuple[CompiledSegment | SpecializedSegment, Arguments]:
+    lower = functools.partial(_lower, segment, weight_nodes, expansions, reporter.options, calls)
+    batch = lone_batches.symbol_to_specialize()
+    general, arguments = lower(None if batch is None else Batch(batch, _LATER_BATCH))
+    if batch not in arguments.sizes:
+        return CompiledSegment(general, reporter, calls), arguments
+    lone, same = lower(Batch(batch, 1))
+    assert same == arguments
+    compiled, position = CompiledSegment(lone, reporter, calls), arguments.sizes.index(batch)
+    return SpecializedSegment(compiled, general, position, reporter, calls), arguments
+
+
+def _lower(
+    segment: Segment,
+    weight_nodes: Collection[Node],
+    expansions: Mapping[Node, fx.Graph],
+    options: Options,
+    calls: Sequence[Call | None],
+    batch: Batch | None,
+) -> tuple[LoweredSegment, Arguments]:
+    is_on_gpu = segment.device != devices.CPU
+    builder = Builder(options, expansions, is_on_gpu=is_on_gpu, graph=RecordedGraph(), batch=batch)
     for node in segment.inputs:
         builder.add_input(node, node in weight_nodes and not _is_elsewhere(node, segment))
     starts = [builder.graph.size()]
@@ -187,4 +243,4 @@ def _compile(
         else (),
         label=f"vitrify: {sum(map(bool, calls))} operations from {location}",
     )
-    return CompiledSegment(lowered, reporter, calls), arguments
+    return lowered, arguments

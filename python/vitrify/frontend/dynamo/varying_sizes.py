@@ -26,11 +26,8 @@ def batch_of(arguments: Sequence[Any]) -> int:
     return next(map(len, _tensors_in(arguments, MAX_NESTING)), 0)
 
 
-def policy_for(arguments: Sequence[Any], has_changed: bool, has_batches: bool) -> Policy | None:
-    """The flags say whether an earlier trace had other sizes, and whether any had a batch above 1.
-
-    Until then a batch of one stays fixed, which makes a small network up to a tenth faster.
-    """
+def policy_for(arguments: Sequence[Any], has_changed: bool) -> Policy | None:
+    """`has_changed` says whether an earlier trace had other sizes."""
     given, batch = set(map(id, _tensors_in(arguments, MAX_NESTING))), batch_of(arguments)
     if any(map(_is_growing_cache, arguments)):
         return functools.partial(_generating, batch)
@@ -40,9 +37,7 @@ def policy_for(arguments: Sequence[Any], has_changed: bool, has_batches: bool) -
         if id(tensor) not in given:
             return Varying()
         is_image = tensor.dim() == 4 and not {2, 3}.isdisjoint(changed)
-        return Varying(
-            (0, 2, 3) if is_image else (0,), has_batch=has_batches and len(tensor) == batch
-        )
+        return Varying((0, 2, 3) if is_image else (0,), has_batch=len(tensor) == batch)
 
     return widen if has_changed else None
 
@@ -62,11 +57,8 @@ def _is_growing_cache(value: object) -> bool:
 
 
 def _generating(batch: int, tensor: Tensor, _: Collection[int]) -> Varying:
-    """The batch and the lengths vary, and all the layers' keys and values are equally long.
-
-    The graphs for a larger batch serve a batch of one. If that comes first, it gets its own.
-    """
-    has_batch = batch > 1 and tensor.dim() > 1 and len(tensor) == batch
+    """The batch and the lengths vary, and all the layers' keys and values are equally long."""
+    has_batch = tensor.dim() > 1 and len(tensor) == batch
     if tensor.dim() == 4:
         return Varying((0, 2), True, has_batch)
     return Varying(range(min(tensor.dim(), 2)), has_batch=has_batch)
