@@ -1,10 +1,13 @@
 """How the backend lives in a process: loading, threads, and many models at once."""
 
+import contextlib
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import textwrap
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import torch
 from checks import assert_runs_like_eager, compile_fully, last_record
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.flop_counter import FlopCounterMode
 
 import vitrify
 from vitrify import _core, records
@@ -118,6 +122,17 @@ def test_a_hook_that_comes_after_the_first_call_runs(where):
     with register(double):
         assert not assert_runs_like_eager(compiled, lambda x: model(x) + 1, x).equal(before)
     assert assert_runs_like_eager(compiled, lambda x: model(x) + 1, x).equal(before)
+
+
+def test_a_call_that_dynamo_abandons_does_not_keep_its_model():
+    model = nn.Linear(4, 4)
+    alive, compiled = weakref.ref(model), torch.compile(model, backend="vitrify", fullgraph=True)
+    # Dynamo compiles nothing under this mode, and later releases raise for that as they leave.
+    with contextlib.suppress(RuntimeError), FlopCounterMode(display=False):
+        compiled(torch.randn(2, 4))
+    del model, compiled
+    gc.collect()
+    assert alive() is None
 
 
 def test_only_the_latest_records_are_kept_and_the_totals_count_all(monkeypatch):

@@ -76,15 +76,15 @@ def install() -> None:
 
     def compile_frame(code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
         backend = args[4] if len(args) > 4 else kwargs["compiler_fn"]
-        is_for_us = is_ours(backend)
-        undo = _apply_settings() if is_for_us else lambda: None
-        if is_for_us:
+        is_ours = _is_ours(backend)
+        undo = _apply_settings() if is_ours else lambda: None
+        if is_ours:
             _our_code[code] = True
         # Dynamo compiles each `torch.cond` of an export for a backend of its own.
-        _compiling.append(is_for_us or dynamo.is_exporting.get())
+        _compiling.append(is_ours or dynamo.is_exporting.get())
         try:
             trace = functools.partial(usual, code, *args, **kwargs)
-            if not (is_for_us and around_frames):
+            if not (is_ours and around_frames):
                 return trace()
             given = inspect.signature(usual).bind(code, *args, **kwargs).arguments
             keywords = _wrapper_in(backend).kwargs
@@ -109,7 +109,7 @@ def install() -> None:
         _overlook_other_threads_traces()
 
 
-def is_ours(backend: object) -> bool:
+def _is_ours(backend: object) -> bool:
     while backend is not None and getattr(backend, "_compiler_name", None) != "vitrify":
         backend = getattr(backend, "_torchdynamo_orig_backend", None)
     return backend is not None
@@ -146,7 +146,7 @@ def _overlook_other_threads_traces() -> None:
         if not usual():
             return False
         context = sys._getframe(1).f_locals.get("self")
-        return not is_ours(getattr(context, "callback", None))
+        return not _is_ours(getattr(context, "callback", None))
 
     vars(fx._symbolic_trace)["is_fx_symbolic_tracing"] = is_tracing
 
@@ -168,7 +168,8 @@ def drop_our_graphs() -> None:
 def replace_option(name: str, value: object) -> None:
     """Changes an option that `torch.compile` is passing to the backend, but not the user's dict."""
     keywords = _wrapper_in(dynamo.current_model()).kwargs
-    keywords["options"] = {**keywords.get("options", {}), name: value}
+    if name in keywords.get("options", ()):
+        keywords["options"] = {**keywords["options"], name: value}
 
 
 def guard_global_hooks(module: fx.GraphModule) -> None:

@@ -79,6 +79,23 @@ def test_patterns_tell_apart_blocks_that_share_a_graph():
     assert decibels(model(x), model.expected(x, CHOSEN)) > SAME
 
 
+def twice(model, **options):
+    return with_breaks(with_breaks(model, **options), **options)
+
+
+def through_a_function(model, **options):
+    backend = torch._dynamo.lookup_backend("vitrify")
+    return torch.compile(model, backend=lambda *graph: backend(*graph, options=options))
+
+
+@pytest.mark.parametrize("compiler", [twice, through_a_function])
+def test_patterns_and_calibration_find_the_model_however_it_was_compiled(compiler):
+    model, x = Stack(breaks=True), torch.randn(3, 32)
+    assert decibels(compiler(model, quantization=PATTERNS)(x), model.expected(x, CHOSEN)) > SAME
+    compiled = compiler(model, quantization="fp8sq", calibration=[x * 9])
+    assert decibels(compiled(x), model.expected(x, ["fp8sq"] * 4, [x * 9])) > SAME
+
+
 def test_layers_that_no_pattern_matches_stay_in_float():
     model, x = (
         nn.Sequential(nn.Conv1d(16, 4, 1), nn.Linear(5, 5), nn.Linear(5, 5)),
