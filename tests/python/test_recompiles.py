@@ -236,6 +236,30 @@ def test_what_fails_only_for_a_batch_of_one_fails():
         compiled(torch.randn(1, 5))
 
 
+OVERLAPPING = {
+    "halves": lambda x: x.chunk(2, -1),
+    "itself": lambda x: (x, x[:, 1:]),
+    "first_row": lambda x: (x[:1, :3], x[:1, 1:4]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::vitrify.FallbackWarning")
+@pytest.mark.parametrize("batches", [(1, 1, 3), (4, 1, 2), (4, 4, 3)], ids=str)
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_written_views_of_one_tensor_follow_its_size(name, batches):
+    def model(one, other):
+        one.add_(1)
+        return other * 2
+
+    compiled, runs = vitrify.compile(model), vitrify.statistics().runs  # PyTorch takes the views.
+    for batch, length in zip(batches, (4, 5, 5), strict=True):
+        ours = torch.randn(batch, length, 8)
+        theirs = ours.clone()
+        assert_same(compiled(*OVERLAPPING[name](ours)), model(*OVERLAPPING[name](theirs)))
+        assert_same(ours, theirs)
+    assert vitrify.statistics().runs >= runs + len(batches)
+
+
 def test_arguments_that_shared_a_batch_may_part():
     calls = [
         (torch.randn(n, 5), torch.randn(m, 5)) for n, m in ((4, 4), (3, 3), (3, 1), (1, 6), (1, 1))

@@ -2,12 +2,20 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import (
+    AttrSource,
+    CallFunctionNoArgsSource,
+    TensorProperty,
+    TensorPropertySource,
+)
 from torch._functorch import config
+from torch._guards import Source
 
 from vitrify import _torch
 
@@ -64,6 +72,35 @@ def replaying_only_safe_views(module: fx.GraphModule) -> contextlib.AbstractCont
         view_replay_for_aliased_outputs=False
     )
     return patch
+
+
+def guard_bases(module: fx.GraphModule, written: Collection[int]) -> None:
+    """Inputs that overlap are replaced by their base, whose fixed sizes Dynamo does not guard."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    memories = [_memory(_example(node)) for node in placeholders]
+    shared = {memories[i] for i in written if memories[i] and memories.count(memories[i]) > 1}
+    for node, memory in zip(placeholders, memories, strict=True):
+        source = getattr(node.meta.get("grapharg"), "source", None)
+        if memory in shared and source:
+            for part, size in _sizes_of_base(source, _example(node)):
+                if not isinstance(size, torch.SymInt) or _torch.expression(size).is_Integer:
+                    install_guard(part.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def _sizes_of_base(source: Source, example: Tensor) -> Iterator[tuple[Source, Any]]:
+    """The whole storage serves where PyTorch keeps no base, as under `inference_mode`."""
+
+    def call(owner: Source, method: str) -> Source:
+        return CallFunctionNoArgsSource(AttrSource(owner, method))
+
+    if (base := example._base) is None:
+        yield call(call(source, "untyped_storage"), "nbytes"), example.untyped_storage().nbytes()
+        return
+    owner = AttrSource(source, "_base")
+    yield call(owner, "dim"), base.dim()
+    for axis in range(base.dim()):
+        yield TensorPropertySource(owner, TensorProperty.SIZE, axis), base.size(axis)
+        yield TensorPropertySource(owner, TensorProperty.STRIDE, axis), base.stride(axis)
 
 
 def seem_to_overlap(one: Tensor, other: Tensor) -> bool:

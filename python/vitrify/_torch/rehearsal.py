@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -70,8 +71,9 @@ class _Rehearsal:
         values: dict[fx.Node, Any] = {}
         inner: list[_Tensor] = []
         outer: list[_Tensor] = []
+        storages: defaultdict[int, set[int]] = defaultdict(set)
         for node in graph.nodes:
-            traced = node.meta.get("example_value")
+            traced: Any = node.meta.get("example_value")
             if node.op == "output" or node.target in _CHANGING_MODES:
                 values[node] = None
                 continue
@@ -80,6 +82,7 @@ class _Rehearsal:
                 continue
             if node.op == "placeholder":
                 values[node] = _Tensor(self._concrete(traced), next(self._memories))
+                storages[traced.untyped_storage()._cdata].add(values[node].memory)
             else:
                 values[node] = self._call(node, fx.map_arg((node.args, node.kwargs), values.get))
             is_outer = node.op == "placeholder" or any(user.op == "output" for user in node.users)
@@ -91,6 +94,8 @@ class _Rehearsal:
                     actual, expected = actual.layout.axes(is_outer), expected.axes(is_outer)
                 if actual != expected:
                     raise ValueError(f"{node} gives {actual}")
+        if any(len(shared) > 1 and self._written & shared for shared in storages.values()):
+            raise ValueError("AOTAutograd would merge its inputs, and fix the sizes of their base")
         numbers: dict[int, int] = {}
         return [
             numbers.setdefault(x.memory, len(numbers))

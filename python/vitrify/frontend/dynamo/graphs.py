@@ -107,6 +107,7 @@ def compile_graph(
         )
     capture = captures.pop()
     written, calls = capture.written_inputs, list(effects.calls_in(capture.module))
+    aliases.guard_bases(module, written)
     has_side_effects = capture.has_side_effects or any(map(effects.is_random, calls))
     asserts = any(_torch.operation_name(call.target) in ASSERTIONS for call in calls)
     return CompiledGraph(
