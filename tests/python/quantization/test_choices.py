@@ -92,6 +92,7 @@ def through_a_function(model, **options):
 def test_patterns_and_calibration_find_the_model_however_it_was_compiled(compiler):
     model, x = Stack(breaks=True), torch.randn(3, 32)
     assert decibels(compiler(model, quantization=PATTERNS)(x), model.expected(x, CHOSEN)) > SAME
+    model = Stack()
     compiled = compiler(model, quantization="fp8sq", calibration=[x * 9])
     assert decibels(compiled(x), model.expected(x, ["fp8sq"] * 4, [x * 9])) > SAME
 
