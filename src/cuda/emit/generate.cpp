@@ -96,10 +96,7 @@ Generated generate(const ScheduledKernel& kernel, int symbols, DType index_dtype
   for (const Store& store : kernel.stores) writes.push_back(store.access);
   const BodyEmitter emitter(builder, kernel, writes);
   Extent scratch_bytes;
-  // These choose their own moment.
-  const auto* tile = std::get_if<TileSchedule>(&kernel.schedule);
-  if (tile == nullptr || !(tile->is_bulk || tile->has_steady_right))
-    builder.wait_for_earlier_kernels();
+  if (kernel.maps.empty()) builder.wait_for_earlier_kernels();
   if (kernel.as<form::Loops>()) {
     emit_loops(emitter);
   } else if (!kernel.maps.empty()) {

@@ -46,7 +46,9 @@ class ProductEmitter {
   }
 
   void run() {
-    start_ring();
+    builder_.loop(builder_.number(0), builder_.number(lead()), 1, [&](const Value& slice) {
+      fetch(builder_.to_index(slice) * slice_length_, slice * layout_.bytes);
+    });
     // The sums, and then the stages to read and to fill.
     Values state = zeros(how_.scale_group > 0 ? DType::F32 : sum_dtype(dtype_, how_.element));
     const size_t count = state.size();
@@ -67,20 +69,6 @@ class ProductEmitter {
  private:
   /// How many slices ahead the copies are.
   int lead() const { return tile_.stages - (overlaps_ ? 2 : 1); }
-
-  void start_ring() const {
-    const auto for_first_slices = [&](std::span<const TileCopy> copies, bool commits) {
-      builder_.loop(builder_.number(0), builder_.number(lead()), 1, [&](const Value& slice) {
-        fetch(copies, builder_.to_index(slice) * slice_length_, slice * layout_.bytes);
-        if (commits) builder_.commit_copies();
-      });
-    };
-    if (!tile_.has_steady_right) return for_first_slices(copies_, true);
-    // The first weights are on their way while the kernel before this one ends.
-    for_first_slices(std::span(copies_).subspan(1), false);
-    builder_.wait_for_earlier_kernels();
-    for_first_slices(std::span(copies_).first(1), true);
-  }
 
   Values zeros(DType dtype) const {
     const Value zero = builder_.constant(Scalar::integer(dtype, 0));
@@ -136,12 +124,13 @@ class ProductEmitter {
     if (how_.factor_group > 0) add_words(factors_, how_.factor_group);
   }
 
-  void fetch(std::span<const TileCopy> copies, const Value& first, const Value& stage) const {
+  void fetch(const Value& first, const Value& stage) const {
     // A packed side has whole slices, and so have the operands after it.
     const bool is_whole = divide_exactly(depth_.extent, slice_length_).has_value();
-    for (const TileCopy& copy : copies) {
+    for (const TileCopy& copy : copies_) {
       copy.start(stage, first, end_, is_whole || (how_.is_packed() && &copy != copies_.data()));
     }
+    builder_.commit_copies();
   }
 
   Values multiply_stage(const Value& stage, const Values& sums) const {
@@ -164,8 +153,7 @@ class ProductEmitter {
     if (is_asynchronous) builder_.publish_copies();
     builder_.barrier();
     if (is_asynchronous) state = multiply_stage(reading, state);
-    fetch(copies_, first + lead() * slice_length_, filling);
-    builder_.commit_copies();
+    fetch(first + lead() * slice_length_, filling);
     state = is_asynchronous ? builder_.wait_for_batches(state, overlaps_ ? 1 : 0)
                             : multiply_stage(reading, state);
     const auto next = [&](const Value& stage) {

@@ -35,8 +35,6 @@ struct TileSchedule {
   const MatrixInstruction* instruction = nullptr;
   /// Whether its rows are the product's columns. Only rows can be sparse, or come from registers.
   bool is_transposed = false;
-  /// Whether no kernel of the program writes the right side, so that copying it need not wait.
-  bool has_steady_right = false;
 
   // In a *bulk* tile the copy engine fills the stages, and warp groups multiply.
 
@@ -48,6 +46,8 @@ struct TileSchedule {
   int most_blocks = 0;
   /// Whether the right side has a map from `map_interleaved`.
   bool is_interleaved = false;
+  /// Whether no kernel of the program writes the right side, so that copying it need not wait.
+  bool has_steady_right = false;
   /// In attention, whether a step's softmax runs while the values of the last are weighed.
   bool overlaps_softmax = false;
 

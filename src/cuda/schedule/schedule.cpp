@@ -54,13 +54,9 @@ class Scheduler {
       kernel_.schedule = kernel_.as<form::Attention>() ? tile_for_attention() : tile_for_product();
       kernel_.threads = kernel_.tile().threads();
       vectorize(kernel_.loop(Role::Column));
-      const auto is_input = [&](const Access& operand) {
-        return buffers[slots.buffers[operand.slot]].kind == Buffer::Kind::Input;
-      };
-      std::get<TileSchedule>(kernel_.schedule).has_steady_right =
-          kernel_.starts_early && inputs_are_steady && !kernel_.as<form::Attention>() &&
-          std::ranges::all_of(std::span(kernel_.operands).subspan(1), is_input);
-      if (kernel_.tile().is_bulk) plan_bulk_copies();
+      const Buffer& right = buffers[slots.buffers[kernel_.operands[1].slot]];
+      if (kernel_.tile().is_bulk)
+        plan_bulk_copies(inputs_are_steady && right.kind == Buffer::Kind::Input);
     }
     return std::move(kernel_);
   }
@@ -234,7 +230,7 @@ class Scheduler {
         .value();
   }
 
-  void plan_bulk_copies() {
+  void plan_bulk_copies(bool has_steady_right) {
     auto& tile = std::get<TileSchedule>(kernel_.schedule);
     // A lane has two neighbouring sums, or eight of a piece. Pairs of float32 fill their sectors.
     const auto is_wide = [](const Store& store) { return size_in_bytes(store.access.dtype) > 2; };
@@ -247,6 +243,7 @@ class Scheduler {
       return;
     }
     kernel_.maps = find_maps(tile.rows, kernel_.block_columns());
+    tile.has_steady_right = has_steady_right && kernel_.starts_early;
     const std::optional<TensorMap> interleaved =
         map_interleaved(kernel_.operands[1], kernel_.loop(Role::Column), kernel_.loop(Role::Depth),
                         kernel_.block_columns());
