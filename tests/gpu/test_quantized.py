@@ -129,6 +129,15 @@ def test_a_norm_encodes_what_it_gives_to_a_layer(scheme, rows):
     assert "store float16" not in norm and "int8 b" in norm and layer.startswith("tile")
 
 
+def test_a_few_rows_are_split_until_the_card_is_full_of_blocks(plan_for):
+    plan_for(multiprocessors=8)
+    layer, x = nn.Linear(4096, 256, bias=False).half(), randn(1, 4096).half()
+    compiled = compile_on_gpu(on_gpu(layer), quantization="int4wo")
+    expected = eager_schemes.linear("int4wo", x, layer.weight, on_gpu=True)
+    assert decibels(compiled(on_gpu(x)).cpu(), expected) > 55
+    assert "parallel i0 < 8" in kernels_of(compiled, on_gpu(x))[0]
+
+
 def test_a_norm_finds_its_rows_peaks_for_a_tensors_scale():
     model = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 64)).half()
     compiled, x = compile_on_gpu(on_gpu(model), quantization="fp8dq"), randn(3, 100, 128).half()

@@ -58,8 +58,8 @@ constexpr int least_stages = 3;
 /// A swizzled tile repeats after this many bytes, and `wgmma` takes that from its addresses.
 constexpr int swizzle_bytes = 1024;
 
-// The model of time, in a multiprocessor's cycles. These are published figures or guesses. None has
-// been fitted to a card.
+// The model of time, in a multiprocessor's cycles. These are published figures or guesses, but for
+// those that name a card.
 
 /// An A100's multiply-adds of float16, and of float32 without the tensor cores.
 constexpr double tensor_rate = 1024;
@@ -67,6 +67,9 @@ constexpr double scalar_rate = 64;
 /// The bytes that come from the L2 cache.
 constexpr double copy_rate = 64;
 constexpr double memory_latency = 800;
+/// A block takes this long to decode and multiply a slice of codes, however few its rows are, so
+/// only other blocks can fill a multiprocessor. An H100 took 550 to 900 for int4.
+constexpr double decoding_latency = 700;
 /// The sums that pass through a typical epilogue.
 constexpr double epilogue_rate = 8;
 /// A small kernel within a graph: about 2 microseconds.
@@ -179,8 +182,10 @@ double cycles(const TileSchedule& tile, const Target& target, const Matmul& how,
   const double slice = area * tile.chunks * chunk_length(DType::F16) / rate +
                        lay_out_stage(tile, how, shape.left).bytes / copy_rate;
   const double working = static_cast<double>(turns) * (slices * slice + area / epilogue_rate);
-  const double waiting = static_cast<double>(ceil_div(turns, resident)) * memory_latency *
-                         (1 + slices / (tile.stages - 1));
+  const double slice_latency =
+      std::max(memory_latency / (tile.stages - 1), how.codes ? decoding_latency : 0);
+  const double waiting =
+      static_cast<double>(ceil_div(turns, resident)) * (memory_latency + slices * slice_latency);
   // A block that has its multiprocessor alone waits for its first copies with nothing to do.
   const auto starts = static_cast<double>(resident == 1 ? turns : 1);
   return std::max(working + starts * memory_latency, waiting);
