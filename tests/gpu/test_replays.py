@@ -52,7 +52,7 @@ class Chained(nn.Module):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("scheme", [None, "int4wo"])
-def test_products_that_fetch_their_weights_early_wait_for_the_rest(scheme, dtype):
+def test_replayed_products_wait_for_what_the_last_kernel_writes(scheme, dtype):
     compiled = compile_on_gpu(on_gpu(Chained().to(dtype)), quantization=scheme)
     x = on_gpu(randn(8, 128, dtype=dtype))
     first, *replayed = (compiled(x).cpu() for _ in range(4))

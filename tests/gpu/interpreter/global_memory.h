@@ -46,7 +46,7 @@ class GlobalMemory {
     }
     return region_->host + offset;
   }
-  // For an asynchronous copy, which may come before the wait for earlier kernels.
+  // For the copy engine, which may read before the wait for earlier kernels.
   const uint8_t* read_for_copy(uint64_t address, unsigned size, unsigned thread, bool is_early);
   uint8_t* write(uint64_t address, unsigned size, unsigned thread, bool ordered);
 

@@ -118,7 +118,8 @@ struct Warp {
   const Instruction* barrier = nullptr;  // At which it waits for the whole block.
   bool is_early = false;                 // Whether the kernel before this one may still run.
 
-  // Only asynchronous copies may read early, and only what no earlier kernel writes.
+  // Only the copy engine may read early, and only what no earlier kernel writes. On an H100, graphs
+  // whose threads made such copies with cp.async ended in an illegal address.
   void check_not_early() const {
     if (is_early) fail_thread(first_thread, "access to global memory before griddepcontrol.wait");
   }

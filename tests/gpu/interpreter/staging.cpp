@@ -11,6 +11,7 @@ namespace {
 template <unsigned Size>
 void copy_async(Warp& warp, const Instruction& instruction, Mask mask) {
   Block& block = *warp.block;
+  warp.check_not_early();
   alignas(32) uint64_t targets[lanes], sources[lanes];
   const uint32_t* lengths = warp.at(instruction.operands[2]);
   Mask reading = 0;
@@ -28,12 +29,10 @@ void copy_async(Warp& warp, const Instruction& instruction, Mask mask) {
     if (length > Size) fail_thread(thread, "cp.async of %u bytes reads %u", Size, length);
     uint8_t* to = block.shared.write<Size>(targets[lane], thread, true);
     if (length == Size) {
-      std::memcpy(to, block.global.read_for_copy(sources[lane], Size, thread, warp.is_early), Size);
+      std::memcpy(to, block.global.read(sources[lane], Size, thread, true), Size);
     } else {
       std::memset(to, 0, Size);
-      if (length)
-        std::memcpy(to, block.global.read_for_copy(sources[lane], length, thread, warp.is_early),
-                    length);
+      if (length) std::memcpy(to, block.global.read(sources[lane], length, thread, true), length);
     }
     copy.addresses[lane] = targets[lane];
     copy.groups[lane] = warp.committed[lane];

@@ -115,14 +115,15 @@ class _KernelNode(ctypes.Structure):
     )
 
 
-def run_overlapping(first: Kernel, second: Kernel, *arguments: torch.Tensor) -> None:
-    """A warp of each, in a graph in which the second starts before the first has ended."""
-    values = list(map(_as_parameter, arguments))
-    pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+def run_overlapping(first: tuple, second: tuple, threads: int, shared_bytes: int) -> None:
+    """Each is a kernel and its arguments. The second starts before the first has ended."""
     graph, executable, nodes = c_void_p(), c_void_p(), (c_void_p(), c_void_p())
     call("cuGraphCreate", byref(graph), 0)
-    for node, kernel in zip(nodes, (first, second), strict=True):
-        launch = _KernelNode(kernel.function, (1, 1, 1, 32, 1, 1, 0), ctypes.addressof(pointers))
+    for node, (kernel, *arguments) in zip(nodes, (first, second), strict=True):
+        values = list(map(_as_parameter, arguments))
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        shape = 1, 1, 1, threads, 1, 1, shared_bytes
+        launch = _KernelNode(kernel.function, shape, ctypes.addressof(pointers))
         call("cuGraphAddKernelNode_v2", byref(node), graph, None, c_uint64(0), byref(launch))
     programmatic = c_uint64(0x010001)
     call("cuGraphAddDependencies_v2", graph, *map(byref, (*nodes, programmatic)), c_uint64(1))

@@ -116,30 +116,25 @@ def test_a_planted_bug_is_found(name):
         run(text.replace(right, wrong), numbered(ROWS, 64).cuda(), [64, ROWS])
 
 
-def early_kernel(before, after):
-    return Kernel(f""".version 8.0\n.target sm_90\n.address_size 64
-.visible .entry kernel(.param .u64 result, .param .u64 weight) {{
-  .shared .align 16 .b8 memory[512];
-  .reg .b32 thread, to; .reg .b64 r, w;
-  mov.u32 thread, %tid.x; mov.u32 to, memory; mad.lo.u32 to, thread, 16, to;
-  ld.param.u64 r, [result]; cvta.to.global.u64 r, r; mad.wide.u32 r, thread, 16, r;
-  ld.param.u64 w, [weight]; cvta.to.global.u64 w, w; mad.wide.u32 w, thread, 16, w;
-  {before}
-  griddepcontrol.wait;
-  {after}
-  ret;
-}}""")
-
-
 @pytest.mark.standin
 @pytest.mark.usefixtures("revived")
-def test_a_copy_may_be_early_only_if_no_earlier_kernel_writes_what_it_reads():
-    def copy(source):
-        return f"cp.async.cg.shared.global [to], [{source}], 16; cp.async.wait_all;"
+def test_a_box_may_be_early_only_if_no_earlier_kernel_writes_it():
+    text = kernel([0, 0])
+    waiting = Kernel(text)
+    early = Kernel(
+        text.replace("griddepcontrol.wait;", "setp.lt.u32 p, thread, 32; @p griddepcontrol.wait;")
+    )
+    weight, between, result = (numbered(ROWS, 64).cuda() for _ in range(3))
 
-    writer = early_kernel("", "st.global.u32 [r], thread;")
-    tensors = torch.zeros(2, 128, dtype=torch.int32).cuda().unbind()
-    run_overlapping(writer, early_kernel(copy("w"), ""), *tensors)
-    run_overlapping(writer, early_kernel("", copy("r")), *tensors)
+    def run_after_a_writer(second, source):
+        run_overlapping(
+            (waiting, between, tensor_map(weight, [64, ROWS])),
+            (second, result, tensor_map(source, [64, ROWS])),
+            threads=64,
+            shared_bytes=128 * ROWS + 16,
+        )
+
+    run_after_a_writer(early, weight)
+    run_after_a_writer(waiting, between)
     with pytest.raises(DriverError, match="earlier kernel's result"):
-        run_overlapping(writer, early_kernel(copy("r"), ""), *tensors)
+        run_after_a_writer(early, between)
