@@ -70,9 +70,7 @@ def pixart_sigma() -> Workload:
 
 def llama_8b_token() -> Workload:
     """One token through a Llama 3 of eight billion weights."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(
+    return workloads.llama_token(
         vocab_size=128256,
         hidden_size=4096,
         intermediate_size=14336,
@@ -80,8 +78,6 @@ def llama_8b_token() -> Workload:
         num_attention_heads=32,
         num_key_value_heads=8,
     )
-    model = Call(LlamaForCausalLM(config), lambda m, ids: m(ids, use_cache=False).logits)
-    return model.eval(), (torch.randint(config.vocab_size, (1, 1)),)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {

@@ -68,7 +68,7 @@ def test_the_second_graph_serves_every_batch(batches):
 VIEWS = {
     "permuted": lambda n: torch.randn(n, 4, 3).mT,
     "unsqueezed": lambda n: torch.randn(n, 4)[:, None],
-    "second_axis": lambda n: torch.randn(1, n, 4)[0],
+    "selected": lambda n: torch.randn(1, n, 4)[0],
     "sliced": lambda n: torch.randn(9, 3, 4)[2 : 2 + n],
 }
 
