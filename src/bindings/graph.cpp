@@ -1,5 +1,6 @@
 #include "graph/graph.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -61,6 +62,13 @@ void bind_extent(nb::module_& module) {
       .def("__neg__", [](Ref a) { return -a; })
       .def("max", [](Ref a, Ref b) { return max(a, b); })
       .def("min", [](Ref a, Ref b) { return min(a, b); })
+      .def("with_symbols",
+           [](Ref a, const std::map<int, int64_t>& values) {
+             return a.substitute([&](const Atom& atom) {
+               const bool is_given = atom.kind == Atom::Kind::Symbol && values.contains(atom.id);
+               return is_given ? std::optional<Extent>(values.at(atom.id)) : std::nullopt;
+             });
+           })
       .def("bounds", [](Ref a) { return std::pair(a.range().low, a.range().high); })
       .def("__getstate__",
            [](Ref a) {

@@ -26,12 +26,14 @@
 #include "passes/regions.h"
 #include "passes/round_to_bfloat16.h"
 #include "passes/simplify.h"
+#include "passes/simplify_masks.h"
 
 namespace vitrify {
 namespace {
 
-constexpr std::array<std::string_view, 6> pass_names{
-    "simplify", "fuse_attention", "fold_scales", "join_projections", "winograd", "fuse"};
+constexpr std::array<std::string_view, 7> pass_names{
+    "simplify_masks", "simplify", "fuse_attention", "fold_scales", "join_projections",
+    "winograd",       "fuse"};
 
 using Clock = std::chrono::steady_clock;
 
@@ -107,7 +109,9 @@ passes::Hoisted optimize(const Graph& source, For& choices, bool is_region) {
   };
 
   advance("input", prune(source));
-  // First, so that the other passes find a layer's users behind one view at most.
+  // Before `simplify`, which then computes what is left of a mask once for all queries.
+  if (enabled("simplify_masks")) advance("simplify_masks", passes::simplify_masks(graph));
+  // Early, so that the other passes find a layer's users behind one view at most.
   if (enabled("simplify")) advance("simplify", passes::simplify(graph));
   // Before anything composes the indices of views.
   advance("cut_view_chains", passes::cut_view_chains(graph));

@@ -9,6 +9,7 @@ from evidence import TOLERANCE, compile_fully, only_compiled_work
 from gpu_checks import GPU, on_gpu
 
 import vitrify
+from vitrify import releases
 
 transformers = pytest.importorskip("transformers")
 
@@ -29,8 +30,7 @@ def assert_generates_alike(model, ids, **settings):
     assert relative_error(torch.cat(actual.logits).cpu(), torch.cat(expected.logits)) <= TOLERANCE
 
 
-@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=pytest.mark.slow)])
-def test_a_small_language_model_generates_like_eager(cache):
+def small_llama():
     config = transformers.LlamaConfig(
         vocab_size=99,
         hidden_size=32,
@@ -40,9 +40,31 @@ def test_a_small_language_model_generates_like_eager(cache):
         num_key_value_heads=1,
         eos_token_id=None,
     )
-    model = transformers.LlamaForCausalLM(config).eval()
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=pytest.mark.slow)])
+def test_a_small_language_model_generates_like_eager(cache):
     settings = {"max_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
-    assert_generates_alike(model, torch.tensor([[5, 6, 7]]), **settings)
+    assert_generates_alike(small_llama(), torch.tensor([[5, 6, 7]]), **settings)
+
+
+@pytest.mark.skipif(not releases.is_newest(torch.__version__), reason="others trace each case")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_one_pair_of_graphs_serves_padded_prompts_and_others(dtype):
+    eager, graphs = small_llama(), vitrify.statistics().graphs
+    compiled = compile_fully(on_gpu(eager).to(dtype), **OURS)
+    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    for batch, length, padding in ((1, 7, 0), (2, 15, 3), (2, 16, 0), (1, 1, 0)):
+        ids = torch.randint(1, 99, (batch, length))
+        ids[0, :padding] = 0
+        expected, actual = (
+            model.generate(x, attention_mask=x > 0, **settings).logits[0].cpu().float()
+            for model, x in ((eager, ids), (compiled, ids.to(GPU)))
+        )
+        limit = TOLERANCE if dtype == torch.float32 else HALF_TOLERANCE
+        assert relative_error(actual, expected) <= limit
+    assert vitrify.statistics().graphs == graphs + 2
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import vitrify
+from vitrify import _core
 
 can_offload = pytest.mark.skipif(
     not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
@@ -76,3 +77,13 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
 
 opaque.register_fake(torch.empty_like)
 OPAQUE = "vitrify_tests.opaque.default"
+
+
+def attention_kernels(call):
+    """For each flash attention that a call runs, whether it is "causal" and has a "bias"."""
+    lines = (line for kernel, *_ in _core.time_steps(call) for line in kernel.splitlines())
+    return [
+        {word for word in ("causal", "bias") if word in line}
+        for line in lines
+        if line.startswith("attention")
+    ]

@@ -79,6 +79,12 @@ def test_so_it_does_if_the_argument_is_a_view(name, batches):
     assert count_graphs(nn.Linear(4, 2), [(VIEWS[name](n),) for n in batches]) == 2
 
 
+@pytest.mark.parametrize(("batches", "graphs"), [((4, 3, 1, 2), 2), ((4, 1, 3, 1), 3)], ids=str)
+def test_a_stride_that_follows_the_batch_does_not_show_that_in_a_batch_of_one(batches, graphs):
+    calls = [(torch.randn(3, n, 4).transpose(0, 1),) for n in batches]
+    assert count_graphs(nn.Linear(4, 2), calls) == graphs
+
+
 def through_aot_autograd(function):
     """A write to an input takes the graph there."""
 
@@ -401,4 +407,84 @@ def test_outside_inference_mode_its_tensors_are_told_apart():
     compiled, start = compile_fully(lambda x: x.sin()), vitrify.statistics().graphs
     for mode in (False, True):
         assert_same(compiled(x := made_in(mode, 3)), x.sin())
+    assert vitrify.statistics().graphs == start + 2
+
+
+# The sides of an image
+
+
+@pytest.mark.parametrize(
+    ("shapes", "graphs"), [(((2, 8), (3, 8), (3, 11)), 3), (((2, 8), (2, 11), (3, 8)), 2)], ids=str
+)
+def test_most_models_keep_their_sides_until_one_changes(shapes, graphs):
+    calls = [(torch.randn(n, 3, side, side + 1), torch.randn(n, 8)) for n, side in shapes]
+    assert count_graphs(Attending(), calls) == graphs
+
+
+def test_sides_that_have_not_changed_are_known_to_the_kernels():
+    compiled = compile_fully(nn.Conv2d(3, 8, 3))
+    for batch in (2, 3):
+        compiled(torch.randn(batch, 3, 8, 9))
+
+    def symbols(*shape):
+        steps = _core.time_steps(lambda: compiled(torch.randn(shape)))
+        return len({name for kernel, *_ in steps for name in re.findall(r"\bs\d+", kernel)})
+
+    assert [symbols(5, 3, 8, 9), symbols(5, 3, 8, 12), symbols(4, 3, 8, 9)] == [1, 3, 1]
+
+
+# Tests whose answer does not matter
+
+calls_made = []
+
+
+def is_noted():
+    calls_made.append(None)
+    return False
+
+
+def is_compiling():
+    raise KeyError
+
+
+SHORT_CIRCUITS = {
+    "value": (lambda n, mask: n > 3 and mask is None, 2),
+    "branch": (lambda n, mask: 2 if n == 3 and mask is None else 3, 2),
+    "either": (lambda n, mask: n > 3 or mask is not None, 2),
+    "deciding": (lambda n, mask: n > 3 and mask is not None, 3),
+    "another_value": (lambda n, mask: (n > 3 and None) is None, 3),
+    "branches": (lambda n, mask: 2 if n > 3 else 3, 3),
+    "effect": (lambda n, mask: (n > 3 and is_noted()) + len(calls_made) - len(calls_made), None),
+    "failing": (lambda n, mask: n > 9 and is_compiling(), 2),
+}
+
+
+@pytest.mark.parametrize("name", SHORT_CIRCUITS)
+def test_a_size_is_guarded_only_where_its_test_decides(name):
+    test, graphs = SHORT_CIRCUITS[name]
+    calls_made.clear()
+    calls = [(torch.randn(n, 2), torch.ones(2)) for n in (5, 3, 4, 2)]
+    found = count_graphs(lambda x, mask: x * 2 if test(len(x), mask) in (1, 2) else x + 1, calls)
+    assert found == graphs if graphs else len(calls_made) == 2 * 2
+
+
+# A module's floats
+
+
+class Adapted(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.scaling = {"style": 1.0}
+
+    def forward(self, x):
+        return x + super().forward(x) * self.scaling["style"]
+
+
+@pytest.mark.parametrize("changes", [((3, 1.0), (3, 0.5)), ((2, 0.5), (3, 0.5))], ids=str)
+def test_the_second_graph_serves_every_float_in_a_modules_dictionary(changes):
+    eager = copy.deepcopy(model := Adapted())
+    compiled, start = compile_fully(model), vitrify.statistics().graphs
+    for batch, scale in ((2, 1.0), *changes, (4, 0.0), (1, 1.0), (5, -0.3)):
+        model.scaling["style"] = eager.scaling["style"] = scale
+        assert_same(compiled(x := torch.randn(batch, 4)), eager(x))
     assert vitrify.statistics().graphs == start + 2

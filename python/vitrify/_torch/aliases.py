@@ -77,14 +77,19 @@ def replaying_only_safe_views(module: fx.GraphModule) -> contextlib.AbstractCont
 def guard_bases(module: fx.GraphModule, written: Collection[int]) -> None:
     """Inputs that overlap are replaced by their base, whose fixed sizes Dynamo does not guard."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    memories = [_memory(_example(node)) for node in placeholders]
-    shared = {memories[i] for i in written if memories[i] and memories.count(memories[i]) > 1}
-    for node, memory in zip(placeholders, memories, strict=True):
-        source = getattr(node.meta.get("grapharg"), "source", None)
-        if memory in shared and source:
+    for position in sharing_with(list(map(_example, placeholders)), written):
+        node = placeholders[position]
+        if source := getattr(node.meta.get("grapharg"), "source", None):
             for part, size in _sizes_of_base(source, _example(node)):
                 if not isinstance(size, torch.SymInt) or _torch.expression(size).is_Integer:
                     install_guard(part.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def sharing_with(inputs: Sequence[Any], written: Collection[int]) -> list[int]:
+    """The positions of the inputs that lie in one storage with another, if either is written."""
+    memories = list(map(_memory, inputs)) if written else []
+    shared = {memories[i] for i in written if memories[i] and memories.count(memories[i]) > 1}
+    return [position for position, memory in enumerate(memories) if memory in shared]
 
 
 def _sizes_of_base(source: Source, example: Tensor) -> Iterator[tuple[Source, Any]]:

@@ -21,8 +21,8 @@ from vitrify._torch import (
     backports,
     interpolation,
     is_higher_order,
-    lone_batches,
     mutates,
+    unit_sizes,
 )
 
 
@@ -79,7 +79,7 @@ def capture(
         has_side_effects = bool(written or moves or facts.tokens)
         static = frozenset(facts.static_input_indices)
         captured = Capture(traced, static, has_side_effects, written, is_wrapped)
-        with lone_batches.answering_generally(False):
+        with unit_sizes.answering_generally(False):
             function = compile_inference(captured)
         if not is_wrapped:
             unwrapped = function
@@ -102,7 +102,7 @@ def capture(
         interpolation.kept_whole(),
         inductor_config.patch(fallback_random=True),
         aliases.replaying_only_safe_views(module),
-        lone_batches.within_aot_autograd(),
+        unit_sizes.within_aot_autograd(),
     ):
         wrapped: Function = aot_module_simplified(
             module,

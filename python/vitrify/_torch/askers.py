@@ -1,6 +1,7 @@
 """Who asks about a symbolic size during a trace, and so what may depend on the answer."""
 
 import enum
+import functools
 import traceback
 from pathlib import Path
 from types import FrameType
@@ -17,7 +18,7 @@ _GO_BETWEENS = (torch.__file__, sym_node.__file__, symbolic_shapes.__file__)
 
 _OPERATIONS_FOLDERS = (_torch.TORCH_FOLDER, f"{Path(__file__).parent}/")
 
-ONLY_CHOOSE_LAYOUTS = frozenset(
+_ONLY_CHOOSE_LAYOUTS = frozenset(
     [
         *("view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"),
         *("contiguous", "is_contiguous", "sym_is_contiguous", "clone", "to", "_to_copy"),
@@ -33,6 +34,23 @@ ONLY_CHOOSE_LAYOUTS = frozenset(
 )
 """Like pointwise operations, these compute one function whichever way they go, and the core checks
 their shapes for itself."""
+
+_SPELLINGS = {
+    **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "truediv": "div"},
+    **{"and_": "bitwise_and", "or_": "bitwise_or"},
+    **dict.fromkeys(("float", "double", "half", "bfloat16", "bool", "long", "type_as"), "to"),
+    **dict.fromkeys(("expand", "expand_as"), "view"),
+}
+"""Python's operators and methods, by an operation that asks what they ask."""
+
+
+@functools.cache
+def only_chooses_layouts(name: str) -> bool:
+    """Whether that is all that a function, a method or an operator does with a size's answer."""
+    name = _SPELLINGS.get(name, name)
+    packet = getattr(torch.ops.aten, name, None)
+    overload = getattr(packet, "Tensor", None) or getattr(packet, "default", None)
+    return name in _ONLY_CHOOSE_LAYOUTS or torch.Tag.pointwise in getattr(overload, "tags", ())
 
 
 class Asker(enum.IntEnum):
@@ -61,7 +79,7 @@ def identify(frame: FrameType, offers_a_fallback: bool, is_general: bool) -> Ask
         is_general
         or file == _prims_common.__file__
         or asker.f_code.co_name == "_scatter_meta_output"
-        or name in ONLY_CHOOSE_LAYOUTS
+        or name in _ONLY_CHOOSE_LAYOUTS
         or torch.Tag.pointwise in getattr(operation, "tags", ())
     )
     return Asker.LAYOUT if is_harmless else Asker.OPERATION

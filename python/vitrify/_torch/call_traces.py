@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vitrify import _torch
-from vitrify._torch import Operation, lone_batches
+from vitrify._torch import Operation, unit_sizes
 
 _aten = torch.ops.aten
 _RENAMED = {_aten.detach.default: _aten.alias.default}
@@ -133,7 +133,7 @@ class CallTraces:
         name = _torch.operation_name(target)
         with (
             _Recorder(list(examples.values()), self._replacements) as recorder,
-            lone_batches.answering_for(target),
+            unit_sizes.answering_for(target),
         ):
             if isinstance(target, str):
                 result = getattr(args[0], target)(*args[1:], **kwargs)
@@ -187,7 +187,7 @@ class _Recorder(TorchDispatchMode):
             if (result := self._take_apart(operation, args, kwargs)) is not NotImplemented:
                 return result
         if operation is _aten.as_strided_.default and self._only_restrides(*args, **kwargs):
-            with lone_batches.answering_generally():
+            with unit_sizes.answering_generally():
                 return operation(*args, **kwargs)
         _require_pure(operation, args, kwargs)
         if operation is _aten.lift_fresh.default:  # Its operand is real: a constant of the model's.
@@ -197,7 +197,7 @@ class _Recorder(TorchDispatchMode):
             return result
         writes = _torch.mutates(operation)
         pure = _out_of_place(operation) if writes else _RENAMED.get(operation, operation)
-        with lone_batches.answering_generally():  # This only finds the result's layout.
+        with unit_sizes.answering_generally():  # This only finds the result's layout.
             result = (pure if writes else operation)(*args, **kwargs)
         self.steps.append(Step(pure, self.as_slots(args), self.as_slots(kwargs), result, writes))
         if not writes:

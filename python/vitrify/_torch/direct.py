@@ -23,7 +23,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.node import map_aggregate
 
 from vitrify import _torch
-from vitrify._torch import Operation, aot, dynamo, interpolation, lone_batches
+from vitrify._torch import Operation, aot, dynamo, interpolation, unit_sizes
 from vitrify._torch.call_traces import CallTraces, Operand, Slot, Step, Unsuited
 
 _aten = torch.ops.aten
@@ -196,8 +196,12 @@ class _Builder:
         return example
 
     def _result(self, value: Any) -> Any:
-        if isinstance(value, _Value) and (value.example.requires_grad or _is_input(_root(value))):
-            raise Unsuited("a result needs a gradient, or is a view of an input")
+        if isinstance(value, _Value):
+            is_input = _is_input(_root(value))
+            if value.example.requires_grad or (
+                is_input and (value.view or torch.is_grad_enabled())
+            ):
+                raise Unsuited("a result needs a gradient, or is a view of an input")
         return self._operand(value)
 
     def _add_call(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -210,7 +214,7 @@ class _Builder:
             operands: Any = map_aggregate((step.args, step.kwargs), fill)
             node = self._add_step(step, operands)
             if step.writes:
-                with lone_batches.answering_generally():  # It only asks about layouts.
+                with unit_sizes.answering_generally():  # It only asks about layouts.
                     self._write(operands[0][0], node)
                 continue
             is_several = isinstance(step.result, list | tuple)

@@ -1,21 +1,31 @@
-"""Has Dynamo leave more sizes symbolic than those that it has seen change, to trace less often."""
+"""Has Dynamo leave more symbolic than what it has seen change, to trace less often."""
 
+import collections
 import contextlib
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
+from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.variables import builder
+from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from vitrify import releases
-from vitrify._torch import lone_batches, replaced
+from vitrify._torch import replaced, short_circuits, unit_sizes
 
-_ARGUMENT = re.compile(r"L(\[[^]]+\])+")
-"""The name of one, or of an item within it."""
+BATCH, LENGTH = "batch", "length"
+"""The roles of the sizes that may be 1 in the graph for any."""
+
+_LATER = {BATCH: 4, LENGTH: 64}
+"""What to tune for after a size of 1: several rows, but not enough to fill a large tile."""
+
+_NONE: Mapping[Any, Any] = types.MappingProxyType({})
 
 Sighting = tuple[str, Any]
 """The name of a variable, and its sizes or its value, as Dynamo notes them."""
@@ -27,12 +37,33 @@ class Varying(NamedTuple):
     axes: Collection[int] = ()
     are_shared: bool = False
     """Whether equal sizes share a symbol."""
-    has_batch: bool = False
-    """Whether the first is the call's batch, which may then be 1 in the same graph."""
+    roles: Mapping[int, str] = _NONE
+    """What some of them count."""
 
 
-Policy = Callable[[Tensor, Collection[int]], Varying]
-"""It is given the axes that have changed."""
+class Guess(NamedTuple):
+    """Of what will vary in a frame."""
+
+    policy: Callable[[Tensor, Collection[int]], Varying]
+    """It is given the axes that have changed."""
+    steady: Mapping[str, object]
+    """The roles that have had one value so far, for which they get kernels of their own."""
+    floats: str | None = None
+    """A pattern for the names of those that are inputs of the graph from their first value on."""
+    integers: Mapping[str, str] = _NONE
+    """Patterns for such integers, with their roles."""
+
+
+class Expectations(NamedTuple):
+    """What a backend should know of a guess."""
+
+    steady: Sequence[Mapping[sympy.Expr, int]] = ()
+    """The symbols of each role that has not changed, with their values."""
+    hints: Mapping[sympy.Expr, int] = _NONE
+    """Values to tune for, where the traced ones would mislead."""
+
+    def describe(self) -> str:
+        return str([sorted(map(str, each.items())) for each in (*self.steady, self.hints)])
 
 
 def is_automatic() -> bool:
@@ -41,59 +72,97 @@ def is_automatic() -> bool:
     return bool(config.automatic_dynamic_shapes and config.assume_static_by_default)
 
 
-@contextlib.contextmanager
-def following(
-    policy: Policy | None, earlier: Sequence[Sighting], floats_vary: bool, is_lone: bool
-) -> Iterator[list[Sighting]]:
-    """Around a trace, under Dynamo's lock. Gives what the trace sees, and has it know `earlier`.
+class _Trace:
+    def __init__(self, guess: Guess | None, earlier: Sequence[Sighting]) -> None:
+        self.guess = guess
+        self.seen: list[Sighting] = []
+        self.units: dict[str, dict[int, str]] = {}
+        self.roles: dict[str, str] = {}
+        """By the name of a size or an integer."""
+        self._pending: dict[str, list[Any]] = {}
+        for name, entry in earlier:
+            self._pending.setdefault(name, []).append(entry)
 
-    If `floats_vary`, a float among the arguments is an input of the graph from its first value on.
-    `is_lone` says that every batch so far was one.
-    """
-    parts = vars(builder)
-    describe, process = parts["_automatic_dynamic"], parts["process_automatic_dynamic"]
-    seen: list[Sighting] = []
-    pending: dict[str, list[Any]] = {}
-    batched: set[str] = set()
-    for name, entry in earlier:
-        pending.setdefault(name, []).append(entry)
+    def note(self, usual: Callable[..., Any], tx: Any, name: str, entry: Any, **kw: Any) -> Any:
+        for old in self._pending.pop(name, ()):
+            usual(tx, name, old, **kw)
+        if not kw.get("is_unspecialized_nn_module"):
+            self.seen.append((name, entry))
+        if (guess := self.guess) is not None:
+            if type(entry.scalar) is float and guess.floats and re.fullmatch(guess.floats, name):
+                usual(tx, name, type(entry).make_scalar(math.nan), **kw)
+            for pattern, role in guess.integers.items():
+                if type(entry.scalar) is int and re.fullmatch(pattern, name):
+                    usual(tx, name, type(entry).make_scalar(entry.scalar + 1), **kw)
+                    self.roles[name] = role
+        return usual(tx, name, entry, **kw)
 
-    def note(tx: Any, name: str, entry: Any, **keywords: Any) -> Any:
-        for old in pending.pop(name, ()):
-            process(tx, name, old, **keywords)
-        if not keywords.get("is_unspecialized_nn_module"):
-            seen.append((name, entry))
-            if floats_vary and type(entry.scalar) is float and _ARGUMENT.fullmatch(name):
-                process(tx, name, type(entry).make_scalar(math.nan), **keywords)
-        return process(tx, name, entry, **keywords)
-
-    def widen(
-        tensor: Tensor, tx: Any, source: Any, is_static: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        context = describe(tensor, tx, source, is_static, *args, **kwargs)
-        if policy is None or is_static or type(tensor) is not Tensor:
-            return context
+    def widen(self, context: Any, tensor: Tensor, source: Any) -> None:
+        assert self.guess is not None
         kinds = context.dynamic_sizes
         changed = [axis for axis, kind in enumerate(kinds) if kind is DimDynamic.DYNAMIC]
-        axes, are_shared, has_batch = policy(tensor, changed)
-        if has_batch and not marks_of(tensor, "_dynamo_dynamic"):
-            batched.add(source.name)
+        axes, are_shared, roles = self.guess.policy(tensor, changed)
+        if not marks_of(tensor, "_dynamo_dynamic"):
+            self.units[source.name] = {axis: x for axis, x in roles.items() if x in _LATER}
+            for axis, role in roles.items():
+                self.roles[TensorPropertySource(source, TensorProperty.SIZE, axis).name] = role
         for axis in set(axes) - getattr(tensor, "_dynamo_static_indices", set()):
             if kinds[axis] is DimDynamic.STATIC or (are_shared and axis in changed):
                 kinds[axis] = DimDynamic.DUCK if are_shared else DimDynamic.DYNAMIC
                 # Dynamo's note that a size has changed would keep it from sharing a symbol.
                 if are_shared and getattr(context.constraint_sizes[axis], "warn_only", False):
                     context.constraint_sizes[axis] = None
+
+
+_traces: list[_Trace] = []
+
+
+@contextlib.contextmanager
+def following(guess: Guess | None, earlier: Sequence[Sighting]) -> Iterator[list[Sighting]]:
+    """Around a trace, under Dynamo's lock. Gives what the trace sees, and has it know `earlier`."""
+    trace, parts = _Trace(guess, earlier), vars(builder)
+    describe, process = parts["_automatic_dynamic"], parts["process_automatic_dynamic"]
+
+    def note(*args: Any, **kwargs: Any) -> Any:
+        return trace.note(process, *args, **kwargs)
+
+    def widen(
+        tensor: Tensor, tx: Any, source: Any, is_static: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        context = describe(tensor, tx, source, is_static, *args, **kwargs)
+        if guess and not is_static and type(tensor) is Tensor:
+            trace.widen(context, tensor, source)
         return context
 
-    with (
-        replaced(builder, "_automatic_dynamic", widen),
-        replaced(builder, "process_automatic_dynamic", note),
-        lone_batches.admitting_one(batched, is_lone)
-        if policy and releases.is_newest(torch.__version__)
-        else contextlib.nullcontext(),
-    ):
-        yield seen
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(builder, "_automatic_dynamic", widen))
+        stack.enter_context(replaced(builder, "process_automatic_dynamic", note))
+        if guess and releases.is_newest(torch.__version__):
+            stack.enter_context(unit_sizes.admitting_one(trace.units))
+            stack.enter_context(short_circuits.sparing_guards())
+            _traces.append(trace)
+            stack.callback(_traces.pop)
+        yield trace.seen
+
+
+def expectations() -> Expectations:
+    """For the graph that the backend has been given."""
+    context = TracingContext.try_get()
+    if not (_traces and (guess := _traces[-1].guess) and context and context.fake_mode):
+        return Expectations()
+    sizes: Any = context.fake_mode.shape_env
+    by_role = collections.defaultdict[str, set[sympy.Expr]](set)
+    for name, role in _traces[-1].roles.items():
+        if name in sizes.source_to_var:
+            by_role[role] |= sizes.replace(sizes.source_to_var[name]).free_symbols
+    hints = {
+        symbol: _LATER[role]
+        for role in by_role.keys() & _LATER.keys()
+        for symbol in by_role[role]
+        if sizes.backed_var_to_val[symbol] == 1
+    }
+    steady = [{x: int(sizes.backed_var_to_val[x]) for x in by_role[role]} for role in guess.steady]
+    return Expectations(steady, hints)
 
 
 def marks_of(tensor: Tensor, kind: str = "_dynamo_") -> list[tuple[str, str]]:

@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper, make_dupe_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import (
     is_from_global_source,
     is_from_local_source,
@@ -27,7 +29,8 @@ from torch._dynamo.variables import builder
 from torch._guards import GuardsSet, Source
 from torch.utils._ordered_set import OrderedSet
 
-from vitrify._torch import replaced, scope, shortcuts, unseen, weight_paths
+from vitrify import releases
+from vitrify._torch import around, replaced, scope, shortcuts, unseen, weight_paths
 from vitrify._torch.guards.binding import FAILURES
 from vitrify._torch.guards.checking import Guards
 from vitrify._torch.guards.translate import Untranslatable, translate
@@ -128,8 +131,31 @@ def taking_over_guards(frame: scope.Frame) -> Iterator[list[Traced]]:
         replaced(builder, "make_dupe_guard", _alias_guard),
         weight_paths.passing_modules(frame.model),
         unseen.finding() as spared,
+        _writing_no_unused_code(),
     ):
         yield found
+
+
+@contextlib.contextmanager
+def _writing_no_unused_code() -> Iterator[None]:
+    """Dynamo makes a module of its graph just to add assertions, and never calls that one."""
+    if not releases.is_newest(torch.__version__):
+        yield
+        return
+    graphs: list[fx.Graph] = []
+
+    def before_assertions(usual: Callable[[Any], None], output: Any) -> None:
+        usual(output)
+        graphs[:] = [output.graph]
+
+    def recompile(usual: Callable[..., Any], module: fx.GraphModule) -> Any:
+        return graphs.clear() if module.graph in graphs else usual(module)
+
+    with (
+        around(OutputGraph, "remove_unused_get_attr_nodes", before_assertions),
+        around(fx.GraphModule, "recompile", recompile),
+    ):
+        yield
 
 
 def _alias_guard(source: Source, first: Source | None) -> Callable[..., None] | None:

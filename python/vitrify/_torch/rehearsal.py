@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from torch.fx.node import map_aggregate
 from torch.utils import _pytree
 
 from vitrify import _torch
+from vitrify._torch import aliases
 
 _CHANGING_MODES = (
     torch._C._set_grad_enabled,
@@ -25,8 +25,7 @@ _CHANGING_MODES = (
 )
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -41,7 +40,7 @@ class _Layout:
         return [(size, stride if has_strides and size > 1 else 0) for size, stride in pairs]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Tensor:
     layout: _Layout
     memory: int = field(repr=False)
@@ -54,78 +53,104 @@ class _Outcome(NamedTuple):
     written: list[int]
 
 
-def rehearse(graph: fx.Graph, sizes: Mapping[sympy.Expr, sympy.Expr]) -> list[int]:
-    """Raises unless all is as traced. Numbers the memory of what is written, given or returned."""
-    with FakeTensorMode(), enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
-        return _Rehearsal(sizes).run(graph)
+class _Step(NamedTuple):
+    node: fx.Node
+    form: Hashable
+    """Its target and its constants."""
+    operands: list[fx.Node]
+    traced: Any
+    is_outer: bool
+    """Whether the frame gives or gets it."""
 
 
-class _Rehearsal:
-    def __init__(self, sizes: Mapping[sympy.Expr, sympy.Expr]) -> None:
-        self._evaluate = functools.cache(lambda expression: expression.xreplace(sizes))
-        self._outcomes: dict[tuple[Any, str], _Outcome] = {}
-        self._memories = itertools.count()
-        self._written: set[int] = set()
+class Rehearsal:
+    def __init__(self, graph: fx.Graph) -> None:
+        self._steps = [_step(node) for node in graph.nodes if node.op != "output"]
+        self._inputs = graph.find_nodes(op="placeholder")
+        self._outcomes: dict[Hashable, _Outcome] = {}
+        self._mode = FakeTensorMode()
 
-    def run(self, graph: fx.Graph) -> list[int]:
+    def run(self, sizes: Mapping[sympy.Expr, sympy.Expr]) -> tuple[int, ...]:
+        """Raises unless all is as traced. Numbers the memory that is written, given or returned."""
+        with self._mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
+            return self._run(functools.cache(lambda expression: expression.xreplace(sizes)))
+
+    def _run(self, evaluate: Callable[[sympy.Expr], sympy.Expr]) -> tuple[int, ...]:
+        def concrete(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                shape, strides = (tuple(map(concrete, x)) for x in (value.shape, value.stride()))
+                return _Layout(shape, strides, value.dtype, value.device)
+            if isinstance(value, _torch.Symbolic):
+                return value.node.pytype(evaluate(_torch.expression(value)))
+            return value
+
         values: dict[fx.Node, Any] = {}
+        memories, written, checked = itertools.count(), set[int](), set[Hashable]()
         inner: list[_Tensor] = []
         outer: list[_Tensor] = []
-        storages: defaultdict[int, set[int]] = defaultdict(set)
-        for node in graph.nodes:
-            traced: Any = node.meta.get("example_value")
-            if node.op == "output" or node.target in _CHANGING_MODES:
-                values[node] = None
-                continue
-            if isinstance(traced, _torch.Symbolic):
-                values[node] = self._concrete(traced)
+        for node, form, operands, traced, is_outer in self._steps:
+            if isinstance(traced, _torch.Symbolic) or node.target in _CHANGING_MODES:
+                values[node] = concrete(traced)
                 continue
             if node.op == "placeholder":
-                values[node] = _Tensor(self._concrete(traced), next(self._memories))
-                storages[traced.untyped_storage()._cdata].add(values[node].memory)
-            else:
-                values[node] = self._call(node, fx.map_arg((node.args, node.kwargs), values.get))
-            is_outer = node.op == "placeholder" or any(user.op == "output" for user in node.users)
-            pairs = zip(*map(_pytree.tree_leaves, (values[node], traced)), strict=True)
-            for actual, leaf in pairs:
-                expected = self._concrete(leaf)
-                if isinstance(expected, _Layout):
-                    (outer if is_outer else inner).append(actual)
-                    actual, expected = actual.layout.axes(is_outer), expected.axes(is_outer)
-                if actual != expected:
-                    raise ValueError(f"{node} gives {actual}")
-        if any(len(shared) > 1 and self._written & shared for shared in storages.values()):
+                values[node] = _Tensor(concrete(traced), next(memories))
+                outer.append(values[node])
+                continue
+            given = [values[operand] for operand in operands]
+            key = form, *(x.layout if type(x) is _Tensor else repr(x) for x in given)
+            if (outcome := self._outcomes.get(key)) is None:
+                arguments = fx.map_arg((node.args, node.kwargs), values.get)
+                outcome = self._outcomes[key] = _find_outcome(node, arguments)
+            if (key, id(traced), is_outer) not in checked:  # Copies of a block share examples.
+                checked.add((key, id(traced), is_outer))
+                _compare(outcome.result, _pytree.tree_map(concrete, traced), is_outer)
+            places = dict(enumerate(x.memory for value in given for x in _tensors_in(value)))
+            written.update(places[position] for position in outcome.written)
+            values[node] = _placed(outcome.result, places, memories.__next__)
+            (outer if is_outer else inner).extend(_tensors_in(values[node]))
+        examples = [node.meta.get("example_value") for node in self._inputs]
+        changed = [
+            position
+            for position, node in enumerate(self._inputs)
+            if any(x.memory in written for x in _tensors_in(values[node]))
+        ]
+        if aliases.sharing_with(examples, changed):
             raise ValueError("AOTAutograd would merge its inputs, and fix the sizes of their base")
         numbers: dict[int, int] = {}
-        return [
+        return tuple(
             numbers.setdefault(x.memory, len(numbers))
-            if i < len(outer) or x.memory in self._written
+            if i < len(outer) or x.memory in written
             else -1
             for i, x in enumerate(outer + inner)
-        ]
-
-    def _concrete(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            shape, strides = (tuple(map(self._concrete, x)) for x in (value.shape, value.stride()))
-            return _Layout(shape, strides, value.dtype, value.device)
-        if isinstance(value, _torch.Symbolic):
-            return value.node.pytype(self._evaluate(_torch.expression(value)))
-        return value
-
-    def _call(self, node: fx.Node, arguments: Any) -> Any:
-        key = node.target, repr(arguments)
-        if key not in self._outcomes:
-            self._outcomes[key] = _find_outcome(node, arguments)
-        result, written = self._outcomes[key]
-        leaves: list[Any] = []
-        map_aggregate(arguments, leaves.append)
-        memories = dict(enumerate(x.memory for x in leaves if type(x) is _Tensor))
-        self._written.update(memories[position] for position in written)
-        return _pytree.tree_map_only(
-            _Tensor,
-            lambda x: _Tensor(x.layout, memories.setdefault(x.memory, next(self._memories))),
-            result,
         )
+
+
+def _step(node: fx.Node) -> _Step:
+    operands: list[fx.Node] = []
+    constants = repr(fx.map_arg((node.args, node.kwargs), lambda x: operands.append(x) or _Step))
+    is_outer = any(user.op == "output" for user in node.users)
+    return _Step(node, (node.target, constants), operands, node.meta.get("example_value"), is_outer)
+
+
+def _tensors_in(value: Any) -> list[_Tensor]:
+    if type(value) is _Tensor:
+        return [value]
+    return [leaf for leaf in _pytree.tree_leaves(value) if type(leaf) is _Tensor]
+
+
+def _placed(result: Any, places: dict[int, int], allocate: Callable[[], int]) -> Any:
+    if type(result) is _Tensor:
+        return _Tensor(result.layout, places.setdefault(result.memory, allocate()))
+    return _pytree.tree_map_only(_Tensor, lambda x: _placed(x, places, allocate), result)
+
+
+def _compare(result: Any, traced: Any, has_strides: bool) -> None:
+    expected = _pytree.tree_leaves(traced, is_leaf=lambda x: type(x) is _Layout)
+    for actual, leaf in zip(_pytree.tree_leaves(result), expected, strict=True):
+        if type(leaf) is _Layout:
+            actual, leaf = actual.layout.axes(has_strides), leaf.axes(has_strides)
+        if actual != leaf:
+            raise ValueError(f"{actual} is not {leaf}")
 
 
 def _find_outcome(node: fx.Node, arguments: Any) -> _Outcome:

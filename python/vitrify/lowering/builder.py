@@ -13,7 +13,7 @@ from torch.fx import Node
 from vitrify import _core, _torch
 from vitrify._core import DType, Unsupported, Value
 from vitrify.lowering import control, habits, nodes
-from vitrify.lowering.sizes import Batch, Sizes
+from vitrify.lowering.sizes import Sizes
 from vitrify.options import Options
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DType}
@@ -89,10 +89,10 @@ class Builder:
         admit: Callable[[Node], None] = lambda _: None,
         is_on_gpu: bool = False,
         graph: _core.Graph | None = None,
-        batch: Batch | None = None,
+        hints: Mapping[sympy.Expr, int] | None = None,
     ) -> None:
         self.graph = graph or _core.Graph()
-        self.sizes = Sizes(self.graph, batch)
+        self.sizes = Sizes(self.graph, hints)
         self.values: dict[Node, Value] = {}
         """Of tensors, and of the numbers that a branch or a loop computes as it runs."""
         self.further_inputs: dict[Number | Node, Value] = {}

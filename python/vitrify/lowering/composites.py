@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as _is_true
 from torch.nn import functional
 
-from vitrify._torch import lone_batches
+from vitrify._torch import unit_sizes
 from vitrify.lowering import data_sizes
 from vitrify.lowering.sizes import typical
 
@@ -178,7 +178,7 @@ def _encoder_layer(
         return functional.linear(hidden, down_weight, down_bias)
 
     blocks = (attend, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)
-    with lone_batches.answering_generally():
+    with unit_sizes.answering_generally():
         for block, weight, bias in blocks:
             if norm_first:
                 x = x + block(functional.layer_norm(x, [width], weight, bias, eps))

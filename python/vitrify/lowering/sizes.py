@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import sympy
 import torch
@@ -70,20 +70,17 @@ def _as_ratio(expr: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
     return None
 
 
-class Batch(NamedTuple):
-    symbol: sympy.Expr
-    size: int
-    """Code is tuned for it. If it is 1, code serves no other, though calls still pass it."""
-
-
 class Sizes:
     """The symbols of one graph. What an extent cannot express becomes a symbol of its own."""
 
-    def __init__(self, graph: _core.Graph, batch: Batch | None = None) -> None:
-        self._graph, self._batch = graph, batch
+    def __init__(self, graph: _core.Graph, hints: Mapping[sympy.Expr, int] | None = None) -> None:
+        """Code is tuned for `hints`, or else for the call that was traced."""
+        self._graph, self._hints = graph, hints or {}
         self._extents: dict[sympy.Expr, Extent] = {}
         self.arguments: list[sympy.Expr] = []
         """What each call must pass for each symbol."""
+        self.traced: list[int] = []
+        """What the traced call would."""
 
     def extent(self, size: int | torch.SymInt) -> Extent | int:
         return size if isinstance(size, int) else self._convert(_torch.expression(size), size)
@@ -117,8 +114,7 @@ class Sizes:
 
     def _add_symbol(self, expr: sympy.Expr, among: torch.SymInt) -> Extent:
         low, high = _bounds(expr, among)
-        batch = self._batch if self._batch and self._batch.symbol == expr else None
-        hint = batch.size if batch else _typical(expr, among)
-        symbol = self._graph.add_symbol(low, high, min(max(hint, low), high))
         self.arguments.append(expr)
-        return Extent(1) if batch and batch.size == 1 else symbol
+        self.traced.append(_typical(expr, among))
+        hint = self._hints.get(expr, self.traced[-1])
+        return self._graph.add_symbol(low, high, min(max(hint, low), high))

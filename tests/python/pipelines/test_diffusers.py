@@ -116,6 +116,24 @@ def save_lora(folder):
     return folder
 
 
+def test_after_a_second_batch_no_size_and_no_scale_of_a_lora_compiles_again(tmp_path):
+    lora = save_lora(tmp_path)
+    pipe, twin = with_twin("stable_diffusion")
+    for one in (pipe, twin):
+        one.load_lora_weights(lora, adapter_name="style")
+    assert_draws_alike(pipe, twin, ["sand", "a glass teapot"])
+    assert_draws_alike(pipe, twin, "sand")
+    whole = assert_draws_alike(pipe, twin, "sand", size=48, is_warm=True)
+    for scale in (0.5, 1.0, 0.0, 1, 0.7):
+        settings = {"size": 48, "is_warm": True, "cross_attention_kwargs": {"scale": scale}}
+        scaled = assert_draws_alike(pipe, twin, "sand", **settings)
+        assert (relative_error(scaled, whole) <= TOLERANCE) == (scale == 1)
+    for one in (pipe, twin):
+        one.set_adapters(["style"], [0.7])
+    weighted = assert_draws_alike(pipe, twin, "sand", size=48, is_warm=True)
+    assert relative_error(weighted, scaled) <= TOLERANCE
+
+
 @pytest.mark.slow
 def test_a_lora_is_loaded_fused_and_unloaded(tmp_path):
     lora = save_lora(tmp_path)

@@ -52,7 +52,7 @@ class _Entry:
 
 
 def key_of(
-    frame: Frame, arguments: Sequence[Any], options: Options, variation: tuple[bool, ...]
+    frame: Frame, arguments: Sequence[Any], options: Options, variation: object
 ) -> str | None:
     """The classes only keep apart the models that share a decorator. `variation` keeps a process
     whose sizes are fixed from another's slower code for sizes that vary."""

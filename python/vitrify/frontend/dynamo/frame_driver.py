@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from vitrify import releases
-from vitrify._torch import dynamism, frame_compiles, scope
+from vitrify import collector, releases
+from vitrify._torch import dynamism, frame_compiles, padding_masks, scope
 from vitrify._torch.blocks import reuse
 from vitrify._torch.guards import checking
 from vitrify._torch.guards.fingerprints import Unrecognisable
@@ -27,7 +26,7 @@ from vitrify.options import Options, parse
 class _History:
     """Of one function, for one model."""
 
-    shapes: set[tuple[Any, ...]] = field(default_factory=set)
+    calls: varying_sizes.History = field(default_factory=varying_sizes.History)
     sightings: list[dynamism.Sighting] = field(default_factory=list)
     """Those of the frames that were loaded, which Dynamo has missed."""
 
@@ -63,27 +62,34 @@ def _compile_for_torch(frame: Frame, trace: Callable[[], Any]) -> Any:
 
 def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     checking.raise_interruption()
+    trace = collector.sparing_older_objects()(trace)
     entry_point = caller.thread.entry_point
     if entry_point is None or entry_point.compiler is None:
         return _compile_for_torch(frame, trace)
     options = _options_of(frame)
     arguments = list(varying_sizes.arguments_in(frame.locals))
     history = _histories.setdefault(frame.model, {}).setdefault(frame.code, _History())
-    history.shapes.add(tuple(x.shape for x in arguments if type(x) is Tensor and not x.is_nested))
-    has_varied = len(history.shapes) > 1
+    history.calls.add(arguments)
     if varying_sizes.batch_of(arguments) > 1:
         _with_batches.add(entry_point.compiler)
-    is_lone = entry_point.compiler not in _with_batches
-    policy = varying_sizes.policy_for(arguments, has_varied) if dynamism.is_automatic() else None
+    guess = None
+    if dynamism.is_automatic():
+        is_lone = entry_point.compiler not in _with_batches
+        guess = varying_sizes.guess(frame.locals, history.calls, is_lone)
 
-    key = frame_cache.key_of(frame, arguments, options, (has_varied, bool(policy) and is_lone))
+    variation = history.calls.has_varied, guess and guess.steady
+    key = frame_cache.key_of(frame, arguments, options, variation)
     if (
         key
         and frame.has_room()
         and (loaded := frame_cache.find(key, frame, options, history.sightings)) is not None
     ):
         return loaded
-    with dynamism.following(policy, history.sightings, has_varied, is_lone) as sightings:
+    has_mask = guess and frame.code is padding_masks.call.__code__
+    with (
+        dynamism.following(guess, history.sightings) as sightings,
+        padding_masks.standing_in() if has_mask else contextlib.nullcontext(),
+    ):
         if not storing.is_ordinary_trace():
             return trace()
         graphs: dict[int, frame_cache.Graph] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from vitrify import _core
-from vitrify._torch import lone_batches
+from vitrify._torch import dynamism
 from vitrify._torch.graph_sources import GraphSource, Inputs
 from vitrify.execution.reporting import Reporter
 from vitrify.frontend.dynamo import storing
@@ -46,9 +46,9 @@ def find_or_compile(
         return compile_graph(module, inputs, reporter)
     given = Inputs(module)
     facts = given.describe()
-    is_lone = lone_batches.symbol_to_specialize() is not None
+    steady = dynamism.expectations().describe()
     key = facts and storing.key(
-        reporter.options, "graph", source.text, facts, given.share_memory(), is_lone
+        reporter.options, "graph", source.text, facts, given.share_memory(), steady
     )
     data = _core.recall(key) if key else None
     variants: list[tuple[str | None, StoredGraph]] = storing.loads(data) if data else []

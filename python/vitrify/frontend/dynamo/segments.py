@@ -1,10 +1,10 @@
 """Compiles a segment into a function on tensors."""
 
 import bisect
-import functools
+import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from vitrify import _core, _torch
-from vitrify._torch import locks, lone_batches
+from vitrify._torch import dynamism, locks
 from vitrify.debug import Log
 from vitrify.errors import Fault
 from vitrify.execution import programs
@@ -23,32 +23,34 @@ from vitrify.lowering import devices, layouts, nodes
 from vitrify.lowering.builder import Builder, Number
 from vitrify.lowering.partition import Segment
 from vitrify.lowering.recording import RecordedGraph
-from vitrify.lowering.sizes import Batch
 from vitrify.options import Options
 from vitrify.quantization.quantization import Signature
 from vitrify.quantization.segment import QuantizedSegment
 from vitrify.records import SegmentRecord
 
-_LATER_BATCH = 4
-"""What to tune for, beside a batch of one: several rows, but not enough to fill a large tile."""
+Assumption = Mapping[int, int]
+"""The values of some sizes, by their positions."""
 
 
 @dataclass(frozen=True)
 class LoweredSegment:
     """All that a segment is compiled from. It can be pickled."""
 
-    graph: _core.Graph
+    graph: RecordedGraph
+    """It marks the first node that each call made, and then the end of the last's."""
     device: torch.device
     on_host: Sequence[int]
     """The inputs that are scalars on the CPU, which a GPU takes by value."""
     sizes: int
     weights: Sequence[int]
-    starts: Sequence[int]
-    """The first node of the core's graph that each call made, and then the end of the last's."""
     layer_names: Sequence[str]
     """For each call, if it may be quantized."""
     label: str
     """What `torch.profiler` calls it."""
+
+    def assuming(self, assumptions: Sequence[Assumption]) -> "LoweredSegment":
+        sizes = {position: size for each in assumptions for position, size in each.items()}
+        return replace(self, graph=self.graph.specialized(sizes)) if sizes else self
 
 
 class CompiledSegment:
@@ -72,7 +74,7 @@ class CompiledSegment:
             self.record = SegmentRecord(
                 report, loaded.reused, device=str(lowered.device), races=loaded.program.races
             )
-        self._site = Site(reporter.record, self.record, calls, lowered.starts)
+        self._site = Site(reporter.record, self.record, calls, lowered.graph.marks)
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         if (watch := watcher.get()) is not None:
@@ -94,33 +96,49 @@ def _load(
     return compiled
 
 
+class _Variant(NamedTuple):
+    assumptions: Sequence[Assumption]
+    segment: CompiledSegment
+
+
 class SpecializedSegment:
-    """Has code of its own for a batch of one. The first larger batch generates the other."""
+    """Has code of its own for the sizes that have not changed yet, such as a batch of one.
+
+    A call that changes some gets code which assumes only the rest. Nothing is traced for that.
+    """
 
     def __init__(
-        self,
-        lone: CompiledSegment,
-        general: LoweredSegment,
-        position: int,
-        reporter: Reporter,
-        calls: Sequence[Call | None] = (),
+        self, first: _Variant, general: bytes, reporter: Reporter, calls: Sequence[Call | None] = ()
     ) -> None:
-        """`position` is the batch's among the arguments."""
-        self._lone, self._lowered, self._position = lone, general, position
+        """`general` is a pickled `LoweredSegment`, which most processes never need."""
+        self._variants, self._general = [first], general
         self._reporter, self._calls = reporter, calls
-        self._general: CompiledSegment | None = None
-        self.record = lone.record
+        self.record = first.segment.record
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
-        if arguments[self._position] == 1:
-            return self._lone(*arguments)
-        if self._general is None:
-            with locks.settling:
-                self._general = self._general or _load(self._lowered, self._reporter, self._calls)
-        return self._general(*arguments)
+        return (self._find(arguments) or self._add(arguments))(*arguments)
+
+    def _find(self, arguments: Sequence[Any]) -> CompiledSegment | None:
+        for assumptions, segment in self._variants:
+            if all(_holds(each, arguments) for each in assumptions):
+                return segment
+        return None
+
+    def _add(self, arguments: Sequence[Any]) -> CompiledSegment:
+        with locks.settling:
+            if (found := self._find(arguments)) is None:
+                kept = [each for each in self._variants[-1].assumptions if _holds(each, arguments)]
+                lowered = pickle.loads(self._general).assuming(kept)
+                found = _load(lowered, self._reporter, self._calls)
+                self._variants.append(_Variant(kept, found))
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SpecializedSegment, (self._lone, self._lowered, self._position, self._reporter)
+        return SpecializedSegment, (self._variants[0], self._general, self._reporter)
+
+
+def _holds(assumption: Assumption, arguments: Sequence[Any]) -> bool:
+    return all(arguments[position] == size for position, size in assumption.items())
 
 
 def _quantized(lowered: LoweredSegment, options: Options, log: Log) -> QuantizedSegment | None:
@@ -129,7 +147,8 @@ def _quantized(lowered: LoweredSegment, options: Options, log: Log) -> Quantized
     folds = "fold_scales" not in options.disabled_passes
     quantizer = _core.Quantizer(lowered.graph, folds, for_gpu=lowered.device != devices.CPU)
     origins = map(quantizer.origin, quantizer.layers())
-    names = [lowered.layer_names[bisect.bisect_right(lowered.starts, node) - 1] for node in origins]
+    starts = lowered.graph.marks
+    names = [lowered.layer_names[bisect.bisect_right(starts, node) - 1] for node in origins]
     if not names:
         return None
     arguments = Signature(lowered.sizes, lowered.weights, lowered.device, lowered.on_host)
@@ -142,6 +161,8 @@ class Arguments:
 
     sizes: list[sympy.Expr]
     further_inputs: list[Number | Node]
+    traced: list[int]
+    """The sizes, as the traced call had them."""
 
 
 def compile_segment(
@@ -197,15 +218,19 @@ def _compile(
     reporter: Reporter,
     calls: Sequence[Call | None] = (),
 ) -> tuple[CompiledSegment | SpecializedSegment, Arguments]:
-    lower = functools.partial(_lower, segment, weight_nodes, expansions, reporter.options, calls)
-    batch = lone_batches.symbol_to_specialize()
-    general, arguments = lower(None if batch is None else Batch(batch, _LATER_BATCH))
-    if batch not in arguments.sizes:
+    expected = dynamism.expectations()
+    general, arguments = _lower(
+        segment, weight_nodes, expansions, reporter.options, calls, expected.hints
+    )
+    sizes = list(enumerate(arguments.sizes))
+    candidates = (
+        {i: arguments.traced[i] for i, size in sizes if size.free_symbols <= symbols.keys()}
+        for symbols in expected.steady
+    )
+    if not (assumptions := list(filter(None, candidates))):
         return CompiledSegment(general, reporter, calls), arguments
-    lone, same = lower(Batch(batch, 1))
-    assert same == arguments
-    compiled, position = CompiledSegment(lone, reporter, calls), arguments.sizes.index(batch)
-    return SpecializedSegment(compiled, general, position, reporter, calls), arguments
+    first = _Variant(assumptions, CompiledSegment(general.assuming(assumptions), reporter, calls))
+    return SpecializedSegment(first, pickle.dumps(general), reporter, calls), arguments
 
 
 def _lower(
@@ -214,30 +239,32 @@ def _lower(
     expansions: Mapping[Node, fx.Graph],
     options: Options,
     calls: Sequence[Call | None],
-    batch: Batch | None,
+    hints: Mapping[sympy.Expr, int],
 ) -> tuple[LoweredSegment, Arguments]:
     is_on_gpu = segment.device != devices.CPU
-    builder = Builder(options, expansions, is_on_gpu=is_on_gpu, graph=RecordedGraph(), batch=batch)
+    graph = RecordedGraph()
+    builder = Builder(options, expansions, is_on_gpu=is_on_gpu, graph=graph, hints=hints)
     for node in segment.inputs:
         builder.add_input(node, node in weight_nodes and not _is_elsewhere(node, segment))
-    starts = [builder.graph.size()]
+    graph.mark()
     for node in segment.calls:
         builder.add_call(node)
-        starts.append(builder.graph.size())
+        graph.mark()
     for node in segment.outputs:
         builder.add_output(node)
     for update in segment.updates:
         builder.add_update(update.value, segment.inputs.index(update.target))
-    arguments = Arguments(builder.sizes.arguments, list(builder.further_inputs))
+    arguments = Arguments(
+        builder.sizes.arguments, list(builder.further_inputs), builder.sizes.traced
+    )
     inputs = [*segment.inputs, *arguments.further_inputs]
     location = nodes.location(segment.calls[0])
     lowered = LoweredSegment(
-        builder.graph,
+        graph,
         segment.device,
         on_host=[position for position, each in enumerate(inputs) if _is_elsewhere(each, segment)],
         sizes=len(arguments.sizes),
         weights=[i for i, node in enumerate(segment.inputs) if node in weight_nodes],
-        starts=starts,
         layer_names=list(map(caller.traced_name, segment.calls))
         if options.quantization or options.sparsify
         else (),

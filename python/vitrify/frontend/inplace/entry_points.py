@@ -15,7 +15,7 @@ from vitrify._torch import locks, module_calls, regions
 from vitrify._torch.shortcuts import Shortcut
 from vitrify.frontend.dynamo import caller
 from vitrify.frontend.dynamo.backend import backend
-from vitrify.frontend.inplace import blocks
+from vitrify.frontend.inplace import blocks, libraries
 from vitrify.frontend.inplace.progress import Progress
 from vitrify.frontend.inplace.users_hooks import UsersHooks
 
@@ -165,7 +165,8 @@ class Method(EntryPoint, module_calls.Transparent):
             if self._compiles(args, kwargs):
                 if self.hidden is not None:
                     return self._run(_call, kind, (self.hidden, *args), kwargs)
-                return self._run(self._function, kind, (self.module, *args), kwargs)
+                call = libraries.Call(self._function, (self.module, *args), kwargs)
+                return libraries.run(call, lambda x: self._run(x.function, kind, x.args, x.kwargs))
         if self.hidden is not None:
             return self.hidden(*args, **kwargs)
         return self._function(self.module, *args, **kwargs)
