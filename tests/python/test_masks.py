@@ -47,7 +47,7 @@ def test_only_what_positions_do_not_decide_stays_a_bias(name, dynamic):
     compiled = compile_fully(eager := attending(make_mask), dynamic)
     for sizes in ((70, 150), (41, 33)):
         assert_runs_like_eager(compiled, eager, *(given := inputs(*sizes)))
-        assert attention_kernels(lambda: compiled(*given)) == [expected]  # noqa: B023
+        assert attention_kernels(lambda: compiled(*given)) == [expected]
 
 
 def test_an_index_out_of_range_raises_although_the_mask_would_hide_nothing():

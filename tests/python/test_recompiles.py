@@ -12,6 +12,7 @@ from torch import nn
 
 import vitrify
 from vitrify import _core, releases
+from vitrify.frontend.dynamo import varying_sizes
 
 pytestmark = pytest.mark.skipif(
     not releases.is_newest(torch.__version__), reason="other releases keep Dynamo's guards"
@@ -431,6 +432,21 @@ def test_sides_that_have_not_changed_are_known_to_the_kernels():
         return len({name for kernel, *_ in steps for name in re.findall(r"\bs\d+", kernel)})
 
     assert [symbols(5, 3, 8, 9), symbols(5, 3, 8, 12), symbols(4, 3, 8, 9)] == [1, 3, 1]
+
+
+def padding_to_fit(x):
+    for _ in range(3):
+        x = F.avg_pool1d(F.pad(x, (0, -x.size(2) % 3)), 3, 2)
+    return x
+
+
+@pytest.mark.parametrize(("most", "graphs"), [(32, 4), (2, 3)])
+def test_sizes_whose_arithmetic_is_intricate_stay_fixed_until_there_are_many(
+    most, graphs, monkeypatch
+):
+    monkeypatch.setattr(varying_sizes, "MOST_FIXED_SHAPES", most)
+    shapes = ((2, 100), (2, 110), (5, 110), (2, 120), (3, 130))
+    assert count_graphs(padding_to_fit, [(torch.randn(n, 2, m),) for n, m in shapes]) == graphs
 
 
 # Tests whose answer does not matter

@@ -36,8 +36,13 @@ _ONLY_CHOOSE_LAYOUTS = frozenset(
 their shapes for itself."""
 
 _SPELLINGS = {
-    **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "truediv": "div"},
-    **{"and_": "bitwise_and", "or_": "bitwise_or"},
+    "iadd": "add_",
+    "isub": "sub_",
+    "imul": "mul_",
+    "itruediv": "div_",
+    "truediv": "div",
+    "and_": "bitwise_and",
+    "or_": "bitwise_or",
     **dict.fromkeys(("float", "double", "half", "bfloat16", "bool", "long", "type_as"), "to"),
     **dict.fromkeys(("expand", "expand_as"), "view"),
 }

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import re
 import types
@@ -11,19 +12,25 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor
+from torch._dynamo import utils
+from torch._dynamo.exc import UnspecializeRestartAnalysis
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.variables import builder
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from vitrify import releases
-from vitrify._torch import replaced, short_circuits, unit_sizes
+from vitrify import _torch, releases
+from vitrify._torch import around, replaced, short_circuits, unit_sizes
 
 BATCH, LENGTH = "batch", "length"
 """The roles of the sizes that may be 1 in the graph for any."""
 
 _LATER = {BATCH: 4, LENGTH: 64}
 """What to tune for after a size of 1: several rows, but not enough to fill a large tile."""
+
+_MOST_TERMS = 32
+"""In the expression of one size. Those of ResNets and UNets reach about 20. Padding to fit doubles
+them in each stage, and PyTorch then takes minutes where it traces fixed sizes in seconds."""
 
 _NONE: Mapping[Any, Any] = types.MappingProxyType({})
 
@@ -52,6 +59,8 @@ class Guess(NamedTuple):
     """A pattern for the names of those that are inputs of the graph from their first value on."""
     integers: Mapping[str, str] = _NONE
     """Patterns for such integers, with their roles."""
+    may_fix_sizes: bool = False
+    """Whether all but the batch stay fixed after all, if their arithmetic gets intricate."""
 
 
 class Expectations(NamedTuple):
@@ -79,6 +88,10 @@ class _Trace:
         self.units: dict[str, dict[int, str]] = {}
         self.roles: dict[str, str] = {}
         """By the name of a size or an integer."""
+        self._is_intricate = False
+        self._count_terms: Callable[[sympy.Basic], int] = functools.cache(
+            lambda expression: 1 + sum(map(self._count_terms, expression.args))
+        )
         self._pending: dict[str, list[Any]] = {}
         for name, entry in earlier:
             self._pending.setdefault(name, []).append(entry)
@@ -106,12 +119,26 @@ class _Trace:
             self.units[source.name] = {axis: x for axis, x in roles.items() if x in _LATER}
             for axis, role in roles.items():
                 self.roles[TensorPropertySource(source, TensorProperty.SIZE, axis).name] = role
+            if self._is_intricate:
+                axes = [axis for axis in axes if axis == 0]
+                for axis in range(1, tensor.dim()):
+                    kinds[axis], context.constraint_sizes[axis] = DimDynamic.STATIC, None
         for axis in set(axes) - getattr(tensor, "_dynamo_static_indices", set()):
             if kinds[axis] is DimDynamic.STATIC or (are_shared and axis in changed):
                 kinds[axis] = DimDynamic.DUCK if are_shared else DimDynamic.DYNAMIC
                 # Dynamo's note that a size has changed would keep it from sharing a symbol.
                 if are_shared and getattr(context.constraint_sizes[axis], "warn_only", False):
                     context.constraint_sizes[axis] = None
+
+    def measure(self, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stands around the finding of each node's example."""
+        example = usual(*args, **kwargs)
+        if isinstance(example, Tensor) and not (self._is_intricate or example.is_nested):
+            sizes = (_torch.expression(n) for n in example.shape if type(n) is not int)
+            if max(map(self._count_terms, sizes), default=0) > _MOST_TERMS:
+                self._is_intricate = True
+                raise UnspecializeRestartAnalysis(restart_reason="its sizes are too intricate")
+        return example
 
 
 _traces: list[_Trace] = []
@@ -140,6 +167,8 @@ def following(guess: Guess | None, earlier: Sequence[Sighting]) -> Iterator[list
         if guess and releases.is_newest(torch.__version__):
             stack.enter_context(unit_sizes.admitting_one(trace.units))
             stack.enter_context(short_circuits.sparing_guards())
+            if guess.may_fix_sizes:
+                stack.enter_context(around(utils, "_get_fake_value_impl", trace.measure))
             _traces.append(trace)
             stack.callback(_traces.pop)
         yield trace.seen

@@ -73,7 +73,7 @@ class _Trace:
     def inline(
         self, usual: Callable[..., Any], tx: Any, callee: Any, args: Any, kwargs: Any, **rest: Any
     ) -> Any:
-        def trace(function: Callable[..., Any], *arguments: Any) -> Any:
+        def trace(function: Any, *arguments: Any) -> Any:
             return usual(tx, UserFunctionVariable(function), list(arguments), {})
 
         function: Any = callee.fn if type(callee) is UserFunctionVariable else None

@@ -127,7 +127,12 @@ class Rehearsal:
 
 def _step(node: fx.Node) -> _Step:
     operands: list[fx.Node] = []
-    constants = repr(fx.map_arg((node.args, node.kwargs), lambda x: operands.append(x) or _Step))
+
+    def blank(operand: fx.Node) -> Any:
+        operands.append(operand)
+        return fx.Node
+
+    constants = repr(fx.map_arg((node.args, node.kwargs), blank))
     is_outer = any(user.op == "output" for user in node.users)
     return _Step(node, (node.target, constants), operands, node.meta.get("example_value"), is_outer)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.exc import UnspecializeRestartAnalysis
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
-from torch._dynamo.variables import SymNodeVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 
 from vitrify._torch import replaced
 
@@ -41,7 +41,7 @@ def sparing_guards() -> Iterator[None]:
                 raise UnspecializeRestartAnalysis(restart_reason="looking ahead failed") from None
         usual(tx, instruction)
 
-    table = list(InliningInstructionTranslator.dispatch_table)
+    table: list[Any] = list(InliningInstructionTranslator.dispatch_table)
     for opcode in (dis.opmap[name] for name in _TESTS if dis.opmap[name] < len(table)):
         table[opcode] = functools.partial(test, table[opcode])
     with replaced(InliningInstructionTranslator, "dispatch_table", table):

@@ -12,16 +12,17 @@ constexpr int row_pitch(int chunks) {
 
 /// The boxes that a bulk tile needs for a row of `length` elements.
 int panels(DType dtype, int64_t length);
+/// The 16-bit elements in a row of one.
+constexpr int panel_length = box_pitch / 2;
 
 /// The chunks in a row of attention's queries or keys: an even number, as a tensor core takes two.
 int head_chunks(DType dtype, int64_t depth);
 
-/// The 16-bit elements in a row of one.
-constexpr int panel_length = box_pitch / 2;
+/// Attention whose keys vary in number is tuned for a cache that has grown, to this at least.
+constexpr int64_t grown_cache_length = 1024;
 
-/// Attention whose keys vary in number is tuned for a cache that has grown.
 inline int64_t typical_keys(const Extent& keys, const Integers& hints) {
-  return typical(keys, hints, 1024);
+  return typical(keys, hints, grown_cache_length);
 }
 
 struct AttentionShape {

@@ -120,14 +120,14 @@ class SpecializedSegment:
 
     def _find(self, arguments: Sequence[Any]) -> CompiledSegment | None:
         for assumptions, segment in self._variants:
-            if all(_holds(each, arguments) for each in assumptions):
+            if _hold(assumptions, arguments):
                 return segment
         return None
 
     def _add(self, arguments: Sequence[Any]) -> CompiledSegment:
         with locks.settling:
             if (found := self._find(arguments)) is None:
-                kept = [each for each in self._variants[-1].assumptions if _holds(each, arguments)]
+                kept = [each for each in self._variants[-1].assumptions if _hold([each], arguments)]
                 lowered = pickle.loads(self._general).assuming(kept)
                 found = _load(lowered, self._reporter, self._calls)
                 self._variants.append(_Variant(kept, found))
@@ -137,8 +137,8 @@ class SpecializedSegment:
         return SpecializedSegment, (self._variants[0], self._general, self._reporter)
 
 
-def _holds(assumption: Assumption, arguments: Sequence[Any]) -> bool:
-    return all(arguments[position] == size for position, size in assumption.items())
+def _hold(assumptions: Sequence[Assumption], arguments: Sequence[Any]) -> bool:
+    return all(arguments[i] == size for each in assumptions for i, size in each.items())
 
 
 def _quantized(lowered: LoweredSegment, options: Options, log: Log) -> QuantizedSegment | None:

@@ -16,6 +16,9 @@ from vitrify._torch.dynamism import BATCH, LENGTH, Guess, Varying
 MAX_NESTING = 2
 """How deep among the arguments a tensor counts as one, as in the conditions of SDXL."""
 
+MOST_FIXED_SHAPES = 32
+"""Compiling so many one by one takes as long as the slowest symbolic traces do."""
+
 SIDES, PADDING = "sides", "padding"
 
 _ARGUMENT = r"L(\[[^]]+\])+"
@@ -85,7 +88,8 @@ def guess(variables: Mapping[str, Any], history: History, is_lone: bool) -> Gues
         return Varying((0,), roles=roles)
 
     entries = {rf".*\.{re.escape(name)}\[[^]]+\]" for name, _ in _floats_in(arguments)}
-    return Guess(widen, steady, floats="|".join([_ARGUMENT, *sorted(entries)]))
+    floats = "|".join([_ARGUMENT, *sorted(entries)])
+    return Guess(widen, steady, floats, may_fix_sizes=len(history.shapes) <= MOST_FIXED_SHAPES)
 
 
 def is_growing_cache(value: object) -> bool:
