@@ -274,6 +274,28 @@ def test_arguments_that_shared_a_batch_may_part():
     count_graphs(lambda x, y: x @ y.T, calls)
 
 
+def test_a_loop_serves_other_batches_after_batches_of_one():
+    def model(x):
+        start = torch.zeros((), dtype=torch.int64), x.sin()
+        return torch.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y * 0.5 + x), start)[1]
+
+    shapes = ((1, 4), (1, 5), (3, 5), (2, 6))
+    assert count_graphs(model, [(torch.randn(shape),) for shape in shapes]) <= 3
+
+
+def test_trying_a_batch_of_one_enters_none_of_the_graphs_modes():
+    count_graphs(torch.vmap(lambda row: row.sin().sum()), [(torch.randn(n, 4),) for n in (4, 3, 1)])
+    assert torch._C._functorch.peek_interpreter_stack() is None
+
+
+def test_a_model_is_not_taken_for_a_cache():
+    class Counting(nn.Linear):
+        def get_seq_length(self, x):
+            return len(x)
+
+    assert count_graphs(Counting(4, 2), [(torch.randn(3, 4),)]) == 1
+
+
 # The dtype of a timestep
 
 STEPS = [
@@ -411,6 +433,12 @@ def test_outside_inference_mode_its_tensors_are_told_apart():
     assert vitrify.statistics().graphs == start + 2
 
 
+def test_one_models_sizes_are_no_sign_that_anothers_vary():
+    for batch in (2, 3):
+        assert count_graphs(nn.Linear(4, 2), [(torch.randn(batch, 4),)]) == 1
+    assert count_graphs(nn.Linear(4, 2), [(torch.randn(n, 4),) for n in (4, 5)]) == 2
+
+
 # The sides of an image
 
 
@@ -459,10 +487,6 @@ def is_noted():
     return False
 
 
-def is_compiling():
-    raise KeyError
-
-
 SHORT_CIRCUITS = {
     "value": (lambda n, mask: n > 3 and mask is None, 2),
     "branch": (lambda n, mask: 2 if n == 3 and mask is None else 3, 2),
@@ -471,7 +495,7 @@ SHORT_CIRCUITS = {
     "another_value": (lambda n, mask: (n > 3 and None) is None, 3),
     "branches": (lambda n, mask: 2 if n > 3 else 3, 3),
     "effect": (lambda n, mask: (n > 3 and is_noted()) + len(calls_made) - len(calls_made), None),
-    "failing": (lambda n, mask: n > 9 and is_compiling(), 2),
+    "failing": (lambda n, mask: n > 9 and missing, 2),  # noqa: F821
 }
 
 

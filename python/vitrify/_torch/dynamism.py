@@ -7,12 +7,13 @@ import math
 import re
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import Tensor
-from torch._dynamo import utils
+from torch._dynamo import pgo, utils
 from torch._dynamo.exc import UnspecializeRestartAnalysis
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.variables import builder
@@ -36,6 +37,15 @@ _NONE: Mapping[Any, Any] = types.MappingProxyType({})
 
 Sighting = tuple[str, Any]
 """The name of a variable, and its sizes or its value, as Dynamo notes them."""
+
+
+@dataclass
+class Memory:
+    """What one model's calls of a function have held. Dynamo would mix up those of all models."""
+
+    dynamos: Any = field(default_factory=lambda: collections.defaultdict(pgo.CodeState))
+    sightings: list[Sighting] = field(default_factory=list)
+    """Those of the frames that were loaded, which Dynamo has missed."""
 
 
 class Varying(NamedTuple):
@@ -145,9 +155,9 @@ _traces: list[_Trace] = []
 
 
 @contextlib.contextmanager
-def following(guess: Guess | None, earlier: Sequence[Sighting]) -> Iterator[list[Sighting]]:
-    """Around a trace, under Dynamo's lock. Gives what the trace sees, and has it know `earlier`."""
-    trace, parts = _Trace(guess, earlier), vars(builder)
+def following(guess: Guess | None, memory: Memory) -> Iterator[list[Sighting]]:
+    """Around a trace, under Dynamo's lock. Gives what the trace sees."""
+    trace, parts = _Trace(guess, memory.sightings), vars(builder)
     describe, process = parts["_automatic_dynamic"], parts["process_automatic_dynamic"]
 
     def note(*args: Any, **kwargs: Any) -> Any:
@@ -162,6 +172,7 @@ def following(guess: Guess | None, earlier: Sequence[Sighting]) -> Iterator[list
         return context
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(pgo, "get_code_state", lambda: memory.dynamos))
         stack.enter_context(replaced(builder, "_automatic_dynamic", widen))
         stack.enter_context(replaced(builder, "process_automatic_dynamic", note))
         if guess and releases.is_newest(torch.__version__):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _CHANGING_MODES = (
     autocast_mode._enter_autocast,
     autocast_mode._exit_autocast,
 )
+_HARMLESS = re.compile("assert|_check|constrain_range|_log_api_usage_once")
 
 
 class _Layout(NamedTuple):
@@ -158,9 +160,17 @@ def _compare(result: Any, traced: Any, has_strides: bool) -> None:
             raise ValueError(f"{actual} is not {leaf}")
 
 
+def _is_pure_operation(target: Any) -> bool:
+    """A library's own has a schema, and a fake kernel that says all about its results."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return all(_is_pure_operation(getattr(target, name)) for name in target.overloads())
+    return _torch.is_operation(target) and not _torch.mutates(target)
+
+
 def _find_outcome(node: fx.Node, arguments: Any) -> _Outcome:
     function = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
-    if not _torch.is_pytorchs(function) or "as_strided" in _torch.operation_name(function):
+    is_known = _torch.is_pytorchs(function) or _is_pure_operation(function)
+    if not is_known or "as_strided" in _torch.operation_name(function):
         raise ValueError(f"{node} may do anything")
     operands: list[tuple[_Layout, Tensor]] = []
 
@@ -174,6 +184,9 @@ def _find_outcome(node: fx.Node, arguments: Any) -> _Outcome:
 
     made: Any = map_aggregate(arguments, make)
     memories = {x.untyped_storage()._cdata: i for i, (_, x) in enumerate(operands)}
+    gives_nothing = node.meta.get("example_value") is None
+    if gives_nothing and not operands and not _HARMLESS.search(_torch.operation_name(function)):
+        raise ValueError(f"{node} may change the thread's state, as entering `vmap` does")
     result = function(*made[0], **made[1])  # type: ignore[operator]
     if any(_Layout.of(x) != layout for layout, x in operands):
         raise ValueError(f"{node} reshapes its operand")

@@ -22,7 +22,10 @@ _LOOKING = (
     *("LOAD_FAST", "LOAD_CONST", "LOAD_GLOBAL", "IS_OP", "POP_JUMP", "JUMP_IF"),
     *("COPY", "POP_TOP", "TO_BOOL", "NOT_TAKEN", "PUSH_NULL", "PRECALL"),
 )
-_CONSTANT_CALLS = ("is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling")
+_CONSTANT_CALLS = (
+    ("torch.compiler", "is_compiling"),
+    ("transformers.utils.import_utils", "is_torchdynamo_compiling"),
+)
 
 
 @contextlib.contextmanager
@@ -72,8 +75,8 @@ def _only_looks(tx: Any) -> bool:
     instruction = tx.instructions[tx.instruction_pointer]
     name = instruction.opname
     if name in ("CALL", "CALL_FUNCTION") and not instruction.argval:
-        callees = (getattr(x.realize(), "fn", None) for x in tx.stack[-1 - (name == "CALL") :])
-        return any(getattr(callee, "__name__", "") in _CONSTANT_CALLS for callee in callees)
+        callees = (vars(x.realize()).get("fn") for x in tx.stack[-1 - (name == "CALL") :])
+        return any((x.__module__, x.__name__) in _CONSTANT_CALLS for x in callees if x)
     if name in _TESTS:
         return bool(tx.stack[-1].is_python_constant())
     return name.startswith(_LOOKING) and "CLEAR" not in name

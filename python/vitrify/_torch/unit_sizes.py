@@ -48,7 +48,7 @@ class _Attempt:
 
     def open_sizes(self) -> dict[str, sympy.Expr]:
         """Those that no guard keeps from being 1."""
-        found = {role: self.sizes.replace(symbol) for role, symbol in self.symbols.items()}
+        found = {role: self.sizes.simplify(symbol) for role, symbol in self.symbols.items()}
         return {role: x for role, x in found.items() if self.sizes.bound_sympy(x).lower <= 1}
 
     def general_answer(self, question: sympy.Basic) -> Any:
@@ -60,7 +60,7 @@ class _Attempt:
                 with contextlib.suppress(ZeroDivisionError):
                     answers = [
                         self.sizes._maybe_evaluate_static(question.xreplace(case))
-                        for case in _cases({x: x + 1 for x in asked})
+                        for case in _cases({x: (x + 1, sympy.S.One) for x in asked})
                     ]
                     if all(answer is not None for answer in answers):
                         self._answers[question] = answers[0]
@@ -71,10 +71,10 @@ class _Attempt:
         self.sizes.evaluate_expr(sympy.Ge(self.sizes.replace(self.symbols.pop(role)), 2))
 
 
-def _cases(larger: Mapping[sympy.Expr, sympy.Expr]) -> Iterator[dict[sympy.Expr, sympy.Expr]]:
-    """Each way for some of the symbols to be 1, starting with none."""
-    for values in itertools.product(*((value, sympy.S.One) for value in larger.values())):
-        yield dict(zip(larger, values, strict=True))
+def _cases(values: Mapping[sympy.Expr, Any]) -> Iterator[dict[sympy.Expr, sympy.Expr]]:
+    """Each way to give each symbol one of its values, starting with the first of all."""
+    for case in itertools.product(*values.values()):
+        yield dict(zip(values, case, strict=True))
 
 
 class _Trace:
@@ -136,17 +136,19 @@ class _Trace:
             self._give_up_all()
             raise
 
-    def call_method(self, usual: Callable[..., Any], x: Any, tx: Any, name: str, *rest: Any) -> Any:
+    def call_method(
+        self, usual: Callable[..., Any], x: Any, tx: Any, name: str, *rest: Any, **kw: Any
+    ) -> Any:
         if name in _SHOWING_LAYOUTS:
             self._give_up_all()
-        return usual(x, tx, name, *rest)
+        return usual(x, tx, name, *rest, **kw)
 
     def before_pruning(self, prune: Callable[[Any], None], output: Any) -> None:
         """The model may have read the shape of a node that nothing uses."""
         if (attempt := self.attempt) and attempt.open_sizes():
             rehearsal = Rehearsal(output.graph)
             while (sizes := attempt.open_sizes()) and not _suit_one(rehearsal, attempt, sizes):
-                self._give_up([max(sizes)])  # A length goes before a batch.
+                self._give_up([next(reversed(sizes))])  # A batch comes first, and goes last.
         prune(output)
 
     def _give_up_all(self) -> None:
@@ -214,11 +216,13 @@ def within_aot_autograd() -> Iterator[None]:
 
 
 def _suit_one(rehearsal: Rehearsal, attempt: _Attempt, sizes: Mapping[str, sympy.Expr]) -> bool:
-    if not all(size.is_Symbol or size == 1 for size in sizes.values()):
-        return False
-    hints = dict(attempt.sizes.backed_var_to_val)
-    larger = {x: sympy.Integer(max(hints[x], 2)) for x in sizes.values() if x.is_Symbol}
+    hints, values = dict(attempt.sizes.backed_var_to_val), {}
+    for size in set(sizes.values()) - {1}:
+        offset, symbol = size.as_coeff_Add()  # A guard may have put it in terms of another.
+        if not symbol.is_Symbol or symbol in values:
+            return False
+        values[symbol] = max(hints[symbol], 2 - offset), 1 - offset
     try:
-        return len({rehearsal.run(hints | case) for case in _cases(larger)}) == 1
+        return len({rehearsal.run(hints | case) for case in _cases(values)}) == 1
     except Exception:
         return False

@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from checks import attention_kernels, relative_error
 from evidence import TOLERANCE, compile_fully
 from test_transformers import greedy
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import vitrify
 
@@ -54,6 +56,8 @@ def test_one_pair_serves_every_prompt(first):
         ("qwen3", {}),  # It asks whether the mask is a dictionary.
         ("mistral", {"sliding_window": 64}),
         ("gpt_neox", {}),
+        ("qwen3_moe", {"num_hidden_layers": 1, "moe_intermediate_size": 16}),
+        ("gemma2", {"num_hidden_layers": 2, "sliding_window": 64}),
         ("llama", {"attn_implementation": "eager"}),
     ],
 )
@@ -108,6 +112,39 @@ def test_attention_that_is_not_causal_gets_no_mask_that_eager_would_not_make():
     for each in (model, eager):
         each.model.layers[2].self_attn.is_causal = False
     assert count_graphs(model, EITHER, eager) == 4
+
+
+class Looking(LlamaDecoderLayer):
+    def forward(self, states, attention_mask=None, **kwargs):
+        factor = 2 if attention_mask is None else 1
+        return super().forward(states, attention_mask=attention_mask, **kwargs) * factor
+
+
+def test_a_layer_that_looks_at_its_mask_sees_what_eager_makes():
+    model = small(num_hidden_layers=2)
+    model.model.layers[0].__class__ = Looking
+    assert count_graphs(model, EITHER) == 4
+
+
+def test_so_does_an_attention_of_the_users(monkeypatch):
+    def attend(module, query, key, value, mask, **_):
+        attended = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+        return attended.transpose(1, 2), None
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", attend)
+    assert count_graphs(small(num_hidden_layers=2), EITHER) == 4
+
+
+@torch.no_grad()
+def test_layers_may_keep_caches_of_different_lengths():
+    eager = copy.deepcopy(model := small(num_hidden_layers=2))
+    prompt, token = torch.randint(3, 99, (1, 9)).split([8, 1], 1)
+    cache = eager(prompt).past_key_values
+    pruned = cache.layers[1]
+    pruned.keys, pruned.values = (x[:, :, 3:].contiguous() for x in (pruned.keys, pruned.values))
+    expected = eager(input_ids=token, past_key_values=copy.deepcopy(cache)).logits
+    actual = compile_fully(model, fullgraph=True)(input_ids=token, past_key_values=cache).logits
+    assert relative_error(actual, expected) <= TOLERANCE
 
 
 class Prefixing(transformers.LlamaModel):

@@ -27,8 +27,7 @@ class _History:
     """Of one function, for one model."""
 
     calls: varying_sizes.History = field(default_factory=varying_sizes.History)
-    sightings: list[dynamism.Sighting] = field(default_factory=list)
-    """Those of the frames that were loaded, which Dynamo has missed."""
+    memory: dynamism.Memory = field(default_factory=dynamism.Memory)
 
 
 _histories: weakref.WeakKeyDictionary[object, dict[types.CodeType, _History]] = (
@@ -82,12 +81,12 @@ def _compile_frame(frame: Frame, trace: Callable[[], Any]) -> Any:
     if (
         key
         and frame.has_room()
-        and (loaded := frame_cache.find(key, frame, options, history.sightings)) is not None
+        and (loaded := frame_cache.find(key, frame, options, history.memory.sightings)) is not None
     ):
         return loaded
     has_mask = guess and frame.code is padding_masks.call.__code__
     with (
-        dynamism.following(guess, history.sightings) as sightings,
+        dynamism.following(guess, history.memory) as sightings,
         padding_masks.standing_in() if has_mask else contextlib.nullcontext(),
     ):
         if not storing.is_ordinary_trace():

@@ -1,8 +1,10 @@
 """Guesses which sizes and numbers will vary, as each that Dynamo finds out costs a trace."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +45,7 @@ class History:
 
     @property
     def has_varied(self) -> bool:
+        """More floats come with more layers, which is no sign that they will change."""
         return len(self.shapes) > 1 or len(self.floats) > len(set(map(len, self.floats)))
 
     def steady_sides(self) -> tuple[tuple[int, ...], ...]:
@@ -69,8 +72,8 @@ def guess(variables: Mapping[str, Any], history: History, is_lone: bool) -> Gues
     """`is_lone` says that every batch so far was one."""
     arguments = list(arguments_in(variables))
     steady: dict[str, object] = {BATCH: 1} if is_lone else {}
-    if (cache := next(filter(is_growing_cache, arguments), None)) is not None:
-        return _for_generating(variables, arguments, cache.get_seq_length(), steady, history)
+    if (cached := cached_tokens(arguments)) is not None:
+        return _for_generating(variables, arguments, cached, steady, history)
     if not history.has_varied:
         return None
     given, batch = set(map(id, _tensors_in(arguments, MAX_NESTING))), batch_of(arguments)
@@ -92,9 +95,14 @@ def guess(variables: Mapping[str, Any], history: History, is_lone: bool) -> Gues
     return Guess(widen, steady, floats, may_fix_sizes=len(history.shapes) <= MOST_FIXED_SHAPES)
 
 
-def is_growing_cache(value: object) -> bool:
-    """As transformers' are, but for those of a fixed size."""
-    return hasattr(type(value), "get_seq_length") and not getattr(value, "is_compileable", False)
+def cached_tokens(arguments: Iterable[Any]) -> int | None:
+    """If one of them is a cache of transformers' that grows, how many tokens it holds."""
+    kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    for value in arguments:
+        if isinstance(value, kind) and not value.is_compileable:
+            with contextlib.suppress(ValueError):  # It has only recurrent layers.
+                return int(value.get_seq_length())
+    return None
 
 
 def _for_generating(
@@ -142,7 +150,7 @@ def _tensors_in(value: object, depth: int) -> Iterator[Tensor]:
 def _draws_images(value: object) -> bool:
     """Whether it may be a part of a diffusion pipeline, which will be asked for another size.
 
-    Others may never be, and where they pad to fit, symbolic sides can take minutes to trace.
+    A VAE calls a lone convolution as one. Other models may never be, and trace sooner without.
     """
     homes = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
     return isinstance(value, nn.Module) and (type(value) is nn.Conv2d or "diffusers" in homes)

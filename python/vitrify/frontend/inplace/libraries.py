@@ -66,15 +66,15 @@ def _scale_in_python(
 def _with_mask(call: Call) -> Call | None:
     """For a step of `generate`."""
     function, (module, *args), kwargs = call
-    cache = next(filter(varying_sizes.is_growing_cache, kwargs.values()), None)
-    if cache is None or args or not (_IS_NEWEST and _may_go_without_mask(function)):
+    cached = varying_sizes.cached_tokens(kwargs.values()) if kwargs else None
+    if cached is None or args or not (_IS_NEWEST and _may_go_without_mask(function)):
         return None
     tokens, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
     tokens = kwargs.get("inputs_embeds") if tokens is None else tokens
     if type(tokens) is not Tensor or tokens.dim() < 2 or tokens.is_nested:
         return None
     if mask is None:
-        shape = len(tokens), cache.get_seq_length() + tokens.size(1)
+        shape = len(tokens), cached + tokens.size(1)
         seen = torch.ones(shape, dtype=torch.bool, device=tokens.device)
     elif type(mask) is Tensor and mask.dim() == 2:
         seen = mask.to(torch.bool, copy=True, memory_format=torch.contiguous_format)
