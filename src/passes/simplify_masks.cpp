@@ -113,8 +113,8 @@ class Mask {
       return if_small(constant->value.as_integer());
     if (node.is(Select)) {  // An index that is negative counts from the end.
       const std::optional<Extent> spare = margin(old_[node.operands[0]], index);
-      if (!spare || !provably_less_equal(*spare, -1)) return std::nullopt;
-      return integer(node.operands[2], index);
+      const bool fails = spare ? provably_less_equal(*spare, -1) : real(node.operands[0]) == 0;
+      return fails ? integer(node.operands[2], index) : std::nullopt;
     }
     if (node.is(Mul) && real(node.operands[1]) == 1) return integer(node.operands[0], index);
     if (!node.is(Add) && !node.is(Sub)) return std::nullopt;

@@ -12,6 +12,11 @@ from test_transformers import greedy
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import vitrify
+from vitrify import releases
+
+pytestmark = pytest.mark.skipif(
+    not releases.is_newest(torch.__version__), reason="other releases trace each case"
+)
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "head_dim": 8}
 
@@ -70,12 +75,21 @@ def test_a_sliding_window_may_fill():
     count_graphs(small("gemma3_text", sliding_window=8), [(1, 3, 0), (2, 7, 3), (1, 12, 0)])
 
 
-def test_only_a_padded_prompt_pays_for_a_mask():
-    model = compile_fully(small(num_hidden_layers=1))
+@pytest.mark.parametrize("scheme", [None, "int8dq"])
+def test_only_a_padded_prompt_pays_for_a_mask(scheme):
+    model = compile_fully(small(num_hidden_layers=1), quantization=scheme)
     for padding, expected in ((0, {"causal"}), (2, {"causal", "bias"}), (0, {"causal"})):
         one = request(1, 40, padding)
         greedy(model, 1, **one)
         assert attention_kernels(lambda: greedy(model, 1, **one)) == [expected]  # noqa: B023
+
+
+def test_another_process_finds_the_pair_for_other_prompts_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("VITRIFY_CACHE_DIR", str(tmp_path))
+    for requests, saving in ((REQUESTS[:1], None), (REQUESTS, "tracing")):
+        torch.compiler.reset()
+        assert count_graphs(small(num_hidden_layers=1), requests) == 2
+        assert [record.cached for record in vitrify.statistics().records[-2:]] == [saving] * 2
 
 
 def asking(question):
