@@ -1,7 +1,7 @@
 #include "passes/simplify_masks.h"
 
+#include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "graph/build.h"
 #include "graph/rewrite.h"
@@ -16,6 +16,10 @@ using enum ElementOp;
 constexpr int most_visits = 1000;
 /// Sums of a few larger numbers might wrap, which extents do not.
 constexpr int64_t largest_constant = int64_t{1} << 32;
+
+bool is_below(const Extent& index, const Extent& size) {
+  return provably_less_equal(index + 1, size);
+}
 
 /// Follows one element of a mask, at a generic index, to the positions that it compares.
 class Mask {
@@ -36,6 +40,12 @@ class Mask {
     if (is_view(node) || is_widening_cast(old_, node)) {
       const Shape inner = is_view(node) ? source_index(old_, node, index) : index;
       return within(value, of_bias(node.operands[0], inner));
+    }
+    if (const auto* pad = node.as<op::Pad>()) {  // PyTorch aligns a mask's rows for a GPU.
+      const Shape source = old_.shape(node.operands[0]);
+      const bool is_inside =
+          pad->before == Shape(index.size(), 0) && std::ranges::equal(index, source, is_below);
+      return is_inside ? within(value, of_bias(node.operands[0], index)) : rewriter_(value);
     }
     if (!node.is(Select) || !is_all_zeros(old_, node.operands[1]) ||
         real(node.operands[2]) != -INFINITY) {
@@ -84,8 +94,7 @@ class Mask {
       for (size_t axis = 0, next = 1; axis < source.size(); ++axis) {
         if (gather->from[axis] != op::Gather::indexed) continue;
         const std::optional<Extent> at = integer(node.operands[next++], index);
-        if (!at || !provably_less_equal(0, *at) || !provably_less_equal(*at + 1, source[axis]))
-          return false;
+        if (!at || !provably_less_equal(0, *at) || !is_below(*at, source[axis])) return false;
       }
       return always_holds(node.operands[0], generic_index(source));
     }

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from checks import relative_error
+from checks import attention_kernels, relative_error
 from evidence import TOLERANCE, compile_fully, only_compiled_work
 from gpu_checks import GPU, on_gpu
 
@@ -64,6 +64,8 @@ def test_one_pair_of_graphs_serves_padded_prompts_and_others(dtype):
         )
         limit = TOLERANCE if dtype == torch.float32 else HALF_TOLERANCE
         assert relative_error(actual, expected) <= limit
+    ids = torch.ones(1, 9, dtype=torch.int64).to(GPU)
+    assert attention_kernels(lambda: compiled.generate(ids, **settings)) == [{"causal"}, set()]
     assert vitrify.statistics().graphs == graphs + 2
 
 
