@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from checks import attention_kernels, relative_error
 from evidence import TOLERANCE, compile_fully
 from test_transformers import greedy
@@ -68,6 +69,12 @@ def test_one_pair_serves_every_prompt(first):
 )
 def test_so_it_does_for_other_architectures(kind, settings):
     assert count_graphs(small(kind, **settings), REQUESTS) == 2
+
+
+def test_so_it_does_beneath_accelerates_hooks():
+    eager = copy.deepcopy(model := small(num_hidden_layers=1))
+    add_hook_to_module(model, AlignDevicesHook(io_same_device=True))
+    assert count_graphs(model, EITHER, eager) == 2
 
 
 @pytest.mark.slow

@@ -163,7 +163,8 @@ class Method(EntryPoint, module_calls.Transparent):
             if (function := getattr(kind, self.method)) is not self._function:
                 self._wrap(function)
             if self._compiles(args, kwargs):
-                if self.hidden is not None:
+                # accelerate only moves the class's own method there.
+                if self.hidden not in (None, types.MethodType(self._function, self.module)):
                     return self._run(_call, kind, (self.hidden, *args), kwargs)
                 call = libraries.Call(self._function, (self.module, *args), kwargs)
                 return libraries.run(call, lambda x: self._run(x.function, kind, x.args, x.kwargs))
